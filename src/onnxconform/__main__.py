@@ -1,0 +1,3 @@
+from onnxconform.cli import main
+
+raise SystemExit(main())

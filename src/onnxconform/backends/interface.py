@@ -1,0 +1,118 @@
+"""The backend interface, and finding a backend by name."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxconform.backends.onnx_api import OnnxApiBackend, follows_onnx_api
+from onnxconform.backends.providers import Provider, ProviderSpec, parse_providers
+from onnxconform.core.errors import Unsupported, UsageError, causes, describe
+from onnxconform.core.loading import load_named, name_of
+from onnxconform.core.quiet import quiet
+from onnxconform.core.result import Failure, Verdict
+from onnxconform.core.tolerance import Array
+from onnxconform.graph.storage import StoredModel
+
+Feeds = dict[str, Array]
+Runner = Callable[[Feeds], Sequence[Any]]
+
+_BUILT_IN = {
+    "onnxruntime": "onnxconform.backends.onnxruntime:OnnxRuntimeSession",
+    "reference": "onnxconform.backends.reference:load",
+}
+_SMALLEST_MODEL = """
+<ir_version: 8, opset_import: ["": 17]>
+smallest (float[2] x) => (float[2] y) { y = Relu(x) }
+"""
+
+
+@dataclass(frozen=True)
+class BackendRequest:
+    """A model to load. Past 2 GB, `model` lacks its weights: they lie beside `path`."""
+
+    model: onnx.ModelProto
+    path: Path
+    providers: tuple[Provider, ...]
+    optimize: bool = True
+    """False asks for the graph to be run as it is, to learn whether a rewrite is at fault."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A backend function, with the providers that it is to use."""
+
+    name: str
+    function: Callable[[BackendRequest], Runner]
+    providers: tuple[Provider, ...]
+
+    @classmethod
+    def resolve(cls, spec: object, providers: ProviderSpec = None) -> Backend:
+        found = load_named("backend", spec, _BUILT_IN) if isinstance(spec, str) else spec
+        if follows_onnx_api(found):
+            found = OnnxApiBackend(found)
+        if not callable(found):
+            raise UsageError(f"backend {spec!r} is not a function, nor an onnx.backend module")
+        name = spec if isinstance(spec, str) else getattr(spec, "name", None) or name_of(spec)
+        return cls(name, found, parse_providers(providers))
+
+    def load(self, model: StoredModel, *, optimize: bool = True) -> Session:
+        """Raises a `Failure` if the backend will not have the model."""
+        request = BackendRequest(model.proto, model.path, self.providers, optimize)
+        try:
+            return Session(self.name, self.function(request))
+        except UsageError:
+            raise
+        except Exception as error:
+            raise _failure(error, f"{self.name} cannot load the model") from error
+
+    def require_working(self) -> None:
+        """Raise a `UsageError` now, rather than in each check, if a provider is not usable."""
+        with tempfile.TemporaryDirectory(prefix="onnxconform-") as home, quiet(Path(home, "log")):
+            model = StoredModel.of(onnx.parser.parse_model(_SMALLEST_MODEL), Path(home))
+            with contextlib.suppress(Failure):  # What it cannot run is for the cases to find.
+                self.load(model)
+
+
+@dataclass(frozen=True)
+class Session:
+    """A loaded model."""
+
+    backend_name: str
+    runner: Runner
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return getattr(self.runner, "notes", ())
+
+    def run(self, feeds: Feeds) -> list[Array]:
+        """The outputs, flat. Raises a `Failure` if the backend does."""
+        try:
+            # Copies both ways: a backend may write to its inputs and reuse its output buffers.
+            return list(_arrays(self.runner({name: x.copy() for name, x in feeds.items()})))
+        except Exception as error:
+            raise _failure(error, f"{self.backend_name} cannot run the model") from error
+
+
+def _arrays(outputs: Sequence[Any]) -> Iterator[Array]:
+    """Spread ONNX sequences and pass over empty optionals, as is done with eager's outputs."""
+    if not isinstance(outputs, Sequence):
+        raise TypeError(f"it returned a {type(outputs).__name__}, not a sequence of arrays")
+    for output in outputs:
+        if isinstance(output, list | tuple):
+            yield from _arrays(output)
+        elif output is not None:
+            yield np.array(output)
+
+
+def _failure(error: Exception, context: str) -> Failure:
+    declined = any(isinstance(link, Unsupported | NotImplementedError) for link in causes(error))
+    verdict = Verdict.NO_KERNEL if declined else Verdict.RUNTIME_ERROR
+    return Failure(verdict, f"{context}: {describe(error)}")

@@ -1,0 +1,50 @@
+"""Execution providers as users write them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onnxconform.core.errors import UsageError
+
+Provider = tuple[str, dict[str, Any]]
+_Written = str | tuple[str, Mapping[str, Any]]
+ProviderSpec = _Written | Sequence[_Written] | None
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+OPENVINO = "OpenVINOExecutionProvider"
+FULL_NAMES = {"cpu": CPU, "cuda": CUDA, "openvino": OPENVINO}
+# TF32 keeps 10 bits of a float32's 23, which would make right exports look wrong.
+_DEFAULT_OPTIONS: dict[str, dict[str, Any]] = {CUDA: {"use_tf32": "0"}}
+
+
+def parse_providers(spec: ProviderSpec) -> tuple[Provider, ...]:
+    """Full names, each with its options."""
+    if isinstance(spec, list | tuple) and not _is_pair(spec):
+        return tuple(map(_parse, spec or ["cpu"]))
+    return (_parse("cpu" if spec is None else spec),)
+
+
+def short_name(provider: str) -> str:
+    """The one name under which a provider appears in results and baselines."""
+    full_name, _ = _parse(provider)
+    return next((short for short, full in FULL_NAMES.items() if full == full_name), full_name)
+
+
+def require_cpu(providers: Sequence[Provider], backend: str) -> None:
+    for name, _ in providers:
+        if name != CPU:
+            raise UsageError(f"backend {backend} runs only on the CPU, not on provider {name!r}")
+
+
+def _is_pair(spec: Any) -> bool:
+    return isinstance(spec, list | tuple) and len(spec) == 2 and isinstance(spec[1], Mapping)
+
+
+def _parse(written: Any) -> Provider:
+    name, options = written if _is_pair(written) else (written, {})
+    if not isinstance(name, str):
+        raise UsageError(f"a provider is a name or a (name, options) pair, not {written!r}")
+    name = FULL_NAMES.get(name.lower(), name)
+    return name, {**_DEFAULT_OPTIONS.get(name, {}), **options}

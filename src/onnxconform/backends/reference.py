@@ -1,0 +1,25 @@
+"""ONNX's own evaluator, written in NumPy: slow, and independent of every runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx.reference import ReferenceEvaluator
+
+from onnxconform.backends.interface import BackendRequest, Feeds, Runner
+from onnxconform.backends.providers import require_cpu
+from onnxconform.graph.storage import StoredModel
+
+
+def load(request: BackendRequest) -> Runner:
+    require_cpu(request.providers, "reference")
+    stored = StoredModel(request.model, request.path)
+    evaluator = ReferenceEvaluator(stored.whole_copy() if stored.data_files else stored.proto)
+
+    def run(feeds: Feeds) -> Sequence[Any]:
+        with np.errstate(all="ignore"):
+            return list(evaluator.run(None, feeds))
+
+    return run

@@ -1,0 +1,69 @@
+"""The `onnxconform` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
+from onnxconform.core.errors import UsageError, printable, unknown_name
+from onnxconform.core.versions import version_of
+from onnxconform.plugin.options import CHECK_OPTIONS, MATRIX_OPTIONS, OPTIONS, Option
+
+USAGE_ERROR = 2
+_INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 if all is as expected, 1 for an unexpected verdict, 2 for a usage error."""
+    try:
+        arguments, extra = _parser().parse_known_args(argv)
+        if extra and arguments.command != "run":
+            raise unknown_name("argument", extra[0], (f"--{option.name}" for option in OPTIONS))
+        arguments.extra = extra
+        # Imported late, since `replay` must work where torch is not installed.
+        status: int = importlib.import_module(f"{__name__}.{arguments.command}").main(arguments)
+        return status
+    except UsageError as error:
+        print(f"onnxconform: {printable(str(error))}", file=sys.stderr)
+        return USAGE_ERROR
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="onnxconform", description="Conformance tests for PyTorch-to-ONNX export."
+    )
+    parser.add_argument("--version", action="version", version=str(version_of("onnxconform")))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, options: Iterable[Option]) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for option in options:
+            sub.add_argument(f"--{option.name}", **option.argparse_settings)
+        return sub
+
+    run = command("run", "Run the suite. Other options, such as -k and -x, go to pytest.", OPTIONS)
+    run.add_argument("-n", dest="workers", metavar="N", help="processes; by default one a core")
+
+    check = command("check", "Check one model on each target.", (*MATRIX_OPTIONS, *CHECK_OPTIONS))
+    check.add_argument(
+        "builder",
+        metavar="FILE.py:FUNCTION",
+        help="returns (model, args), or a dict of run_model_test's arguments",
+    )
+
+    replay = command("replay", "Run a failure's bundle again.", ())
+    replay.add_argument("folder", metavar="BUNDLE")
+    replay.add_argument("--backend", metavar="NAME", help="by default the one that failed")
+    replay.add_argument("--provider", action="append", metavar="NAME")
+    replay.add_argument("--no-optimize", action="store_true", help="run the graph as it is")
+    return parser

@@ -1,0 +1,50 @@
+"""`onnxconform run`: pytest, on the shipped suite."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from onnxconform.core.errors import UsageError, unknown_name
+from onnxconform.core.machine import usable_cores
+from onnxconform.plugin.options import OPTIONS
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def main(arguments: argparse.Namespace) -> int:
+    workers = arguments.workers or str(usable_cores())
+    command = [
+        *("-c", str(_PACKAGE / "cli" / "pytest.ini"), "--rootdir", str(_PACKAGE / "suite")),
+        *("--confcutdir", str(_PACKAGE), "--pyargs", "onnxconform.suite"),
+        *(() if workers in ("0", "1") else ("-n", workers, "--dist", "worksteal")),
+        *_plugin_flags(arguments),
+        *arguments.extra,
+    ]
+    _refuse_misspelt(arguments.extra)
+    status = pytest.main(command)
+    if status == pytest.ExitCode.NO_TESTS_COLLECTED:
+        raise UsageError("the selection leaves no case to run")
+    return 0 if status == pytest.ExitCode.OK else 1 if status == pytest.ExitCode.TESTS_FAILED else 2
+
+
+def _plugin_flags(arguments: argparse.Namespace) -> Iterator[str]:
+    for option in OPTIONS:
+        value = getattr(arguments, option.key)
+        if value is True:
+            yield f"--onnx-{option.name}"
+        elif value:
+            values = value if isinstance(value, list) else [value]
+            yield from (f"--onnx-{option.name}={each}" for each in values)
+
+
+def _refuse_misspelt(extra: list[str]) -> None:
+    """pytest would answer a slip in one of our options with its own usage text."""
+    own = [f"--{option.name}" for option in OPTIONS]
+    for flag in (argument.partition("=")[0] for argument in extra if argument.startswith("--")):
+        if difflib.get_close_matches(flag, own, cutoff=0.8):
+            raise unknown_name("option", flag, own)

@@ -1,0 +1,1 @@
+"""Targets, verdicts, errors and the comparison of arrays."""

@@ -1,0 +1,145 @@
+"""Comparing outputs: count, dtype, shape, then values, and never by broadcasting."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxconform.core.tolerance import Array, Tolerance, is_inexact, widen
+
+# Values are widened a block at a time, so that a huge output needs little more memory.
+_BLOCK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Output:
+    """One expected output, named by where it sits in the model's result: `out["logits"]`."""
+
+    path: str
+    value: Array
+    is_number: bool = False
+    """A Python number has a kind (bool, int, float) but no width for ONNX to match."""
+    usual_magnitude: float = 0.0
+    """For a generated input: how large this output is on the caller's own example."""
+
+
+@dataclass(frozen=True)
+class Miss:
+    """The elements of one output that are out of tolerance."""
+
+    output_index: int
+    where: Array
+    """Flat indices."""
+    expected: Array
+    actual: Array
+
+    def only(self, keep: Array) -> Miss:
+        return Miss(self.output_index, self.where[keep], self.expected[keep], self.actual[keep])
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How outputs differ. It has `misses` if only their values do."""
+
+    message: str
+    misses: tuple[Miss, ...] = ()
+
+
+def compare(
+    expected: Sequence[Output], actual: Sequence[Array], tolerance: Tolerance
+) -> Difference | None:
+    if len(actual) != len(expected):
+        paths = ", ".join(output.path for output in expected)
+        return Difference(
+            f"output count differs: got {len(actual)}, expected {len(expected)} ({paths})"
+        )
+    actual = [_in_form_of(output, got) for output, got in zip(expected, actual, strict=True)]
+    for output, got in zip(expected, actual, strict=True):
+        if problem := _other_dtype(output, got) or _other_shape(output, got):
+            return Difference(f"{output.path}: {problem}")
+    misses = []
+    for index, (output, got) in enumerate(zip(expected, actual, strict=True)):
+        wanted, got = output.value.reshape(-1), got.reshape(-1)
+        where = _out_of_bounds(wanted, got, *tolerance.bounds(wanted, output.usual_magnitude))
+        if where.size:
+            misses.append(Miss(index, where, wanted[where], got[where]))
+    return describe_misses(expected, misses, tolerance) if misses else None
+
+
+def agree(first: Sequence[Array], second: Sequence[Array]) -> bool:
+    """Whether two runs gave the same outputs, within the default tolerance."""
+    return compare([Output("", value) for value in first], second, Tolerance()) is None
+
+
+def describe_misses(
+    expected: Sequence[Output], misses: Sequence[Miss], tolerance: Tolerance
+) -> Difference:
+    first, *others = misses
+    lines = _describe_miss(expected[first.output_index], first, tolerance)
+    if others:
+        lines.append("also differing: " + ", ".join(expected[m.output_index].path for m in others))
+    return Difference("\n  ".join(lines), tuple(misses))
+
+
+def _in_form_of(output: Output, got: Array) -> Array:
+    """ONNX's operators take no complex numbers, so exporters return (real, imaginary) pairs."""
+    wanted = output.value
+    if wanted.dtype.kind == "c" and got.dtype == wanted.real.dtype and got.shape[-1:] == (2,):
+        return np.ascontiguousarray(got).view(wanted.dtype)[..., 0]
+    return got
+
+
+def _other_dtype(output: Output, got: Array) -> str | None:
+    wanted = output.value.dtype
+    if got.dtype == wanted or (output.is_number and got.dtype.kind == wanted.kind):
+        return None
+    return f"dtype differs: got {got.dtype}, expected {wanted}"
+
+
+def _other_shape(output: Output, got: Array) -> str | None:
+    wanted = output.value.shape
+    return None if got.shape == wanted else f"shape differs: got {got.shape}, expected {wanted}"
+
+
+def _out_of_bounds(expected: Array, actual: Array, rtol: float, atol: float) -> Array:
+    if not is_inexact(expected):
+        return np.flatnonzero(expected != actual)
+    close = np.empty(expected.size, dtype=bool)
+    with np.errstate(all="ignore"):
+        for start in range(0, expected.size, _BLOCK):
+            block = slice(start, start + _BLOCK)
+            wanted, got = widen(expected[block]), widen(actual[block])
+            within = np.isfinite(wanted) & (np.abs(got - wanted) <= atol + rtol * np.abs(wanted))
+            close[block] = within | (got == wanted) | (np.isnan(got) & np.isnan(wanted))
+    return np.flatnonzero(~close)
+
+
+def _describe_miss(output: Output, miss: Miss, tolerance: Tolerance) -> list[str]:
+    wanted, got = widen(miss.expected), widen(miss.actual)
+    rtol, atol = tolerance.bounds(output.value, output.usual_magnitude)
+    finite = np.isfinite(wanted) & np.isfinite(got)
+    with np.errstate(all="ignore"):
+        errors = np.where(finite, np.abs(got - wanted), np.inf)
+        least_atol = errors - rtol * np.abs(np.where(finite, wanted, 0))
+        least_rtol = float(np.max((errors - atol) / np.abs(wanted)))
+    worst = int(least_atol.argmax())
+    index = [int(i) for i in np.unravel_index(miss.where[worst], output.value.shape)]
+    lines = [
+        f"{output.path}: {miss.where.size} of {output.value.size} values differ",
+        f"worst at {index}: got {miss.actual[worst]!s}, expected {miss.expected[worst]!s}",
+    ]
+    if not is_inexact(output.value):
+        return [*lines, f"{output.value.dtype} must match exactly"]
+    if not finite.all():
+        return [*lines, "NaN and infinities must be in the same places, whatever the tolerance"]
+    remedy = f"atol={_rounded_up(least_atol[worst])}"
+    if np.isfinite(least_rtol):
+        remedy += f" or rtol={_rounded_up(least_rtol)}"
+    return [*lines, f"tolerance is rtol={rtol:.3g}, atol={atol:.3g}; it would pass with {remedy}"]
+
+
+def _rounded_up(value: float) -> str:
+    """Three digits, never below `value`: the tolerance that is suggested must really pass."""
+    return f"{value * 1.006:.3g}"

@@ -1,0 +1,71 @@
+"""The exceptions that users meet, and how other people's exceptions are put into words."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onnxconform.core.result import Result
+
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LONGEST_DESCRIPTION = 1500
+
+
+class UsageError(ValueError):
+    """A mistake of the caller's. It is never a verdict on an exporter or a runtime."""
+
+
+class Unsupported(Exception):
+    """Raised by an exporter or a backend to decline a model plainly."""
+
+
+class ConformanceError(AssertionError):
+    """A check did not pass. `result` says how, and whose fault it is."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+
+def unknown_name(kind: str, name: object, valid: Iterable[str]) -> UsageError:
+    """The error for a name that is not among `valid`, with the nearest one that is."""
+    by_lower_case = {choice.lower(): choice for choice in valid}
+    if nearest := difflib.get_close_matches(str(name).lower(), by_lower_case, n=1):
+        return UsageError(f"unknown {kind} {name!r}; did you mean {by_lower_case[nearest[0]]!r}?")
+    if 0 < len(by_lower_case) <= 20:
+        choices = ", ".join(by_lower_case.values())
+        return UsageError(f"unknown {kind} {name!r}; choose from {choices}")
+    return UsageError(f"unknown {kind} {name!r}")
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, then whatever it was raised from, ending with the root cause."""
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        yield link
+        link = link.__cause__
+
+
+def describe(error: BaseException) -> str:
+    """The root cause as plain text: exporters bury it under pages of general advice."""
+    *_, root = causes(error)
+    text = printable(str(root)).strip()
+    if len(text) > _LONGEST_DESCRIPTION:
+        text = text[:_LONGEST_DESCRIPTION] + " ..."
+    return f"{type(root).__name__}: {text}" if text else type(root).__name__
+
+
+def printable(text: str) -> str:
+    """`text` without anything that a terminal would obey."""
+    plain = _COLOUR_CODE.sub("", text).encode(errors="backslashreplace").decode()
+    return _CONTROL_CHARACTER.sub(lambda match: f"\\x{ord(match[0]):02x}", plain)
+
+
+def headline(text: str) -> str:
+    return text.strip().partition("\n")[0]

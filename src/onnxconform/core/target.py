@@ -1,0 +1,59 @@
+"""What a case runs against, and the notation for sets of opsets."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+
+from onnxconform.core.errors import UsageError
+
+INITIALIZER_STYLES = ("constants", "inputs")
+_OPSET_SPAN = re.compile(r"([0-9]{1,3})(?:\s*-\s*([0-9]{1,3}))?")
+
+
+@dataclass(frozen=True, order=True)
+class Target:
+    """One cell of the matrix, by name. With a case id, it is the key of a result."""
+
+    exporter: str
+    opset: int
+    passes: tuple[str, ...] = ()
+    initializers: str = "constants"
+    backend: str = "onnxruntime"
+    provider: str = "cpu"
+
+    def __str__(self) -> str:
+        """A short label that leaves out the defaults; what follows an @ is not exported."""
+        label = f"{'+'.join((self.exporter, *self.passes))}-opset{self.opset}"
+        if self.initializers != Target.initializers:
+            label += f"-{self.initializers}"
+        if self.backend != Target.backend:
+            label += f"@{self.backend}"
+        if self.provider != Target.provider:
+            label += f"@{self.provider}"
+        return label
+
+
+def parse_opsets(text: str) -> tuple[int, ...]:
+    """Read `9,11,17-20`."""
+    opsets: set[int] = set()
+    for part in text.split(","):
+        span = _OPSET_SPAN.fullmatch(part.strip())
+        if span is None:
+            raise UsageError(f"unknown opset {part.strip()!r}; write 17, 9,11,17-20 or all")
+        first, last = int(span[1]), int(span[2] or span[1])
+        if first > last:
+            raise UsageError(f"opsets {span[0]} run backwards; did you mean {last}-{first}?")
+        opsets.update(range(first, last + 1))
+    return tuple(sorted(opsets))
+
+
+def format_opsets(opsets: Iterable[int]) -> str:
+    """The inverse of `parse_opsets`."""
+    spans = []
+    for _, run in groupby(enumerate(sorted(set(opsets))), key=lambda pair: pair[1] - pair[0]):
+        first, *rest = (opset for _, opset in run)
+        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return ",".join(spans)

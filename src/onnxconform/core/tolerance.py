@@ -1,0 +1,77 @@
+"""How far apart two floating-point outputs may be."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxconform.core.errors import UsageError
+
+Array = NDArray[Any]
+
+_DEFAULT_RTOL = {
+    "float64": 1e-6,
+    "complex128": 1e-6,
+    "float32": 1e-3,
+    "complex64": 1e-3,
+    "float16": 1e-2,
+    "bfloat16": 3e-2,
+}
+
+
+def is_inexact(array: Array) -> bool:
+    """Whether the values are floating-point. NumPy files the ml_dtypes types under "void"."""
+    return array.dtype.kind in "fc" or "float" in array.dtype.name
+
+
+def widen(array: Array) -> Array:
+    """The same values in a type in which their differences are computed safely."""
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def largest_magnitude(array: Array) -> float:
+    """The largest finite magnitude in a floating-point array, else 0."""
+    if not is_inexact(array):
+        return 0.0
+    magnitudes = np.abs(array if array.dtype.kind in "fc" else array.astype(np.float32))
+    return float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The caller's `rtol` and `atol`; one that is None follows from the output."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in (("rtol", self.rtol), ("atol", self.atol)):
+            if value is not None and not (
+                isinstance(value, numbers.Real) and 0 <= value < math.inf
+            ):
+                raise UsageError(f"{name} must be a finite number, 0 or more, not {value!r}")
+
+    @property
+    def binding(self) -> bool:
+        """A tolerance that the caller chose is not stretched to forgive rounding."""
+        return self.rtol is not None or self.atol is not None
+
+    def bounds(self, expected: Array, usual_magnitude: float = 0.0) -> tuple[float, float]:
+        """The rtol and atol for one output. Integers and booleans are exact."""
+        if not is_inexact(expected):
+            return 0.0, 0.0
+        precision = ml_dtypes.finfo(expected.dtype)
+        rtol = self.rtol
+        if rtol is None:
+            rtol = _DEFAULT_RTOL.get(expected.dtype.name, float(precision.eps))
+        if self.atol is not None:
+            return rtol, self.atol
+        # Scaled down so that tiny outputs are really compared. All zeros tell no scale.
+        magnitude = max(largest_magnitude(expected), usual_magnitude) or 1.0
+        return rtol, rtol / 100 * min(magnitude, 1.0)

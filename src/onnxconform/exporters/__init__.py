@@ -1,0 +1,1 @@
+"""What turns a module into ONNX: the interface, and the two exporters of PyTorch."""

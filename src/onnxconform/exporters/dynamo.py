@@ -1,0 +1,43 @@
+"""`torch.onnx.export(dynamo=True)`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from onnxconform.exporters.interface import Exporter, ExportRequest
+from onnxconform.graph.storage import ModelSource, load_if_small
+
+
+class DynamoExporter(Exporter):
+    name = "dynamo"
+    opsets = range(17, 24)
+    features = frozenset({"folding", "training", "translations"})
+
+    def __call__(self, request: ExportRequest) -> ModelSource:
+        options: dict[str, Any] = {
+            "kwargs": request.kwargs,
+            "opset_version": request.opset_version,
+            "input_names": request.input_names,
+            "output_names": request.output_names,
+            **_dynamic_options(request),
+            "optimize": request.do_constant_folding,
+            "keep_initializers_as_inputs": request.keep_initializers_as_inputs,
+            "external_data": False,
+            "verbose": False,
+        }
+        # By way of a file, since only saving honours keep_initializers_as_inputs.
+        path = request.scratch / "model.onnx"
+        options |= request.export_options
+        torch.onnx.export(request.model, request.args, path, dynamo=True, **options)
+        return load_if_small(path)
+
+
+def _dynamic_options(request: ExportRequest) -> dict[str, Any]:
+    if not request.dynamic_axes:
+        return {"dynamic_shapes": request.dynamic_shapes}
+    if request.kwargs or not all(map(torch.is_tensor, request.args)):
+        return {"dynamic_axes": request.dynamic_axes}
+    # torch's own conversion forgets the names of the axes.
+    return {"dynamic_shapes": tuple(map(request.dynamic_axes.get, request.input_names))}

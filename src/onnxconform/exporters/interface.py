@@ -1,0 +1,113 @@
+"""The exporter interface, and finding an exporter by name."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnxconform.core.errors import Unsupported, UsageError, causes, unknown_name
+from onnxconform.core.loading import load_named, name_of
+
+if TYPE_CHECKING:
+    import torch
+
+    from onnxconform.graph.storage import ModelSource
+
+BUILT_IN = {
+    "torchscript": "onnxconform.exporters.torchscript:TorchScriptExporter",
+    "dynamo": "onnxconform.exporters.dynamo:DynamoExporter",
+}
+FEATURES = {
+    "folding": "obeys do_constant_folding",
+    "fallthrough": "takes operator_export_type in export_options",
+    "scripting": "exports scripted modules",
+    "symbolics": "uses symbolic functions, as registered with register_custom_op_symbolic",
+    "training": "exports a module in training mode",
+    "translations": "takes custom_translation_table in export_options",
+}
+_USUAL_OPSET = 20
+# By name: these classes are private to torch and move between its versions.
+_NO_SUCH_OPERATOR = ("UnsupportedOperatorError", "DispatchError")
+
+
+@dataclass(frozen=True)
+class ExportRequest:
+    """What to export. The model and its arguments are copies that the exporter may change."""
+
+    model: torch.nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    opset_version: int
+    input_names: list[str]
+    scratch: Path
+    """An empty folder, removed after the check."""
+    output_names: list[str] | None = None
+    dynamic_axes: dict[str, dict[int, str]] | None = None
+    dynamic_shapes: Any = None
+    do_constant_folding: bool = True
+    keep_initializers_as_inputs: bool = False
+    training: bool = False
+    export_options: dict[str, Any] = field(default_factory=dict)
+
+    def replace(self, **changes: Any) -> ExportRequest:
+        return dataclasses.replace(self, **changes)
+
+
+class Exporter:
+    """An exporter that says what it can do. Override `__call__`."""
+
+    name: str = ""
+    """How results and baselines name it; by default, the name of the class."""
+    opsets: Sequence[int] = range(7, 24)
+    default_opset: int | None = None
+    """By default 20 if it is among `opsets`, else the newest of them."""
+    features: Collection[str] = frozenset()
+
+    def __init_subclass__(cls) -> None:
+        # Not inherited, or a subclass's results would pass for those of its parent.
+        if "name" not in vars(cls):
+            cls.name = cls.__name__
+
+    def __call__(self, request: ExportRequest) -> ModelSource:
+        """Return a ModelProto, its bytes or its path; or raise `Unsupported` to decline."""
+        raise NotImplementedError(f"{type(self).__name__} does not define __call__")
+
+
+class _FunctionExporter(Exporter):
+    def __init__(self, function: Callable[[ExportRequest], ModelSource], name: str) -> None:
+        self.function = function
+        self.name = name
+
+    def __call__(self, request: ExportRequest) -> ModelSource:
+        return self.function(request)
+
+
+def resolve_exporter(spec: object) -> Exporter:
+    found = load_named("exporter", spec, BUILT_IN) if isinstance(spec, str) else spec
+    if isinstance(found, type) and issubclass(found, Exporter):
+        found = found()
+    if not callable(found):
+        raise UsageError(f"exporter {spec!r} is not a function, nor an onnxconform.Exporter")
+    exporter = found if isinstance(found, Exporter) else _FunctionExporter(found, name_of(spec))
+    for feature in exporter.features:
+        if feature not in FEATURES:
+            raise unknown_name(f"feature of exporter {exporter.name}:", feature, FEATURES)
+    if not exporter.opsets:
+        raise UsageError(f"exporter {exporter.name} declares no opsets")
+    return exporter
+
+
+def default_opset_of(exporter: Exporter) -> int:
+    usual = _USUAL_OPSET if _USUAL_OPSET in exporter.opsets else max(exporter.opsets)
+    return exporter.default_opset or usual
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether an exporter's error says plainly that it has no translation for an operator."""
+    return any(
+        isinstance(link, Unsupported) or type(link).__name__ in _NO_SUCH_OPERATOR
+        for link in causes(error)
+    )

@@ -1,0 +1,64 @@
+"""`torch.onnx.export(dynamo=False)`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from onnxconform.exporters.interface import Exporter, ExportRequest
+from onnxconform.graph.storage import ModelSource, load_if_small
+from onnxconform.pytorch.axes import DynamicAxes, dynamic_axes_of, flat_shapes
+from onnxconform.pytorch.call import Call
+
+
+class TorchScriptExporter(Exporter):
+    name = "torchscript"
+    opsets = range(7, 21)
+    # torch 2.16 has the exporter, but no longer a way to script a module.
+    features = frozenset(
+        {"folding", "fallthrough", "symbolics", "training"}
+        | ({"scripting"} if hasattr(torch.jit, "script") else set())
+    )
+
+    def __call__(self, request: ExportRequest) -> ModelSource:
+        call = Call.of(request.model, request.args, request.kwargs)
+        modes = torch.onnx.TrainingMode
+        options: dict[str, Any] = {
+            "kwargs": call.kwargs,
+            "opset_version": request.opset_version,
+            "input_names": _input_names(request, call),
+            "output_names": request.output_names,
+            "dynamic_axes": _dynamic_axes(request, call),
+            "do_constant_folding": request.do_constant_folding,
+            "keep_initializers_as_inputs": request.keep_initializers_as_inputs,
+            "training": modes.TRAINING if request.training else modes.EVAL,
+        }
+        args = call.args
+        if args and isinstance(args[-1], dict) and not call.kwargs:
+            args += ({},)  # Or that dict would be taken for the keyword arguments.
+        path = request.scratch / "model.onnx"
+        options |= request.export_options
+        torch.onnx.export(request.model, args, str(path), dynamo=False, **options)
+        return load_if_small(path)
+
+
+def _input_names(request: ExportRequest, call: Call) -> list[str]:
+    """Names go to inputs by position, and tracing makes an input of every number too."""
+    tensor_names = iter(request.input_names)
+    return [
+        next(tensor_names, path) if isinstance(value, torch.Tensor) else path
+        for path, value in call.traced_inputs(request.model).items()
+    ]
+
+
+def _dynamic_axes(request: ExportRequest, call: Call) -> DynamicAxes | None:
+    if request.dynamic_shapes is None:
+        return request.dynamic_axes
+    specs = dict(zip(request.input_names, flat_shapes(request.dynamic_shapes, call), strict=True))
+    axes: DynamicAxes = {}
+    for axis in dynamic_axes_of(specs):
+        # The name of a derived Dim is its formula, which keeps `2*n` apart from `n`.
+        label = getattr(specs[axis.input_name][axis.axis], "__name__", axis.name)
+        axes.setdefault(axis.input_name, {})[axis.axis] = label
+    return axes

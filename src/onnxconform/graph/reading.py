@@ -1,0 +1,116 @@
+"""Reading a ModelProto, with its subgraphs and functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from onnxconform.core.errors import UsageError
+from onnxconform.core.tolerance import Array
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Every node in order, each followed by those of its subgraphs; then those of functions."""
+    for body in (model.graph, *model.functions):
+        yield from _with_nested(body.node)
+
+
+def _with_nested(outer: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in outer:
+        yield node
+        for graph in subgraphs(node):
+            yield from _with_nested(graph.node)
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def operator_of(node: onnx.NodeProto) -> str:
+    """`Add` for a standard operator, `domain::Name` for any other."""
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}::{node.op_type}"
+
+
+def operators(model: onnx.ModelProto) -> list[str]:
+    """The operator of every node, in order."""
+    return [operator_of(node) for node in nodes(model)]
+
+
+def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    """A node's attributes as Python values: text as str, tensors as arrays."""
+    return {a.name: _plain(onnx.helper.get_attribute_value(a)) for a in node.attribute}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+
+
+def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Every initializer and every tensor held in an attribute."""
+    yield from model.graph.initializer
+    for node in nodes(model):
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        for graph in subgraphs(node):
+            yield from graph.initializer
+
+
+def constants(model: onnx.ModelProto) -> dict[str, Array]:
+    """The value of every initializer and Constant node, by name."""
+    values = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    for node in nodes(model):
+        if operator_of(node) == "Constant":
+            [(form, value)] = attributes(node).items()
+            values[node.output[0]] = np.asarray(value, np.float32 if "float" in form else None)
+        for graph in subgraphs(node):
+            values |= {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    return values
+
+
+def scalar_constants(model: onnx.ModelProto) -> list[Array]:
+    """The stored tensors that have one element, without reading the weights."""
+    scalars = (t for t in stored_tensors(model) if all(size == 1 for size in t.dims))
+    return [numpy_helper.to_array(t).reshape(()) for t in scalars if not t.external_data]
+
+
+def fed_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """The inputs that a caller must supply: those without an initializer."""
+    initializers = {tensor.name for tensor in model.graph.initializer}
+    return [value for value in model.graph.input if value.name not in initializers]
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> list[int | str] | None:
+    """A size for each static axis and a name, perhaps empty, for each dynamic one."""
+    tensor = value.type.tensor_type
+    if not tensor.HasField("shape"):
+        return None
+    return [
+        axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param
+        for axis in tensor.shape.dim
+    ]
+
+
+def opset_of(model: onnx.ModelProto) -> int | None:
+    return next((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), None)
+
+
+def require_known_opset(opset: object) -> int:
+    newest = onnx.defs.onnx_opset_version()
+    if isinstance(opset, bool) or not isinstance(opset, int):
+        raise UsageError(f"an opset is a whole number, not {opset!r}")
+    if not 1 <= opset <= newest:
+        nearest = min(max(opset, 1), newest)
+        raise UsageError(f"unknown opset {opset}; the nearest that onnx defines is {nearest}")
+    return opset

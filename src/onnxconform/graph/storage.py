@@ -1,0 +1,83 @@
+"""A model on disk and in memory at once, whatever its size."""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+
+from onnxconform.graph.reading import stored_tensors
+
+# Protobuf's limit is 2 GiB a message; the rest is room for the graph itself.
+LARGEST_INLINE_BYTES = 1_900_000_000
+
+ModelSource = onnx.ModelProto | bytes | str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """`proto` holds its weights unless they are too large: then they lie beside `path`."""
+
+    proto: onnx.ModelProto
+    path: Path
+
+    @classmethod
+    def of(cls, source: ModelSource, scratch: Path) -> StoredModel:
+        """Take in a model in any form that an exporter may return it."""
+        if isinstance(source, str | os.PathLike):
+            return cls.read(Path(source))
+        if isinstance(source, bytes):
+            source = onnx.load_model_from_string(source)
+        if not isinstance(source, onnx.ModelProto):
+            kind = "None" if source is None else f"a {type(source).__name__}"
+            raise TypeError(f"it returned {kind}, not a ModelProto, bytes or a path")
+        path = Path(tempfile.mkdtemp(dir=scratch), "model.onnx")
+        onnx.save(source, path, save_as_external_data=is_too_large(source), location="model.data")
+        return cls(source, path)
+
+    @classmethod
+    def read(cls, path: Path) -> StoredModel:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        if not is_too_large(proto):
+            onnx.load_external_data_for_model(proto, str(path.parent))
+        return cls(proto, path)
+
+    @property
+    def data_files(self) -> set[str]:
+        """The files, relative to `path`'s folder, that hold weights which `proto` does not."""
+        tensors = filter(uses_external_data, stored_tensors(self.proto))
+        return {ExternalDataInfo(tensor).location for tensor in tensors}
+
+    def whole_copy(self) -> onnx.ModelProto:
+        """A proto to change at will, with all its weights."""
+        proto = copy.deepcopy(self.proto)
+        onnx.load_external_data_for_model(proto, str(self.path.parent))
+        return proto
+
+    def copy_to(self, path: Path) -> None:
+        onnx.save(self.proto, path)
+        for name in self.data_files:
+            (path.parent / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.path.parent / name, path.parent / name)
+
+
+def is_too_large(model: onnx.ModelProto) -> bool:
+    """Whether the weights would not fit in one protobuf message. Reads none of them."""
+    size = sum(
+        math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        for tensor in stored_tensors(model)
+        if tensor.data_type != onnx.TensorProto.UNDEFINED
+    )
+    return size > LARGEST_INLINE_BYTES
+
+
+def load_if_small(path: Path) -> onnx.ModelProto | Path:
+    proto = StoredModel.read(path).proto
+    return path if is_too_large(proto) else proto

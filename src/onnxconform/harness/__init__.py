@@ -1,0 +1,1 @@
+"""The way of one check: eager, export, passes, contract, backend, comparison, diagnosis."""

@@ -1,0 +1,37 @@
+"""Functions from one ModelProto to another, applied after the export."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from onnxconform.core.errors import Unsupported, UsageError, describe
+from onnxconform.core.loading import load_object, name_of
+from onnxconform.core.result import Blame, Failure, Verdict
+from onnxconform.graph.storage import StoredModel
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    function: Callable[[onnx.ModelProto], onnx.ModelProto]
+
+    @classmethod
+    def resolve(cls, spec: object) -> Pass:
+        function = load_object(spec) if isinstance(spec, str) else spec
+        if not callable(function):
+            raise UsageError(f"pass {spec!r} is not a function; write it as module:function")
+        return cls(name_of(spec), function)
+
+    def apply(self, model: StoredModel, scratch: Path) -> StoredModel:
+        try:
+            return StoredModel.of(self.function(model.whole_copy()), scratch)
+        except (Exception, SystemExit) as error:
+            verdict = (
+                Verdict.UNSUPPORTED if isinstance(error, Unsupported) else Verdict.EXPORT_ERROR
+            )
+            message = f"pass {self.name} failed: {describe(error)}"
+            raise Failure(verdict, message, Blame.OPTIMIZER) from error

@@ -1,0 +1,73 @@
+"""Inputs, each with the outputs that eager PyTorch gives for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from onnxconform.core.compare import Output
+from onnxconform.core.errors import UsageError, describe
+from onnxconform.core.tolerance import Array
+from onnxconform.pytorch.call import Call
+from onnxconform.pytorch.subject import Subject
+
+
+@dataclass
+class Noise:
+    """How far rounding moves each element of each output. It is measured as it is needed."""
+
+    exact: list[Array] | None = None
+    """The outputs in float64; empty if the model cannot run in it."""
+    spread: list[Array] = field(default_factory=list)
+    nudges: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    label: str
+    tensors: list[torch.Tensor]
+    expected: list[Output]
+    generated: bool = False
+    noise: Noise = field(default_factory=Noise)
+
+
+def given_sample(subject: Subject, label: str, tensors: list[torch.Tensor]) -> Sample:
+    """A sample of the caller's own, so it is the caller's mistake if eager rejects it."""
+    try:
+        return Sample(label, tensors, subject.run(tensors))
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"the model itself raises on {label}: {describe(error)}") from error
+
+
+def tensors_like(example: Call, args: Any, label: str) -> list[torch.Tensor]:
+    """The tensors of further arguments, which must be fit for the example's graph."""
+    if isinstance(args, Mapping) and not example.args:
+        ordered = {name: args[name] for name in (*example.kwargs, *args) if name in args}
+        call = Call((), ordered, tuple(ordered))
+    else:
+        positional = tuple(args) if type(args) in (tuple, list) else (args,)
+        if len(positional) != len(example.args):
+            raise UsageError(
+                f"{label} has {len(positional)} arguments, and the example {len(example.args)}"
+            )
+        call = Call(positional, example.kwargs, example.names)
+    given = {leaf.path: leaf.value for leaf in call.leaves}
+    wanted = {leaf.path: leaf.value for leaf in example.leaves}
+    if given.keys() != wanted.keys():
+        raise UsageError(f"{label} has {', '.join(given)}; the example has {', '.join(wanted)}")
+    for path, value in wanted.items():
+        if _fixed_part(given[path]) != _fixed_part(value):
+            raise UsageError(
+                f"{path} is {_fixed_part(given[path])} in {label}, but the export has it fixed "
+                f"as {_fixed_part(value)}"
+            )
+    return [given[leaf.path] for leaf in example.tensor_leaves]
+
+
+def _fixed_part(value: Any) -> str:
+    return f"a {value.ndim}-d {value.dtype} tensor" if torch.is_tensor(value) else repr(value)

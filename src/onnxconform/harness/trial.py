@@ -1,0 +1,113 @@
+"""A job made ready: its names resolved, its model run once, its options made plain."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxconform.backends.interface import Backend, Feeds
+from onnxconform.core.errors import UsageError
+from onnxconform.core.result import Blame
+from onnxconform.core.tolerance import Array, Tolerance
+from onnxconform.exporters.interface import ExportRequest, default_opset_of, resolve_exporter
+from onnxconform.graph.reading import fed_inputs
+from onnxconform.harness.job import Job, Progress, Stage
+from onnxconform.harness.passes import Pass
+from onnxconform.harness.samples import Sample, given_sample, tensors_like
+from onnxconform.pytorch.arrays import to_numpy
+from onnxconform.pytorch.axes import dynamic_axes_of, flat_shapes, named_axes
+from onnxconform.pytorch.call import Call, is_scripted
+from onnxconform.pytorch.subject import Subject, as_module
+
+
+class Trial:
+    def __init__(self, job: Job, scratch: Path, report: Callable[[Progress], None]) -> None:
+        options = self.options = job.options
+        self.job = job
+        self.scratch = scratch
+        self.report = report
+        self.exporter = resolve_exporter(options.exporter)
+        self.opset = options.opset_version or default_opset_of(self.exporter)
+        self.passes = [Pass.resolve(spec) for spec in options.passes]
+        self.backend = Backend.resolve(options.backend, options.providers)
+        self.tolerance = Tolerance(options.rtol, options.atol)
+
+        model = as_module(job.model, options.state_dict)
+        self.flatten = options.flatten and not is_scripted(model)
+        call = Call.of(model, job.args, job.kwargs, options.input_names if self.flatten else ())
+        self.subject = Subject(model, call, training=options.training)
+        weights: Iterable[str] = () if self.flatten else getattr(model, "state_dict", dict)()
+        self.input_names = call.input_names(options.input_names, {*options.output_names, *weights})
+        self._numbers = {} if self.flatten else call.traced_numbers(model)
+
+        self.enter("the eager run", Blame.MODEL)
+        self.example = given_sample(self.subject, "the example", call.tensors)
+        self.given_samples = [self.example]
+        for number, args in enumerate(options.test_with_inputs):
+            label = f"test_with_inputs[{number}]"
+            tensors = tensors_like(call, args, label)
+            self.given_samples.append(given_sample(self.subject, label, tensors))
+
+        inputs = dict(zip(self.input_names, call.tensors, strict=True))
+        self._named_axes = named_axes(options.dynamic_axes or {}, inputs, self._output_ranks())
+        specs: dict[str, Any] = {name: self._named_axes.get(name, {}) for name in inputs}
+        if options.dynamic_shapes is not None:
+            specs = dict(zip(inputs, flat_shapes(options.dynamic_shapes, call), strict=True))
+        self._flat_shapes = tuple(spec or None for spec in specs.values())
+        self.dynamic_axes = list(dynamic_axes_of(specs))
+
+    def enter(self, stage: str, suspect: Blame) -> None:
+        self.report(Stage(stage, suspect))
+
+    def export_request(self) -> ExportRequest:
+        options, subject = self.options, self.subject
+        model, call = (
+            subject.flat_copy(self.input_names) if self.flatten else subject.faithful_copy()
+        )
+        shapes = options.dynamic_shapes
+        return ExportRequest(
+            model=model,
+            args=call.args,
+            kwargs=call.kwargs,
+            opset_version=self.opset,
+            input_names=list(self.input_names),
+            scratch=Path(tempfile.mkdtemp(dir=self.scratch)),
+            output_names=list(options.output_names) or None,
+            dynamic_axes={name: dict(axes) for name, axes in self._named_axes.items()} or None,
+            dynamic_shapes=self._flat_shapes if self.flatten and shapes is not None else shapes,
+            do_constant_folding=options.do_constant_folding,
+            keep_initializers_as_inputs=options.keep_initializers_as_inputs,
+            training=options.training,
+            export_options=dict(options.export_options),
+        )
+
+    def feeds(self, model: onnx.ModelProto, sample: Sample) -> Feeds:
+        """Values for those of the graph's inputs that have a name which was asked for."""
+        tensors = dict(zip(self.input_names, sample.tensors, strict=True))
+        feeds = {}
+        for value in fed_inputs(model):
+            element_type = value.type.tensor_type.elem_type
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type) if element_type else None
+            if value.name in tensors:
+                feeds[value.name] = _in_graph_form(to_numpy(tensors[value.name]), dtype)
+            elif value.name in self._numbers:
+                feeds[value.name] = np.array(self._numbers[value.name], dtype)
+        return feeds
+
+    def _output_ranks(self) -> dict[str, int]:
+        names, outputs = self.options.output_names, self.example.expected
+        if len(names) > len(outputs):
+            raise UsageError(f"{len(names)} output_names were given for {len(outputs)} outputs")
+        return {name: output.value.ndim for name, output in zip(names, outputs, strict=False)}
+
+
+def _in_graph_form(array: Array, declared: np.dtype[Any] | None) -> Array:
+    """Exporters take a complex input as (real, imaginary) pairs."""
+    if array.dtype.kind == "c" and declared == array.real.dtype:
+        return np.stack([array.real, array.imag], axis=-1)
+    return array

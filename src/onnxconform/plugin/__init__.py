@@ -1,0 +1,91 @@
+"""The pytest plugin.
+
+Every pytest run in the environment loads this module, so it imports next to nothing. The rest is
+brought in by the first `--onnx-*` option, test that asks for `conform`, or result from a worker.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+from onnxconform.plugin import options
+
+if TYPE_CHECKING:
+    from onnxconform.plugin.fixture import Conform
+    from onnxconform.plugin.reporting import Reporting
+    from onnxconform.plugin.running import Running
+
+_MARKS = (
+    "onnx_min_opset(opset): skip below this opset",
+    "onnx_max_opset(opset): skip above this opset",
+    "onnx_needs(feature): skip for exporters that do not declare this feature",
+)
+_RUNNING = "onnxconform-running"
+_REPORTING = "onnxconform-reporting"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.register(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for mark in _MARKS:
+        config.addinivalue_line("markers", mark)
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_Lookout(config))
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "conform" in metafunc.fixturenames:
+        _running(metafunc.config).parametrize(metafunc)
+
+
+@pytest.fixture
+def conform(request: pytest.FixtureRequest) -> Iterator[Conform]:
+    """`run_model_test` for one target. A test that asks for it runs once for each."""
+    yield from _running(request.config).fixture(request)
+
+
+def _running(config: pytest.Config) -> Running:
+    from onnxconform.plugin.running import Running
+
+    if not config.pluginmanager.has_plugin(_RUNNING):
+        config.pluginmanager.register(Running(config), _RUNNING)
+    running = config.pluginmanager.get_plugin(_RUNNING)
+    assert isinstance(running, Running)
+    return running
+
+
+class _Lookout:
+    """Starts the reporting, in the process that reports, at the first sign that it is wanted."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        if options.any_given(self._config) or any(
+            "onnxconform.suite" in a for a in self._config.args
+        ):
+            self._start()
+
+    def pytest_collection_finish(self) -> None:
+        if self._config.pluginmanager.has_plugin(_RUNNING):
+            self._start()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if hasattr(report, "onnxconform") and (reporting := self._start()):
+            reporting.pytest_runtest_logreport(report)
+
+    def _start(self) -> Reporting | None:
+        """The reporting, if it is new."""
+        from onnxconform.plugin.reporting import Reporting
+
+        if self._config.pluginmanager.has_plugin(_REPORTING):
+            return None
+        reporting = Reporting(self._config)
+        self._config.pluginmanager.register(reporting, _REPORTING)
+        return reporting

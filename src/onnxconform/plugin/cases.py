@@ -1,0 +1,58 @@
+"""Case ids, and the command that runs one case again."""
+
+from __future__ import annotations
+
+import os
+import shlex
+
+import pytest
+
+from onnxconform.core.target import Target
+
+_SUITE = "onnxconform.suite."
+# Where a class sets one of these itself, the option is not needed, and its name may not import.
+_CLASS_ATTRIBUTES = {"exporter": "exporter", "backend": "backend", "pass": "passes"}
+
+
+def case_id(item: pytest.Function, target: Target) -> str:
+    """`TestIndexing::test_slice[open]`: where the test is defined, whichever class inherits it."""
+    name = item.name.removesuffix("]").replace(id_of(target), "\0")
+    name = name.replace("\0-", "").replace("-\0", "").replace("[\0", "")
+    name += "]" if "[" in name else ""
+    ancestry = item.cls.__mro__ if item.cls else ()
+    owner = next((cls for cls in ancestry if item.originalname in vars(cls)), None)
+    # `for_opsets` copies the tests into each class that it makes.
+    owner = getattr(owner, "__dict__", {}).get("_template", owner)
+    module = (owner or item.function).__module__
+    scopes = [] if module.startswith(_SUITE) else [module.rpartition(".")[2]]
+    return "::".join([*scopes, *([owner.__name__] if owner else []), name])
+
+
+def id_of(target: Target) -> str:
+    """The target in a test's node id, escaped as pytest would."""
+    return str(target).encode("unicode_escape").decode("ascii")
+
+
+def target_options(target: Target) -> list[tuple[str, str]]:
+    """The names and values of the options that select this target alone."""
+    options = [("exporter", target.exporter), ("opset", str(target.opset))]
+    options += [("pass", name) for name in target.passes]
+    for name in ("initializers", "backend", "provider"):
+        if getattr(target, name) != getattr(Target, name):
+            options.append((name, getattr(target, name)))
+    return options
+
+
+def repeat_command(item: pytest.Function, target: Target) -> str:
+    module = item.cls.__module__ if item.cls else ""
+    test = item.nodeid.partition("::")[2]
+    if module.startswith(_SUITE):
+        where = ["--pyargs", f"{module}::{test}"]
+    else:
+        where = [f"{os.path.relpath(item.path, item.config.invocation_params.dir)}::{test}"]
+    flags = (
+        f"--onnx-{name}={value}"
+        for name, value in target_options(target)
+        if getattr(item.cls, _CLASS_ATTRIBUTES.get(name, ""), None) is None
+    )
+    return shlex.join(["pytest", *where, *flags])

@@ -1,0 +1,67 @@
+"""What a test gets when it asks for `conform`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+
+from onnxconform.core.result import Result
+from onnxconform.exporters.interface import Exporter
+from onnxconform.harness.api import require_pass
+from onnxconform.harness.job import Job
+from onnxconform.harness.options import Options
+from onnxconform.harness.running import run_job
+from onnxconform.plugin.matrix import Cell
+
+
+class Conform:
+    """`run_model_test` for one target. Options given in a call come before the target's."""
+
+    def __init__(self, cell: Cell, defaults: Mapping[str, Any], template: Job) -> None:
+        self.target = cell.target
+        self.exporter: Exporter = cell.exporter
+        self._defaults = {**cell.options, **defaults}
+        self._template = template
+        self._results: list[Result] = []
+
+    def __call__(
+        self, model: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any
+    ) -> Result:
+        __tracebackhide__ = True
+        return self._run(model, args, kwargs, options, export_only=False)
+
+    def export(
+        self, model: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any
+    ) -> onnx.ModelProto:
+        """The model, valid and as it was asked for, but not run."""
+        __tracebackhide__ = True
+        exported = self._run(model, args, kwargs, options, export_only=True).model
+        assert exported is not None
+        return exported
+
+    @property
+    def notes(self) -> list[str]:
+        """The notes of the checks that have passed so far."""
+        return [note for result in self._results if result.ok for note in result.notes]
+
+    def _run(
+        self, model: Any, args: Any, kwargs: Any, options: dict[str, Any], *, export_only: bool
+    ) -> Result:
+        __tracebackhide__ = True
+        if options.get("isolate") is False:
+            options.setdefault("timeout", None)
+        key = self._template.export_key
+        job = dataclasses.replace(
+            self._template,
+            model=model,
+            args=args,
+            kwargs=kwargs,
+            options=Options.parse(self._defaults | options),
+            export_only=export_only,
+            export_key=key and f"{key} {len(self._results)}",
+        )
+        self._results.append(run_job(job))
+        return require_pass(self._results[-1])

@@ -1,0 +1,153 @@
+"""From exporters, opsets, backends and the rest to the targets that they make."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnxconform.backends.interface import Backend
+from onnxconform.backends.providers import short_name
+from onnxconform.core.errors import UsageError, unknown_name
+from onnxconform.core.target import INITIALIZER_STYLES, Target, format_opsets, parse_opsets
+from onnxconform.exporters.interface import BUILT_IN, Exporter, default_opset_of, resolve_exporter
+from onnxconform.graph.reading import require_known_opset
+from onnxconform.harness.passes import Pass
+
+ALL = "all"
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A target, with the things that its names stand for."""
+
+    target: Target
+    exporter: Exporter
+    options: Mapping[str, Any]
+    """The options of a check on this target."""
+
+    @property
+    def family(self) -> str | None:
+        """The built-in exporter that this one is or extends."""
+        ancestry = {f"{cls.__module__}:{cls.__name__}" for cls in type(self.exporter).__mro__}
+        return next((name for name, home in BUILT_IN.items() if home in ancestry), None)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    exporters: tuple[Any, ...] = tuple(BUILT_IN)
+    opsets: tuple[int, ...] | str | None = None
+    """None for each exporter's default, or `ALL` for its whole range."""
+    initializers: tuple[str, ...] = (Target.initializers,)
+    passes: tuple[Any, ...] = ()
+    backends: tuple[Any, ...] = (Target.backend,)
+    providers: tuple[str, ...] = (Target.provider,)
+
+    @classmethod
+    def from_options(cls, values: Mapping[str, Any]) -> Matrix:
+        """`values` has what was given for each option, by the option's name."""
+        opsets = ",".join(values["opset"] or ())
+        chosen: dict[str, Any] = {
+            "exporters": _split(values["exporter"]),
+            "opsets": _opsets(opsets) if values["opset"] else None,
+            "initializers": _initializer_styles(values["initializers"]),
+            "passes": _split(values["pass"]),
+            "backends": _split(values["backend"]),
+            "providers": tuple(map(short_name, _split(values["provider"]))),
+        }
+        return cls(**{name: value for name, value in chosen.items() if value})
+
+    def for_class(self, cls: type | None) -> Matrix:
+        """A class's own attributes come first, though `--onnx-opset` narrows its opsets."""
+        changes: dict[str, Any] = {}
+        if (exporter := getattr(cls, "exporter", None)) is not None:
+            changes["exporters"] = (exporter,)
+        if (backend := getattr(cls, "backend", None)) is not None:
+            changes["backends"] = (backend,)
+        if (passes := getattr(cls, "passes", None)) is not None:
+            changes["passes"] = tuple(passes) if isinstance(passes, list | tuple) else (passes,)
+        if (written := getattr(cls, "opsets", None)) is not None:
+            listed = [written] if isinstance(written, int | str) else written
+            own = _opsets(",".join(map(str, listed)))
+            if isinstance(self.opsets, tuple):
+                own = tuple(opset for opset in self.opsets if own == ALL or opset in tuple(own))
+            changes["opsets"] = own
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def shares_exports(self) -> bool:
+        return len(self.backends) * len(self.providers) > 1
+
+    def cells(self) -> list[Cell]:
+        pass_names = tuple(Pass.resolve(spec).name for spec in self.passes)
+        runs_on = [
+            (Backend.resolve(spec).name, provider, {"backend": spec, "providers": provider})
+            for spec, provider in itertools.product(self.backends, self.providers)
+        ]
+        cells = {}
+        for spec in self.exporters:
+            exporter = resolve_exporter(spec)
+            for opset, style, (backend, provider, run_options) in itertools.product(
+                self._opsets_of(exporter), self.initializers, runs_on
+            ):
+                target = Target(exporter.name, opset, pass_names, style, backend, provider)
+                options = run_options | {
+                    "exporter": spec,
+                    "opset_version": opset,
+                    "passes": self.passes,
+                    "keep_initializers_as_inputs": style == "inputs",
+                }
+                cells[target] = Cell(target, exporter, options)
+        return list(cells.values())
+
+    def require_usable(self) -> None:
+        """Raise now whatever would make every check a usage error."""
+        if not self.cells():
+            exporters = map(resolve_exporter, self.exporters)
+            ranges = ", ".join(f"{e.name} has {format_opsets(e.opsets)}" for e in exporters)
+            raise UsageError(f"no exporter has opset {format_opsets(self._asked())}: {ranges}")
+        for spec, provider in itertools.product(self.backends, self.providers):
+            Backend.resolve(spec, provider).require_working()
+
+    def description(self) -> list[str]:
+        lines = []
+        for exporter in map(resolve_exporter, self.exporters):
+            line = f"{exporter.name} at opset {format_opsets(self._opsets_of(exporter)) or 'none'}"
+            if left_out := set(self._asked()) - set(exporter.opsets):
+                line += f" (left out, as outside its range: {format_opsets(left_out)})"
+            lines.append(line)
+        if self.passes:
+            lines.append("then " + ", ".join(Pass.resolve(spec).name for spec in self.passes))
+        backends = ", ".join(Backend.resolve(spec).name for spec in self.backends)
+        styles = " and as ".join(self.initializers)
+        return [
+            *lines,
+            f"initializers as {styles}; run by {backends} on {', '.join(self.providers)}",
+        ]
+
+    def _asked(self) -> tuple[int, ...]:
+        return self.opsets if isinstance(self.opsets, tuple) else ()
+
+    def _opsets_of(self, exporter: Exporter) -> Sequence[int]:
+        if self.opsets is None:
+            return [default_opset_of(exporter)]
+        return [opset for opset in exporter.opsets if self.opsets == ALL or opset in self._asked()]
+
+
+def _split(written: Iterable[str] | None) -> tuple[str, ...]:
+    return tuple(name.strip() for names in written or () for name in names.split(","))
+
+
+def _opsets(written: str) -> tuple[int, ...] | str:
+    if ALL in map(str.strip, written.split(",")):
+        return ALL
+    return tuple(map(require_known_opset, parse_opsets(written)))
+
+
+def _initializer_styles(written: str | None) -> tuple[str, ...]:
+    choices = {style: (style,) for style in INITIALIZER_STYLES} | {"both": INITIALIZER_STYLES}
+    if written and written not in choices:
+        raise unknown_name("initializer style", written, choices)
+    return choices[written] if written else ()

@@ -1,0 +1,66 @@
+"""The options: `--onnx-NAME` to pytest, `onnx_NAME` in its ini file, `--NAME` to the command."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    import pytest
+
+
+class Option(NamedTuple):
+    name: str
+    kind: Literal["list", "text", "flag"]
+    metavar: str
+    help: str
+
+    @property
+    def key(self) -> str:
+        return f"onnx_{self.name.replace('-', '_')}"
+
+    @property
+    def argparse_settings(self) -> dict[str, Any]:
+        if self.kind == "flag":
+            return {"dest": self.key, "action": "store_true", "help": self.help}
+        action = "append" if self.kind == "list" else "store"
+        return {"dest": self.key, "action": action, "metavar": self.metavar, "help": self.help}
+
+
+MATRIX_OPTIONS = (
+    Option("exporter", "list", "NAME", "torchscript, dynamo, an entry point or module:attr"),
+    Option("opset", "list", "OPSETS", "17, 9,11,17-20 or all; by default each exporter's own"),
+    Option("initializers", "text", "STYLE", "constants (the default), inputs or both"),
+    Option(
+        "pass", "list", "MODULE:ATTR", "a ModelProto-to-ModelProto function to apply after export"
+    ),
+    Option("backend", "list", "NAME", "onnxruntime, reference, an entry point or module:attr"),
+    Option("provider", "list", "NAME", "cpu (the default), cuda, or a full onnxruntime name"),
+)
+CHECK_OPTIONS = (
+    Option("artifacts", "text", "DIR", "write a bundle here for each new failure"),
+    Option("timeout", "text", "SECONDS", "the limit for one check"),
+    Option("cold", "flag", "", "do not reuse the dynamo exporter's set-up between exports"),
+)
+RUN_OPTIONS = (
+    Option("baseline", "list", "FILE", "read known failures from this file"),
+    Option("record", "text", "FILE", "bring this baseline into line with the run"),
+    Option("no-baseline", "flag", "", "ignore all known failures, even the shipped ones"),
+    Option("results", "text", "FILE", "write a line of JSON for each case and target"),
+)
+OPTIONS = (*MATRIX_OPTIONS, *CHECK_OPTIONS, *RUN_OPTIONS)
+_INI_TYPES: dict[str, Literal["linelist", "string", "bool"]] = {
+    "list": "linelist",
+    "text": "string",
+    "flag": "bool",
+}
+
+
+def register(parser: pytest.Parser) -> None:
+    group = parser.getgroup("onnxconform", "ONNX conformance")
+    for option in OPTIONS:
+        group.addoption(f"--onnx-{option.name}", **option.argparse_settings)
+        parser.addini(option.key, option.help, type=_INI_TYPES[option.kind])
+
+
+def any_given(config: pytest.Config) -> bool:
+    return any(config.getoption(option.key) or config.getini(option.key) for option in OPTIONS)

@@ -1,0 +1,1 @@
+"""The PyTorch side of a check: flattening, copying and running a model."""

@@ -1,0 +1,24 @@
+"""Tensors as NumPy arrays."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from onnxconform.core.errors import UsageError
+from onnxconform.core.tolerance import Array
+
+SAME_WIDTH_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def to_numpy(tensor: torch.Tensor) -> Array:
+    """The values, with bfloat16 and the 8-bit floats in their ml_dtypes types."""
+    extension = getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)
+    if extension is not None and tensor.is_floating_point():
+        bits = tensor.detach().view(SAME_WIDTH_INTEGER[tensor.itemsize])
+        return bits.numpy(force=True).view(np.dtype(extension))
+    try:
+        return tensor.numpy(force=True)
+    except (TypeError, RuntimeError, NotImplementedError) as error:
+        raise UsageError(f"a tensor has no counterpart in ONNX: {error}") from error

@@ -1,0 +1,111 @@
+"""The arguments of one call to a model, as a structure and as a flat list of tensors."""
+
+from __future__ import annotations
+
+import inspect
+import keyword
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from onnxconform.core.errors import UsageError
+from onnxconform.pytorch.tree import Leaf, Step, leaves, with_tensors
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+@dataclass(frozen=True)
+class Call:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    names: tuple[str, ...]
+    """The parameter that each of `args`, then each of `kwargs`, is passed for."""
+
+    @classmethod
+    def of(cls, model: Any, args: Any, kwargs: Any = None, order: Sequence[str] = ()) -> Call:
+        """Keyword arguments are put in `order` if it names them all, else in the signature's."""
+        if not isinstance(kwargs, Mapping | None):
+            raise UsageError(f"kwargs must be a dict, not a {type(kwargs).__name__}")
+        kwargs = dict(kwargs or {})
+        args = tuple(args) if type(args) in (tuple, list) else (args,)
+        parameters = parameters_of(model)
+        if not set(order) >= kwargs.keys():
+            order = [parameter.name for parameter in parameters]
+        kwargs = {name: kwargs[name] for name in (*order, *kwargs) if name in kwargs}
+        named = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
+        unnamed = (f"input_{position}" for position in range(len(named), len(args)))
+        return cls(args, kwargs, (*named[: len(args)], *unnamed, *kwargs))
+
+    @property
+    def leaves(self) -> list[Leaf]:
+        arguments = zip(self.names, (*self.args, *self.kwargs.values()), strict=True)
+        return [
+            leaf
+            for position, (name, value) in enumerate(arguments)
+            for leaf in leaves(value, (Step(position, name, name),))
+        ]
+
+    @property
+    def tensor_leaves(self) -> list[Leaf]:
+        return [leaf for leaf in self.leaves if isinstance(leaf.value, torch.Tensor)]
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf.value for leaf in self.tensor_leaves]
+
+    def with_tensors(self, tensors: Iterable[torch.Tensor]) -> Call:
+        args, kwargs = with_tensors((self.args, self.kwargs), tensors)
+        return Call(args, kwargs, self.names)
+
+    def input_names(self, given: Sequence[str], taken: Collection[str]) -> list[str]:
+        """A name for each tensor: those `given`, then ones made from the arguments' own."""
+        paths = [leaf.path for leaf in self.tensor_leaves]
+        if len(given) > len(paths):
+            raise UsageError(f"{len(given)} input_names were given for {len(paths)} input tensors")
+        return [*given, *identifiers(paths[len(given) :], {*given, *taken})]
+
+    def traced_inputs(self, model: Any) -> dict[str, Any]:
+        """What tracing makes graph inputs of, by path: tensors, but also numbers and defaults."""
+        defaults = {
+            parameter.name: parameter.default
+            for parameter in parameters_of(model)
+            if parameter.default is not parameter.empty and parameter.name not in self.names
+        }
+        complete = Call.of(model, self.args, defaults | self.kwargs)
+        kinds = torch.Tensor | bool | int | float
+        return {leaf.path: leaf.value for leaf in complete.leaves if isinstance(leaf.value, kinds)}
+
+    def traced_numbers(self, model: Any) -> dict[str, float]:
+        inputs = self.traced_inputs(model).items()
+        return {path: value for path, value in inputs if not torch.is_tensor(value)}
+
+
+def is_scripted(model: object) -> bool:
+    return type(model).__name__ == "ScriptFunction" or isinstance(model, torch.jit.ScriptModule)
+
+
+def parameters_of(model: Any) -> list[inspect.Parameter]:
+    function = getattr(model, "forward", model)
+    if is_scripted(model):
+        arguments = function.schema.arguments[isinstance(model, torch.nn.Module) :]
+        return [inspect.Parameter(argument.name, _POSITIONAL[1]) for argument in arguments]
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # Built-in functions, such as torch.relu, have no signature.
+        return []
+
+
+def identifiers(texts: Iterable[str], taken: Collection[str] = ()) -> list[str]:
+    """A distinct Python identifier for each text, as near to it as can be."""
+    chosen: list[str] = []
+    for text in texts:
+        name = re.sub(r"[^0-9A-Za-z_]+", "_", text).strip("_")
+        if not name.isidentifier():
+            name = f"input_{name}"
+        while name in taken or name in chosen or keyword.iskeyword(name):
+            name += "_"
+        chosen.append(name)
+    return chosen

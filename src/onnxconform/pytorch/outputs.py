@@ -1,0 +1,50 @@
+"""What a model returns, as the flat list that an ONNX graph would."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnxconform.core.compare import Output
+from onnxconform.core.errors import UsageError
+from onnxconform.pytorch.arrays import to_numpy
+from onnxconform.pytorch.tree import Leaf, leaves
+
+_NUMBER_TYPES = (
+    ((bool, np.bool_, torch.SymBool), torch.bool),
+    ((int, np.integer, torch.SymInt), torch.int64),
+    ((float, np.floating, torch.SymFloat), torch.float32),
+)
+
+
+def flat_tensors(returned: Any) -> tuple[torch.Tensor, ...]:
+    return tuple(map(_as_tensor, _output_leaves(returned)))
+
+
+def flat_outputs(returned: Any) -> list[Output]:
+    outputs = [
+        Output(f"out{leaf.path}", to_numpy(_as_tensor(leaf)), not torch.is_tensor(leaf.value))
+        for leaf in _output_leaves(returned)
+    ]
+    if not outputs:
+        raise UsageError("the model returns no tensor, so there is nothing to compare")
+    return outputs
+
+
+def _output_leaves(returned: Any) -> list[Leaf]:
+    return [leaf for leaf in leaves(returned) if leaf.value is not None]
+
+
+def _as_tensor(leaf: Leaf) -> torch.Tensor:
+    if isinstance(leaf.value, torch.Tensor):
+        return leaf.value
+    for kinds, dtype in _NUMBER_TYPES:
+        if isinstance(leaf.value, kinds):
+            number: Any = leaf.value.item() if isinstance(leaf.value, np.generic) else leaf.value
+            return torch.scalar_tensor(number, dtype=dtype)
+    raise UsageError(
+        f"out{leaf.path} is a {type(leaf.value).__name__}, which cannot be flattened to tensors; "
+        "leave it out of what the model returns, or register its type as a pytree"
+    )

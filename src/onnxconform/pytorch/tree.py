@@ -1,0 +1,130 @@
+"""Nested inputs and outputs: torch's pytrees, and the containers that those leave out."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+
+class Step(NamedTuple):
+    """How a container leads to one of its children."""
+
+    position: int
+    key: Any
+    text: str
+
+
+class Leaf(NamedTuple):
+    steps: tuple[Step, ...]
+    value: Any
+
+    @property
+    def path(self) -> str:
+        return "".join(step.text for step in self.steps)
+
+
+class _Container(NamedTuple):
+    keys: list[tuple[Any, str]]
+    children: list[Any]
+    rebuild: Callable[[list[Any]], Any]
+
+
+def leaves(node: Any, steps: tuple[Step, ...] = ()) -> Iterator[Leaf]:
+    container = _open(node)
+    if container is None:
+        yield Leaf(steps, node)
+        return
+    for position, child in enumerate(container.children):
+        yield from leaves(child, (*steps, Step(position, *container.keys[position])))
+
+
+def tensors_in(node: Any) -> list[torch.Tensor]:
+    return [leaf.value for leaf in leaves(node) if isinstance(leaf.value, torch.Tensor)]
+
+
+def with_tensors(node: Any, tensors: Iterable[torch.Tensor]) -> Any:
+    """The same structure, with `tensors` in the places of its own."""
+    return _replace(node, iter(tensors))
+
+
+def _replace(node: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    if isinstance(node, torch.Tensor):
+        return next(tensors)
+    container = _open(node)
+    if container is None:
+        return node
+    children = [_replace(child, tensors) for child in container.children]
+    if all(new is old for new, old in zip(children, container.children, strict=True)):
+        return node
+    return container.rebuild(children)
+
+
+def _open(node: Any) -> _Container | None:
+    if isinstance(node, torch.Tensor):
+        return None
+    if isinstance(node, Mapping):
+        return _open_mapping(node)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return _open_dataclass(node)
+    children, spec = pytree.tree_flatten(node, is_leaf=lambda child: child is not node)
+    if not spec.is_leaf():
+        fields = getattr(node, "_fields", None) or getattr(node, "__match_args__", ())
+        named = isinstance(node, tuple) and len(fields) == len(children)
+        keys = _attribute_keys(fields) if named else _index_keys(children)
+        return _Container(keys, children, spec.unflatten)
+    if isinstance(node, list | tuple):
+        return _Container(_index_keys(node), list(node), type(node))
+    return None
+
+
+def _open_mapping(node: Any) -> _Container:
+    """A key that is a tensor is a child too, just before its value, as tracing has it."""
+    keys: list[tuple[Any, str]] = []
+    children = []
+    for position, (key, value) in enumerate(node.items()):
+        if isinstance(key, torch.Tensor):
+            keys += [(None, f".keys()[{position}]"), (None, f".values()[{position}]")]
+            children += [key, value]
+        else:
+            keys.append((key, f'["{key}"]' if isinstance(key, str) else f"[{key!r}]"))
+            children.append(value)
+
+    def rebuild(new_children: list[Any]) -> Any:
+        new = iter(new_children)
+        items = {(next(new) if isinstance(k, torch.Tensor) else k): next(new) for k in node}
+        if not hasattr(node, "__setitem__"):
+            return type(node)(items)
+        rebuilt = copy.copy(node)
+        for key in node:
+            if isinstance(key, torch.Tensor):
+                del rebuilt[key]
+        for key, value in items.items():
+            rebuilt[key] = value
+        return rebuilt
+
+    return _Container(keys, children, rebuild)
+
+
+def _open_dataclass(node: Any) -> _Container:
+    names = [field.name for field in dataclasses.fields(node)]
+
+    def rebuild(children: list[Any]) -> Any:
+        rebuilt = copy.copy(node)  # Not through __init__, which may compute or validate.
+        for name, child in zip(names, children, strict=True):
+            object.__setattr__(rebuilt, name, child)
+        return rebuilt
+
+    return _Container(_attribute_keys(names), [getattr(node, name) for name in names], rebuild)
+
+
+def _index_keys(children: Iterable[Any]) -> list[tuple[Any, str]]:
+    return [(position, f"[{position}]") for position, _ in enumerate(children)]
+
+
+def _attribute_keys(names: Iterable[str]) -> list[tuple[Any, str]]:
+    return [(name, f".{name}") for name in names]

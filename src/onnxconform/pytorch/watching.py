@@ -1,0 +1,81 @@
+"""Watching an eager run for results that PyTorch leaves unspecified."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from onnxconform.pytorch.tree import tensors_in
+
+_CASTS = frozenset({"to", "type", "type_as", "long", "int", "short", "char", "byte"})
+
+
+class _Watcher(TorchFunctionMode):
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        return self.call(getattr(func, "__name__", ""), func, *args, **(kwargs or {}))
+
+    def call(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+class Irregularities(_Watcher):
+    """Collects in `seen` what went out of range on the way, even if the output hides it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[str] = set()
+
+    def call(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if "empty" in name:  # Uninitialised memory may hold anything.
+            return result
+        for tensor in tensors_in(result):
+            if tensor.is_floating_point() and tensor.layout == torch.strided:
+                self.seen |= {"NaN"} if tensor.isnan().any() else set()
+                self.seen |= {"infinity"} if tensor.isinf().any() else set()
+            elif name in _CASTS and _overflows(args[0], tensor.dtype):
+                self.seen.add("a cast out of range")
+        return result
+
+
+class FirstOfTies(_Watcher):
+    """Has `topk` order ties by index, as ONNX does. PyTorch allows itself any order."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.used = False
+
+    def call(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if name != "topk" or "out" in kwargs:
+            return func(*args, **kwargs)
+        self.used = True
+        return _stable_topk(*args, **kwargs)
+
+
+def _stable_topk(
+    input: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    if input.ndim == 0:
+        return input.topk(k)
+    ordered = torch.sort(input, stable=True, dim=dim, descending=bool(largest))
+    values, indices = (part.narrow(dim, 0, int(k)) for part in ordered)
+    return torch.return_types.topk((values, indices))
+
+
+def _overflows(source: Any, dtype: torch.dtype) -> bool:
+    if not torch.is_tensor(source) or not source.is_floating_point():
+        return False
+    if dtype == torch.bool or dtype.is_complex or dtype.is_floating_point:
+        return False
+    limits = torch.iinfo(dtype)
+    whole = source.double().trunc()
+    return bool(((whole < float(limits.min)) | (whole > float(limits.max))).any())

@@ -1,0 +1,1 @@
+"""What users keep: results files, baselines and bundles; and reports on them."""

@@ -1,0 +1,101 @@
+"""Reading a baseline: a TOML file of known failures."""
+
+from __future__ import annotations
+
+import functools
+import re
+import tomllib
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxconform.core.errors import UsageError, unknown_name
+from onnxconform.core.versions import installed
+from onnxconform.results.entry import Entry, EntryError, case_pattern
+from onnxconform.results.formats import require_readable_format
+
+_SHIPPED = Path(__file__).with_name("baselines")
+_KEYS = ("format", "recorded_with", "known")
+_ENTRY_HEADER = re.compile(r"\s*\[\[\s*known\s*\]\]")
+
+
+@dataclass(frozen=True)
+class Baseline:
+    entries: tuple[Entry, ...] = ()
+    recorded_with: tuple[Mapping[str, str], ...] = ()
+
+    @classmethod
+    def read(cls, path: Path) -> Baseline:
+        return cls.parse(read_text(path), path)
+
+    @classmethod
+    def parse(cls, text: str, path: Path) -> Baseline:
+        try:
+            document = tomllib.loads(text)
+        except tomllib.TOMLDecodeError as error:
+            raise UsageError(f"{path} is not valid TOML: {error}") from error
+        require_readable_format(document.get("format"), path)
+        lines = text.split("\n")
+        for key, value in document.items():
+            place = f"{path}, line {_line_of(key, lines, 0, len(lines))}"
+            if key not in _KEYS:
+                raise UsageError(f"{place}: {unknown_name('key', key, _KEYS)}")
+            if key != "format" and not _is_list_of_tables(value):
+                raise UsageError(f"{place}: {key} must be a list of tables, as in [[{key}]]")
+        entries = tuple(_entries(document.get("known", []), lines, path))
+        return cls(entries, tuple(document.get("recorded_with", ())))
+
+    @functools.cached_property
+    def is_current(self) -> bool:
+        """Whether the installed packages are ones that it was recorded with, if it names any."""
+        return not self.recorded_with or any(
+            installed(*versions) == versions for versions in self.recorded_with
+        )
+
+    def unmatched(self, cases: Collection[str]) -> Iterator[tuple[Entry, str]]:
+        """What is written under `cases` in an entry and names none of these."""
+        for entry in self.entries:
+            for written in entry.cases:
+                if written in cases or written.startswith("!"):
+                    continue
+                if not any(map(re.compile(case_pattern(written)).fullmatch, cases)):
+                    yield entry, written
+
+
+@functools.cache
+def shipped_baseline(exporter: str) -> Baseline:
+    return Baseline.read(_SHIPPED / f"{exporter}.toml")
+
+
+def read_text(path: Path) -> str:
+    """Without a byte-order mark, and with Unix line ends."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read the baseline {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from error
+
+
+def _is_list_of_tables(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def _entries(tables: list[dict[str, Any]], lines: list[str], path: Path) -> Iterator[Entry]:
+    # No TOML parser tells where a value stood, so the headers are looked for in the text.
+    starts = [index for index, line in enumerate(lines) if _ENTRY_HEADER.match(line)]
+    if len(starts) != len(tables):
+        starts = [_line_of("known", lines, 0, len(lines)) - 1] * len(tables)
+    for table, start, end in zip(tables, starts, [*starts[1:], len(lines)], strict=False):
+        try:
+            yield Entry.parse(table, f"{path}, line {start + 1}")
+        except EntryError as error:
+            line = _line_of(error.key, lines, start, end)
+            raise UsageError(f"{path}, line {line}: {error}") from error
+
+
+def _line_of(key: str, lines: list[str], start: int, end: int) -> int:
+    sets_key = re.compile(rf"[\s\[\"']*{re.escape(key)}[\s\"']*[=.\]]")
+    return 1 + next((index for index in range(start, end) if sets_key.match(lines[index])), start)

@@ -1,0 +1,153 @@
+"""One entry of a baseline: which cases and targets are known to fail, how, and why."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, TypeVar
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from onnxconform.backends.providers import short_name
+from onnxconform.core.errors import UsageError, unknown_name
+from onnxconform.core.result import Blame, Symptom, Verdict
+from onnxconform.core.target import INITIALIZER_STYLES, Target, parse_opsets
+from onnxconform.core.versions import version_of
+
+E = TypeVar("E", bound=StrEnum)
+
+# The key of an entry that selects by each field of a target.
+TARGET_KEYS = {
+    "exporter": "exporter",
+    "passes": "passes",
+    "opset": "opsets",
+    "initializers": "initializers",
+    "backend": "backend",
+    "provider": "provider",
+}
+_KEYS = ("cases", *TARGET_KEYS.values(), "verdict", "blame", "error", "reason", "versions")
+
+
+class EntryError(UsageError):
+    """A mistake in an entry, at this key."""
+
+    def __init__(self, key: str, problem: object) -> None:
+        super().__init__(str(problem))
+        self.key = key
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    cases: tuple[str, ...]
+    """Case ids, in which `*` stands for any text. One that starts with `!` is an exception."""
+    targets: Mapping[str, frozenset[Any]]
+    """For each field of a target that the entry restricts, the values that it applies to."""
+    symptom: Symptom
+    reason: str
+    versions: Mapping[str, SpecifierSet]
+    place: str
+    """File and line."""
+
+    @classmethod
+    def parse(cls, table: Mapping[str, Any], place: str) -> Entry:
+        for key in table:
+            if key not in _KEYS:
+                raise EntryError(key, unknown_name("key", key, _KEYS))
+        for key in ("cases", "verdict", "reason"):
+            if not table.get(key) or not str(table[key]).strip():
+                raise EntryError(key, f"an entry needs its {key}")
+        verdict = _member(Verdict, table, "verdict")
+        if verdict in (Verdict.PASS, Verdict.SKIPPED):
+            raise EntryError("verdict", f"{verdict.value!r} is not a failure")
+        blame = _member(Blame, table, "blame") if "blame" in table else Blame.UNKNOWN
+        targets = {
+            field: _target_values(table, key) for field, key in TARGET_KEYS.items() if key in table
+        }
+        symptom = Symptom(verdict, _pattern(table), blame)
+        reason = _text(table, "reason")
+        return cls(_texts(table, "cases"), targets, symptom, reason, _versions(table), place)
+
+    def names(self, case: str) -> bool:
+        wanted, excepted = _compiled(self.cases)
+        return bool(wanted.fullmatch(case)) and not excepted.fullmatch(case)
+
+    def covers(self, target: Target) -> bool:
+        return all(getattr(target, field) in values for field, values in self.targets.items())
+
+    @functools.cached_property
+    def fits_installed_versions(self) -> bool:
+        return all(
+            (version := version_of(package)) and allowed.contains(version, prereleases=True)
+            for package, allowed in self.versions.items()
+        )
+
+    def applies_to(self, case: str, target: Target) -> bool:
+        return self.names(case) and self.covers(target) and self.fits_installed_versions
+
+
+def case_pattern(written: str) -> str:
+    """As a regular expression. Brackets are not special, since case ids are full of them."""
+    return ".*".join(map(re.escape, written.split("*")))
+
+
+@functools.cache
+def _compiled(cases: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    wanted = [case for case in cases if not case.startswith("!")]
+    excepted = [case[1:] for case in cases if case.startswith("!")]
+    first, second = (re.compile("|".join(map(case_pattern, some))) for some in (wanted, excepted))
+    return first, second
+
+
+def _text(table: Mapping[str, Any], key: str) -> str:
+    if not isinstance(value := table.get(key, ""), str):
+        raise EntryError(key, f"{key} must be text, not {value!r}")
+    return value
+
+
+def _texts(table: Mapping[str, Any], key: str) -> tuple[str, ...]:
+    values = [table[key]] if isinstance(table[key], str) else table[key]
+    if not isinstance(values, Sequence) or not all(isinstance(value, str) for value in values):
+        raise EntryError(key, f"{key} must be text or a list of texts, not {table[key]!r}")
+    return tuple(values)
+
+
+def _member(kind: type[E], table: Mapping[str, Any], key: str) -> E:
+    if (name := _text(table, key)) not in list(kind):
+        raise EntryError(key, unknown_name(key, name, [member.value for member in kind]))
+    return kind(name)
+
+
+def _pattern(table: Mapping[str, Any]) -> str:
+    try:
+        return re.compile(_text(table, "error")).pattern
+    except re.error as error:
+        raise EntryError("error", f"error is not a regular expression: {error}") from error
+
+
+def _target_values(table: Mapping[str, Any], key: str) -> frozenset[Any]:
+    if key == "opsets":
+        written = table[key] if isinstance(table[key], list) else [table[key]]
+        if written == ["all"]:
+            return frozenset(range(1000))
+        try:
+            return frozenset(parse_opsets(",".join(map(str, written))))
+        except UsageError as error:
+            raise EntryError(key, error) from error
+    values = _texts(table, key)
+    if key == "passes":
+        return frozenset([values])
+    if key == "initializers" and (unknown := set(values) - {*INITIALIZER_STYLES}):
+        raise EntryError(key, unknown_name("initializer style", min(unknown), INITIALIZER_STYLES))
+    return frozenset(map(short_name, values) if key == "provider" else values)
+
+
+def _versions(table: Mapping[str, Any]) -> dict[str, SpecifierSet]:
+    ranges = table.get("versions", {})
+    try:
+        return {package: SpecifierSet(str(allowed)) for package, allowed in ranges.items()}
+    except (AttributeError, InvalidSpecifier) as error:
+        problem = f'versions must be like {{ torch = ">=2.13,<2.16" }}, not {ranges!r}'
+        raise EntryError("versions", problem) from error

@@ -1,0 +1,96 @@
+"""What the baselines expect of one case on one target, and how its result stands to that."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from onnxconform.core.result import Blame, Symptom, Verdict
+from onnxconform.core.target import Target
+from onnxconform.results.baseline import Baseline, shipped_baseline
+from onnxconform.results.entry import Entry
+
+_FAULTS_OF_THE_GRAPH = (Blame.EXPORTER, Blame.OPTIMIZER)
+# How a wrong graph shows itself depends on what runs it.
+_RUN_VERDICTS = (Verdict.MISMATCH, Verdict.RUNTIME_ERROR, Verdict.NO_KERNEL, Verdict.INVALID_MODEL)
+
+
+class Standing(StrEnum):
+    AS_EXPECTED = "as expected"
+    KNOWN = "known"
+    NEW = "new"
+    CHANGED = "changed"
+    FIXED = "fixed"
+
+
+@dataclass(frozen=True)
+class Expectation:
+    entry: Entry
+    symptoms: tuple[Symptom, ...]
+    shipped: bool
+    current: bool
+    """Whether its file was recorded with the installed versions."""
+    borrowed: bool = False
+    """Whether it is about a target like this one, rather than this one: it may not hold here."""
+
+
+@dataclass(frozen=True)
+class Assessment:
+    standing: Standing
+    acceptable: bool
+    expectation: Expectation | None = None
+    symptom: Symptom | None = None
+
+
+def expectations_of(
+    case: str, target: Target, own: Sequence[Baseline], family: str | None
+) -> list[Expectation]:
+    """The user's entries, or else those shipped for `family`, the built-in exporter it extends."""
+    found = [
+        Expectation(entry, (entry.symptom,), shipped=False, current=baseline.is_current)
+        for baseline in own
+        for entry in baseline.entries
+        if entry.applies_to(case, target)
+    ]
+    return found or (list(_shipped(case, target, family)) if family else [])
+
+
+def _shipped(case: str, target: Target, family: str) -> Iterator[Expectation]:
+    baseline = shipped_baseline(family)
+    plain = dataclasses.replace(target, exporter=family, passes=())
+    at_home = dataclasses.replace(plain, backend=Target.backend, provider=Target.provider)
+    for entry in baseline.entries:
+        symptoms: tuple[Symptom, ...] = (entry.symptom,)
+        if entry.applies_to(case, plain):
+            borrowed = plain != target
+        elif entry.symptom.blame in _FAULTS_OF_THE_GRAPH and entry.applies_to(case, at_home):
+            borrowed = True
+            if entry.symptom.verdict in _RUN_VERDICTS:
+                symptoms = tuple(Symptom(v, "", entry.symptom.blame) for v in _RUN_VERDICTS)
+        else:
+            continue
+        yield Expectation(entry, symptoms, True, baseline.is_current, borrowed)
+
+
+def assess(
+    expectations: Sequence[Expectation],
+    verdict: Verdict,
+    message: str,
+    *,
+    may_be_known: bool = True,
+) -> Assessment:
+    """`may_be_known` is False for a failure that the harness has shown to be a new one."""
+    failed = verdict not in (Verdict.PASS, Verdict.SKIPPED)
+    if failed and may_be_known:
+        for expectation in expectations:
+            for symptom in expectation.symptoms:
+                if symptom.matches(verdict, message):
+                    return Assessment(Standing.KNOWN, True, expectation, symptom)
+    binding = next((e for e in expectations if not e.borrowed), None)
+    if binding is None or verdict is Verdict.SKIPPED:
+        return Assessment(Standing.NEW, False) if failed else Assessment(Standing.AS_EXPECTED, True)
+    # On other versions a known failure may well change or go, but silent wrong numbers are news.
+    acceptable = not binding.current and verdict is not Verdict.MISMATCH
+    return Assessment(Standing.CHANGED if failed else Standing.FIXED, acceptable, binding)

@@ -1,0 +1,259 @@
+"""Bringing a baseline into line with a run, while keeping what people wrote in it."""
+
+from __future__ import annotations
+
+import codecs
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+from tomlkit.items import AoT, Table
+
+from onnxconform.core.errors import headline
+from onnxconform.core.files import replace_text
+from onnxconform.core.result import Blame, Symptom, Verdict
+from onnxconform.core.target import Target, format_opsets
+from onnxconform.core.versions import STACK, installed
+from onnxconform.results.baseline import Baseline, read_text
+from onnxconform.results.entry import TARGET_KEYS, Entry, case_pattern
+from onnxconform.results.formats import FORMAT
+from onnxconform.results.records import Record
+
+UNEXPLAINED = "Not explained yet: say here what is wrong."
+_NEW_FILE = f"# Known failures. Say in each entry's reason what is wrong.\nformat = {FORMAT}\n"
+_LONGEST_PATTERN = 100
+# What differs between runs of one failure: paths, addresses, counts and numbered names.
+_INCIDENTAL = re.compile(r"""(?<![\w/])(?:[A-Z]:)?[/\\][^\s'",)]+|0x[0-9a-f]+|(?<![A-Za-z\d])\d+""")
+
+Box = dict[str, frozenset[Any]]
+"""Every combination of these values of a target's fields."""
+
+
+@dataclass
+class _Group:
+    """Results that have one symptom and one reason, and are to be written as entries."""
+
+    template: Mapping[str, Any]
+    targets: defaultdict[str, set[Target]] = field(default_factory=lambda: defaultdict(set))
+
+
+def read_for_recording(path: Path) -> Baseline:
+    return Baseline.parse(_text_or_new(path), path)
+
+
+def record_baseline(path: Path, records: Sequence[Record], cases: Collection[str]) -> None:
+    """`records` are what the run covered, and `cases` all that it collected."""
+    text = _text_or_new(path)
+    baseline = Baseline.parse(text, path)
+    document = tomlkit.parse(text)
+    by_case: defaultdict[str, list[Record]] = defaultdict(list)
+    for record in records:
+        if record.verdict is not Verdict.SKIPPED:
+            by_case[record.case].append(record)
+    unexplained = {
+        record
+        for record in itertools.chain(*by_case.values())
+        if record.failed and not record.known
+        if not any(_explains(entry, record) for entry in baseline.entries)
+    }
+    tables = tomlkit.aot()
+    outdated = False
+    for entry, table in zip(baseline.entries, document.get("known", []), strict=True):
+        group, had_stale = _revised(entry, table, by_case, unexplained)
+        outdated |= had_stale
+        _append(tables, _rewritten(entry, table, group, cases) if group.targets else [table])
+    for group in _grouped(unexplained):
+        _append(tables, _tables(group))
+    _set_versions(document, baseline, only_these=outdated)
+    document.pop("known", None) if not tables else document.update(known=tables)
+    _write_like(path, tomlkit.dumps(document).rstrip("\n") + "\n")
+
+
+def _text_or_new(path: Path) -> str:
+    text = read_text(path) if path.exists() else ""
+    return text if text.strip() else _NEW_FILE
+
+
+def _write_like(path: Path, text: str) -> None:
+    """With the file's own line ends and byte-order mark."""
+    old = path.read_bytes() if path.exists() else b""
+    if b"\r\n" in old:
+        text = text.replace("\n", "\r\n")
+    replace_text(path, "\ufeff" * old.startswith(codecs.BOM_UTF8) + text)
+
+
+def _set_versions(document: Any, baseline: Baseline, *, only_these: bool) -> None:
+    if baseline.recorded_with and baseline.is_current:
+        return
+    # Entries that were dropped for these versions may still be needed on the earlier ones.
+    kept = [] if only_these else baseline.recorded_with
+    listed = tomlkit.array()
+    listed.extend(_inline(versions) for versions in (*kept, installed(*STACK)))
+    document["recorded_with"] = listed.multiline(True)
+
+
+def _explains(entry: Entry, record: Record) -> bool:
+    return entry.applies_to(record.case, record.target) and _has_symptom(entry, record)
+
+
+def _has_symptom(entry: Entry, record: Record) -> bool:
+    return entry.symptom.matches(record.verdict, record.message)
+
+
+def _revised(
+    entry: Entry, table: Table, by_case: Mapping[str, list[Record]], unexplained: set[Record]
+) -> tuple[_Group, bool]:
+    """The new targets of each case of the entry that gains or loses any; and if one lost any."""
+    group = _Group({key: value for key, value in table.items() if key != "cases"})
+    had_stale = False
+    for case in filter(entry.names, by_case) if entry.fits_installed_versions else ():
+        records = by_case[case]
+        covered = [record for record in records if entry.covers(record.target)]
+        stale = {record.target for record in covered if not _has_symptom(entry, record)}
+        gained = {r for r in records if r in unexplained and _has_symptom(entry, r)}
+        if stale or gained:
+            had_stale |= bool(stale)
+            unexplained -= gained
+            targets = _listed_targets(entry, [record.target for record in covered or records])
+            group.targets[case] = (targets - stale) | {record.target for record in gained}
+    return group, had_stale
+
+
+def _listed_targets(entry: Entry, seen: Sequence[Target]) -> set[Target]:
+    """A field that the entry leaves open is taken to have the values that the run gave it."""
+    values = {
+        name: entry.targets.get(name) or {getattr(t, name) for t in seen} for name in TARGET_KEYS
+    }
+    return {
+        Target(**dict(zip(values, row, strict=True))) for row in itertools.product(*values.values())
+    }
+
+
+def _rewritten(entry: Entry, table: Table, group: _Group, cases: Collection[str]) -> list[Table]:
+    """The entry without the group's cases, then entries for what is left of those."""
+    moved = group.targets.keys()
+    patterns = [written for written in entry.cases if "*" in written and written[0] != "!"]
+    others = [case for case in cases if case not in moved and entry.names(case)]
+    spent = {p for p in patterns if _matches_any(p, moved) and not _matches_any(p, others)}
+    live = [pattern for pattern in patterns if pattern not in spent]
+    staying = [written for written in entry.cases if written not in {*moved, *spent}]
+    new = list(_tables(group))
+    if any(not written.startswith("!") for written in staying):
+        exceptions = [f"!{c}" for c in sorted(moved) if any(_matches_any(p, [c]) for p in live)]
+        _set_cases(table, [*staying, *exceptions])
+        return [table, *new]
+    if not new:
+        return []
+    # The first takes the old one's place, and so keeps its comments.
+    _set_cases(table, list(new[0]["cases"]))
+    for key in TARGET_KEYS.values():
+        if key not in new[0]:
+            table.pop(key, None)
+        elif table.get(key) != new[0][key]:
+            table[key] = new[0][key]
+    return [table, *new[1:]]
+
+
+def _matches_any(written: str, cases: Iterable[str]) -> bool:
+    return any(map(re.compile(case_pattern(written)).fullmatch, cases))
+
+
+def _set_cases(table: Any, cases: Sequence[str]) -> None:
+    """Item by item, so that comments inside the list stay."""
+    if isinstance(table["cases"], str):
+        table["cases"] = _case_list(cases)
+        return
+    listed = table["cases"]
+    for index in reversed(range(len(listed))):
+        if listed[index] not in cases:
+            del listed[index]
+    listed.extend([case for case in cases if case not in listed])
+
+
+def _grouped(records: Iterable[Record]) -> list[_Group]:
+    groups: dict[tuple[Symptom, str], _Group] = {}
+    for record in sorted(records, key=lambda record: (record.case, record.target)):
+        symptom = Symptom(record.verdict, _pattern_for(record), record.blame or Blame.UNKNOWN)
+        template = {
+            "verdict": symptom.verdict.value,
+            "blame": symptom.blame.value,
+            "error": tomlkit.string(symptom.pattern, literal="'" not in symptom.pattern),
+            "reason": UNEXPLAINED,
+        }
+        # Wrong values all read alike, so they are one fault only within one test's variants.
+        kin = record.case.partition("[")[0] if record.verdict is Verdict.MISMATCH else ""
+        group = groups.setdefault((symptom, kin), _Group(template))
+        group.targets[record.case].add(record.target)
+    return list(groups.values())
+
+
+def _pattern_for(record: Record) -> str:
+    line = headline(record.message)
+    if kind := re.search(r"(values|dtype|shape|count) differs?\b", line):
+        return kind[0]
+    if len(line) > _LONGEST_PATTERN:
+        # The runtime's own preamble says little; and half a word would not match a number.
+        line = re.sub(r".*(Status Message: |\[ONNXRuntimeError\] : \d+ : )", "", line)
+        line = line[:_LONGEST_PATTERN].rsplit(" ", 1)[0] if len(line) > _LONGEST_PATTERN else line
+    parts = (re.sub(r"([\\.^$*+?()\[\]{}|])", r"\\\1", part) for part in _INCIDENTAL.split(line))
+    return re.sub(r"[\x00-\x1f]", ".", ".+".join(parts)).removeprefix(".+").strip()
+
+
+def _tables(group: _Group) -> Iterator[Table]:
+    cases_by_box: defaultdict[tuple[Any, ...], list[str]] = defaultdict(list)
+    for case, targets in sorted(group.targets.items()):
+        for box in _boxes(targets):
+            cases_by_box[tuple(box.items())].append(case)
+    for box_items, cases in cases_by_box.items():
+        table = tomlkit.table()
+        table["cases"] = _case_list(cases)
+        for name, values in box_items:
+            if written := _written(name, values):
+                table[TARGET_KEYS[name]] = written
+        for key, value in group.template.items():
+            if key not in TARGET_KEYS.values():
+                table[key] = value
+        yield table
+
+
+def _boxes(targets: Iterable[Target]) -> list[Box]:
+    """Few boxes that hold exactly these targets: merged along one field after another."""
+    boxes = [{name: frozenset([getattr(t, name)]) for name in TARGET_KEYS} for t in sorted(targets)]
+    for along in ("opset", "initializers", "provider", "backend", "exporter"):
+        merged: dict[tuple[Any, ...], Box] = {}
+        for box in boxes:
+            rest = tuple(values for name, values in box.items() if name != along)
+            merged.setdefault(rest, box)[along] |= box[along]
+        boxes = list(merged.values())
+    return boxes
+
+
+def _written(name: str, values: frozenset[Any]) -> Any:
+    if name == "opset":
+        return format_opsets(values)
+    if name == "passes":
+        [passes] = values
+        return list(passes)
+    return min(values) if len(values) == 1 else sorted(values)
+
+
+def _case_list(cases: Sequence[str]) -> Any:
+    listed = tomlkit.array()
+    listed.extend(cases)
+    return listed.multiline(len(cases) > 1)
+
+
+def _inline(values: Mapping[str, Any]) -> Any:
+    table = tomlkit.inline_table()
+    table.update(values)
+    return table
+
+
+def _append(tables: AoT, new: Iterable[Table]) -> None:
+    for table in new:
+        tables.append(table)

@@ -1,0 +1,61 @@
+"""Running a bundle again, which needs no torch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from onnxconform.backends.interface import Backend
+from onnxconform.backends.providers import ProviderSpec
+from onnxconform.core.compare import Output, compare
+from onnxconform.core.errors import UsageError
+from onnxconform.core.result import Blame, Failure, Result, Verdict
+from onnxconform.core.tolerance import Array, Tolerance
+from onnxconform.graph.testdata import MODEL_FILE, read_test_data
+from onnxconform.graph.validity import checked
+from onnxconform.results.bundle import META_FILE, read_meta
+
+
+def replay(
+    folder: Path, backend_name: str | None, providers: ProviderSpec, *, optimize: bool = True
+) -> Result:
+    """By default on the backend and providers that the bundle names, if those are built in."""
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder")
+    meta = read_meta(folder)
+    if meta and not (folder / MODEL_FILE).exists():
+        raise UsageError(f"{folder} holds no model: the verdict was {meta['verdict']}")
+    model, data_sets = read_test_data(folder)
+    if not data_sets:
+        raise UsageError(f"{folder} has no test_data_set_0")
+    try:
+        backend = _backend(meta.get("target", {}), backend_name, providers)
+        tolerance = Tolerance(**meta.get("tolerance", {}))
+        expectations = [_described(data.outputs, meta.get("outputs")) for data in data_sets]
+    except (TypeError, AttributeError) as error:
+        raise UsageError(f"{folder / META_FILE} is damaged: {error}") from error
+    notes = [f"on {backend.name}"]
+    if meta:
+        notes.append(f"recorded as {meta['verdict']} (blame: {meta.get('blame')})")
+    try:
+        with checked(model, notes):
+            session = backend.load(model, optimize=optimize)
+            for data, expected in zip(data_sets, expectations, strict=True):
+                if difference := compare(expected, session.run(data.inputs), tolerance):
+                    raise Failure(Verdict.MISMATCH, difference.message)
+    except Failure as failure:
+        return Result(failure.verdict, Blame.UNKNOWN, failure.message, notes=tuple(notes))
+    return Result(Verdict.PASS, notes=tuple(notes))
+
+
+def _backend(recorded: dict[str, Any], name: str | None, providers: ProviderSpec) -> Backend:
+    # A bundle may come from a stranger, so no code is imported on its word.
+    if name is None and recorded.get("backend") in ("onnxruntime", "reference"):
+        return Backend.resolve(recorded["backend"], providers or recorded.get("providers"))
+    return Backend.resolve(name or "onnxruntime", providers)
+
+
+def _described(values: list[Array], descriptions: list[dict[str, Any]] | None) -> list[Output]:
+    if descriptions is None or len(descriptions) != len(values):
+        descriptions = [{"path": f"output {number}"} for number in range(len(values))]
+    return [Output(value=value, **about) for value, about in zip(values, descriptions, strict=True)]

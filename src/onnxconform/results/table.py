@@ -1,0 +1,60 @@
+"""Verdicts by class and target, as text for a terminal."""
+
+from __future__ import annotations
+
+import io
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from onnxconform.core.errors import printable
+from onnxconform.core.result import Verdict
+from onnxconform.core.target import Target
+from onnxconform.results.records import Record
+
+
+def verdict_table(records: Iterable[Record], width: int) -> str:
+    groups: defaultdict[Target, defaultdict[str, list[Record]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    for record in records:
+        groups[record.target][record.case.partition("[")[0].rpartition("::")[0]].append(record)
+    rows = [
+        (str(target) if index == 0 else "", topic, *_counts(by_topic[topic]))
+        for target, by_topic in sorted(groups.items())
+        for index, topic in enumerate(sorted(by_topic))
+    ]
+    return plain_table(("target", "class", "pass", "skipped", "known", "new"), rows, width)
+
+
+def plain_table(headings: Sequence[str], rows: Iterable[Sequence[str]], width: int) -> str:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))  # As Text, so it is not markup.
+    # An ASCII stream has rich draw the rule with hyphens, which every terminal and log can show.
+    console = Console(file=io.TextIOWrapper(io.BytesIO(), "ascii"), width=width, color_system=None)
+    with console.capture() as captured:
+        console.print(table)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
+def _counts(records: Sequence[Record]) -> tuple[str, ...]:
+    verdicts = Counter(record.verdict for record in records)
+    known = Counter(record.verdict for record in records if record.failed and record.known)
+    new = Counter(record.verdict for record in records if record.failed and not record.known)
+    return (
+        str(verdicts[Verdict.PASS]),
+        str(verdicts[Verdict.SKIPPED] or ""),
+        _list(known),
+        _list(new),
+    )
+
+
+def _list(counts: Counter[Verdict]) -> str:
+    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
