@@ -71,7 +71,10 @@ class Backend:
         except UsageError:
             raise
         except Exception as error:
-            raise _failure(error, f"{self.name} cannot load the model") from error
+            failure = _failure(error, f"{self.name} cannot load the model")
+            # The scratch folder will be gone, and has another name in every run.
+            failure.message = failure.message.replace(str(model.path), model.path.name)
+            raise failure from error
 
     def require_working(self) -> None:
         """Raise a `UsageError` now, rather than in each check, if a provider is not usable."""

@@ -19,45 +19,55 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 from unittest import mock
 
 import torch
 
+from onnxconform.exporters.dispatcher import (
+    KernelSwap,
+    Table,
+    as_first_export,
+    composite_state,
+    kernel_state,
+    operator_exists,
+)
+
 T = TypeVar("T")
-Table = dict[Any, Any]
 
 _EXPORTER = "torch.onnx._internal.exporter"
 _PROGRAM = "torch.export.exported_program"
 # Each function that is replaced, with the parameters that it is known to have.
-_EXPECTED = {
-    (f"{_EXPORTER}._registration", "ONNXRegistry.from_torchlib"): ["opset_version"],
-    (f"{_EXPORTER}._decomp", "create_onnx_friendly_decomposition_table"): ["onnx_registered_ops"],
-    (_PROGRAM, "_split_decomp_table_to_cia_and_python_decomp"): ["decomp_table"],
-    (_PROGRAM, "_override_composite_implicit_decomp"): ["cia_ops_to_callable"],
-}
+_REPLACED = (
+    (f"{_EXPORTER}._registration", "ONNXRegistry.from_torchlib", ["opset_version"]),
+    (f"{_EXPORTER}._decomp", "create_onnx_friendly_decomposition_table", ["onnx_registered_ops"]),
+    (_PROGRAM, "_split_decomp_table_to_cia_and_python_decomp", ["decomp_table"]),
+    (_PROGRAM, "_override_composite_implicit_decomp", ["cia_ops_to_callable"]),
+)
+_OWN_TRANSLATIONS = f"{_EXPORTER}._torchlib._torchlib_registry"
+_TORCHLIB = "onnxscript.function_libs.torch_lib.registration"
 
 
 class WarmPath(contextlib.ExitStack):
     """A context in which dynamo exports, by whoever calls them, reuse their set-up."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, dynamo_expected: bool) -> None:
         super().__init__()
+        self._dynamo_expected = dynamo_expected
         self.used = False
         self.notes: list[str] = []
 
     def __enter__(self) -> WarmPath:
         super().__enter__()
-        # The exporter takes seconds to import, so it is left to the first export that needs it.
-        if f"{_EXPORTER}._core" not in sys.modules:
+        # The exporter takes seconds to import, which one that may never call it is spared.
+        if not self._dynamo_expected and f"{_EXPORTER}._core" not in sys.modules:
             return self
         internals = _internals()
         if isinstance(internals, str):
             self.notes.append(f"exports are slow: the warm path is off, since {internals}")
             return self
-        for owner, name, replacement in internals.replacements(self):
-            self.enter_context(mock.patch.object(owner, name, replacement))
+        for patch in internals.patches(on_use=lambda: setattr(self, "used", True)):
+            self.enter_context(patch)
         if gc.isenabled():  # An export makes enough objects to set off a walk over all of torch's.
             gc.disable()
             self.callback(gc.enable)
@@ -67,10 +77,8 @@ class WarmPath(contextlib.ExitStack):
 @functools.cache
 def start_up() -> None:
     """Pay now for the imports and tables that the first dynamo export would."""
-    with contextlib.suppress(Exception):
-        importlib.import_module(f"{_EXPORTER}._core")
-        with WarmPath():
-            torch.onnx.export(torch.nn.ReLU(), (torch.ones(1),), dynamo=True, verbose=False)
+    with contextlib.suppress(Exception), as_first_export(), WarmPath(dynamo_expected=True):
+        torch.onnx.export(torch.nn.ReLU(), (torch.ones(1),), dynamo=True, verbose=False)
 
 
 class _Memory(Generic[T]):
@@ -89,135 +97,73 @@ class _Memory(Generic[T]):
         return value
 
 
-@dataclass(frozen=True)
-class _Swap:
-    """What torch's kernel override does to a list of operators, as recorded from the real one."""
-
-    kernels: list[Table]
-    fake_rules_added: Table
-    fake_rules_removed: list[Any]
-
-
 class _Internals:
+    """torch's functions, and a remembering stand-in for each."""
+
     def __init__(self) -> None:
-        self._owners, self._real = [], []
-        for (module, path), parameters in _EXPECTED.items():
-            *outer, name = path.split(".")
-            owner = functools.reduce(getattr, outer, importlib.import_module(module))
-            real = getattr(owner, name)
-            if list(inspect.signature(real).parameters) != parameters:
-                raise TypeError(f"{path} takes other parameters")
-            self._owners.append((owner, name))
-            self._real.append(real)
-        self._fake_rules: Table = importlib.import_module(
-            "torch._subclasses.fake_impls"
-        ).op_implementations_dict
-        self._own_translations = importlib.import_module(
-            f"{_EXPORTER}._torchlib._torchlib_registry"
-        ).get_torchlib_ops
-        self._torchlib = importlib.import_module(
-            "onnxscript.function_libs.torch_lib.registration"
-        ).default_registry
+        importlib.import_module(f"{_EXPORTER}._core")
+        importlib.import_module("onnxscript.function_libs.torch_lib.ops")  # It fills torchlib.
+        self._places = [_find(module, path, parameters) for module, path, parameters in _REPLACED]
+        real = [getattr(owner, name) for owner, name in self._places]
+        self._real_registry, self._real_table, self._real_split, self._real_override = real
+        self._own_translations = importlib.import_module(_OWN_TRANSLATIONS).get_torchlib_ops
+        self._torchlib = importlib.import_module(_TORCHLIB).default_registry
         self._registries: _Memory[Any] = _Memory(8)
         self._tables: _Memory[Table] = _Memory(4)
         self._splits: _Memory[tuple[Table, Table]] = _Memory(4)
-        self._swaps: _Memory[_Swap] = _Memory(8)
-        # Each of these raises here, rather than in an export, if torch has changed under it.
-        self._translations()
-        self._decompositions()
-        operator = torch.ops.aten.add.Tensor
-        operator.py_kernels.copy(), operator._dispatch_cache.copy()
+        self._swaps: _Memory[KernelSwap] = _Memory(8)
+        # If torch has changed under any of these, let it raise here and not in an export.
+        self._translation_state()
+        composite_state()
+        with self._override({}):
+            kernel_state([torch.ops.aten.add.Tensor])
 
-    def replacements(self, path: WarmPath) -> Iterator[tuple[Any, str, Any]]:
+    def patches(self, on_use: Callable[[], None]) -> Iterator[Any]:
         def from_torchlib(*args: Any, **kwargs: Any) -> Any:
-            path.used = True
+            on_use()
             return self._registry(*args, **kwargs)
 
-        replacements = (staticmethod(from_torchlib), self._table, self._split, self._override)
-        for (owner, name), replacement in zip(self._owners, replacements, strict=True):
-            yield owner, name, replacement
+        stand_ins = (staticmethod(from_torchlib), self._table, self._split, self._override)
+        for (owner, name), stand_in in zip(self._places, stand_ins, strict=True):
+            yield mock.patch.object(owner, name, stand_in)
 
     def _registry(self, *args: Any, **kwargs: Any) -> Any:
-        basis = (args, kwargs, self._translations())
-        kept = self._registries.recall(basis, lambda: self._real[0](*args, **kwargs))
+        basis = (args, kwargs, self._translation_state())
+        kept = self._registries.recall(basis, lambda: self._real_registry(*args, **kwargs))
         registry = copy.copy(kept)  # Custom translations are added to it.
         registry.functions = {op: list(functions) for op, functions in kept.functions.items()}
         return registry
 
     def _table(self, onnx_registered_ops: set[Any]) -> Table:
-        basis = (set(onnx_registered_ops), self._decompositions())
-        return dict(self._tables.recall(basis, lambda: self._real[1](onnx_registered_ops)))
+        basis = (set(onnx_registered_ops), composite_state())
+        return dict(self._tables.recall(basis, lambda: self._real_table(onnx_registered_ops)))
 
     def _split(self, decomp_table: Table) -> tuple[Table, Table]:
-        basis = (list(decomp_table), list(decomp_table.values()), self._decompositions())
-        composite, python = self._splits.recall(basis, lambda: self._real[2](dict(decomp_table)))
+        basis = (list(decomp_table), list(decomp_table.values()), composite_state())
+        composite, python = self._splits.recall(basis, lambda: self._real_split(dict(decomp_table)))
         return dict(composite), dict(python)
 
-    @contextlib.contextmanager
-    def _override(self, cia_ops_to_callable: Table) -> Iterator[None]:
+    def _override(self, cia_ops_to_callable: Table) -> contextlib.AbstractContextManager[None]:
         operators = list(cia_ops_to_callable)
-        before = [operator.py_kernels for operator in operators]
-        basis = (
-            operators,
-            list(cia_ops_to_callable.values()),
-            list(map(dict, before)),
-            dict(self._fake_rules),
-        )
-        swap = self._swaps.recall(basis, lambda: self._recorded(cia_ops_to_callable))
-        _install(operators, list(map(dict, swap.kernels)))
-        self._fake_rules.update(swap.fake_rules_added)
-        try:
-            yield
-        finally:
-            _install(operators, before)
-            for operator in swap.fake_rules_removed:
-                self._fake_rules.pop(operator, None)
+        basis = (operators, list(cia_ops_to_callable.values()), kernel_state(operators))
+        real = functools.partial(self._real_override, cia_ops_to_callable)
+        return self._swaps.recall(basis, lambda: KernelSwap.record(operators, real)).applied()
 
-    def _recorded(self, overrides: Table) -> _Swap:
-        before = dict(self._fake_rules)
-        with self._real[3](overrides):
-            kernels = [dict(operator.py_kernels) for operator in overrides]
-            during = dict(self._fake_rules)
-        added = {operator: rule for operator, rule in during.items() if operator not in before}
-        removed = [operator for operator in during if operator not in self._fake_rules]
-        self._fake_rules.update(before)
-        return _Swap(kernels, added, removed)
-
-    def _translations(self) -> object:
-        """All that the registry is computed from."""
-        torchlib = [(name, *f.overloads, *f.complex) for name, f in self._torchlib.items()]
-        names = (name.partition("::") for name, *_ in torchlib if not name.startswith("aten::"))
+    def _translation_state(self) -> object:
+        """Compares equal for as long as the registry would come out the same."""
+        own = self._own_translations()
+        torchlib = {name: (*f.overloads, *f.complex) for name, f in self._torchlib.items()}
         # A translation counts only once its operator exists, as when torchvision is imported.
-        elsewhere = [
-            (
-                namespace in sys.modules,
-                torch._C._jit_get_schemas_for_operator(f"{namespace}::{name}") != [],
-            )
-            for namespace, name in {(n, name.partition(".")[0]): None for n, _, name in names}
-        ]
-        return torchlib, elsewhere, self._own_translations()
-
-    def _decompositions(self) -> object:
-        """All that the decomposition tables are computed from."""
-        composite = torch._C._dispatch_get_registrations_for_dispatch_key(
-            "CompositeImplicitAutograd"
-        )
-        registered = torch._decomp.decomposition_table
-        namespaces = [getattr(torch.ops, name) for name in torch.ops if name != "aten"]
-        packets = [getattr(space, name, None) for space in namespaces for name in space]
-        python_kernels = [
-            operator.py_kernels.get(torch._C.DispatchKey.CompositeImplicitAutograd)
-            for packet in packets
-            for operator in getattr(packet, "__dict__", {}).values()
-            if isinstance(operator, torch._ops.OpOverload)
-        ]
-        return composite, list(registered), list(registered.values()), packets, python_kernels
+        foreign = [name.partition(".")[0] for name in torchlib if not name.startswith("aten::")]
+        return own, torchlib, list(map(operator_exists, foreign))
 
 
-def _install(operators: list[Any], kernels: list[Table]) -> None:
-    for operator, table in zip(operators, kernels, strict=True):
-        operator.py_kernels = table
-        operator._dispatch_cache.clear()
+def _find(module: str, path: str, parameters: list[str]) -> tuple[Any, str]:
+    *outer, name = path.split(".")
+    owner = functools.reduce(getattr, outer, importlib.import_module(module))
+    if list(inspect.signature(getattr(owner, name)).parameters) != parameters:
+        raise TypeError(f"{path} takes other parameters")
+    return owner, name
 
 
 @functools.cache

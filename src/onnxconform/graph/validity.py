@@ -9,6 +9,7 @@ import onnx
 
 from onnxconform.core.errors import describe, headline
 from onnxconform.core.result import Failure, Verdict
+from onnxconform.graph.reading import STANDARD_DOMAINS, nodes
 from onnxconform.graph.storage import StoredModel
 
 
@@ -16,22 +17,35 @@ from onnxconform.graph.storage import StoredModel
 def checked(model: StoredModel, notes: list[str]) -> Iterator[None]:
     """Check the model, for the body to run it.
 
-    Strict shape inference has faults of its own, so its word makes a model invalid only if the
-    model then fails to run. Otherwise it is a note.
+    Strict shape inference has faults of its own, and some runtimes still have operators that were
+    taken out of ONNX. So these make a model invalid only if it then fails to run; otherwise they
+    are a note.
     """
-    objection = _objection(model, strict=True)
-    if objection and (rejection := _objection(model, strict=False)):
+    doubt = _objection(model, strict=True)
+    if doubt and (rejection := _objection(model, strict=False)):
         raise Failure(Verdict.INVALID_MODEL, f"onnx.checker: {rejection}")
+    confirmed_by = {Verdict.RUNTIME_ERROR}
+    if doubt:
+        doubt = f"strict shape inference objects: {doubt}"
+    if removed := _removed_operators(model.proto):
+        doubt = f"ONNX no longer has the operator {', '.join(removed)}"
+        confirmed_by.add(Verdict.NO_KERNEL)
     try:
         yield
     except Failure as failure:
-        if objection and failure.verdict is Verdict.RUNTIME_ERROR:
-            message, objection = f"onnx.checker: {objection}\n{failure.message}", None
+        if doubt and failure.verdict in confirmed_by:
+            message, doubt = f"{doubt}\n{failure.message}", None
             raise Failure(Verdict.INVALID_MODEL, message) from failure
         raise
     finally:
-        if objection:
-            notes.append(f"strict shape inference objects: {headline(objection)}")
+        if doubt:
+            notes.append(headline(doubt))
+
+
+def _removed_operators(model: onnx.ModelProto) -> list[str]:
+    """The checker lets through the experimental operators of ONNX's first years."""
+    standard = {node.op_type for node in nodes(model) if node.domain in STANDARD_DOMAINS}
+    return sorted(name for name in standard if not onnx.defs.has(name))
 
 
 def _objection(model: StoredModel, *, strict: bool) -> str | None:

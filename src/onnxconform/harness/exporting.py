@@ -10,7 +10,10 @@ from dataclasses import dataclass
 
 from onnxconform.core.errors import causes, describe
 from onnxconform.core.result import Blame, Failure, Verdict
+from onnxconform.exporters.dispatcher import as_first_export
+from onnxconform.exporters.dynamo import DynamoExporter
 from onnxconform.exporters.interface import is_refusal
+from onnxconform.exporters.torchscript import TorchScriptExporter
 from onnxconform.exporters.warm import WarmPath
 from onnxconform.graph.storage import StoredModel
 from onnxconform.harness.trial import Trial
@@ -40,10 +43,11 @@ def export(trial: Trial, *, warm: bool, without_optimizer: bool = False) -> Expo
     if without_optimizer:
         request = request.replace(do_constant_folding=False)
     trial.enter(f"the export by {trial.exporter.name}", Blame.EXPORTER)
-    path = WarmPath()
+    path = WarmPath(dynamo_expected=isinstance(trial.exporter, DynamoExporter))
+    warm = warm and not isinstance(trial.exporter, TorchScriptExporter)
     outcome: StoredModel | Failure
     try:
-        with path if warm else contextlib.nullcontext():
+        with as_first_export(), path if warm else contextlib.nullcontext():
             exported = trial.exporter(request)
         outcome = StoredModel.of(exported, trial.scratch)
     except (Exception, SystemExit) as error:

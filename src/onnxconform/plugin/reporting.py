@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import shlex
 import shutil
+import textwrap
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import pytest
 
 from onnxconform.core.errors import printable
+from onnxconform.core.result import Verdict
 from onnxconform.core.versions import STACK, installed
 from onnxconform.plugin.running import CASES_KEY, COLLECTED_CASES
 from onnxconform.plugin.settings import USAGE_ERROR_STATUS, Settings, ending_on_usage_error
 from onnxconform.results.recording import record_baseline
 from onnxconform.results.records import Record, ResultsWriter
 from onnxconform.results.table import verdict_table
+
+_WIDTH = 120
+_NOTES_SHOWN = 5
 
 
 class Reporting:
@@ -74,12 +80,22 @@ class Reporting:
         if not self._records:
             return
         terminalreporter.write_sep("=", "onnxconform")
-        width = max(shutil.get_terminal_size().columns, 120)
+        width = max(shutil.get_terminal_size().columns, _WIDTH)
         terminalreporter.write_line(verdict_table(self._records, width))
+        for line in self._commonest_notes():
+            terminalreporter.write_line(printable(line))
         if self._drift:
             terminalreporter.write_line("\nOn versions that the baseline was not recorded with:")
         for line in (*sorted(self._drift), *self._unmatched_entries(), *self._closing_lines):
             terminalreporter.write_line(printable(line))
+
+    def _commonest_notes(self) -> Iterator[str]:
+        passes = (record for record in self._records if record.verdict is Verdict.PASS)
+        notes = Counter(note for record in passes for note in record.message.splitlines())
+        if notes:
+            yield "\nNotes on passes" + " (the commonest)" * (len(notes) > _NOTES_SHOWN) + ":"
+        for note, count in notes.most_common(_NOTES_SHOWN):
+            yield f"{count:6} x {textwrap.shorten(note, _WIDTH)}"
 
     def _unmatched_entries(self) -> Iterator[str]:
         narrowed = any("::" in arg for arg in self._config.args) or self._config.getoption(

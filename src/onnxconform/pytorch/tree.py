@@ -1,4 +1,7 @@
-"""Nested inputs and outputs: torch's pytrees, and the containers that those leave out."""
+"""Nested inputs and outputs: torch's pytrees, and the containers that those leave out.
+
+This runs inside the exported module, so it keeps to the Python that strict tracing can follow.
+"""
 
 from __future__ import annotations
 
@@ -56,30 +59,31 @@ def _replace(node: Any, tensors: Iterator[torch.Tensor]) -> Any:
     if isinstance(node, torch.Tensor):
         return next(tensors)
     container = _open(node)
-    if container is None:
+    if container is None or not tensors_in(node):
         return node
-    children = [_replace(child, tensors) for child in container.children]
-    if all(new is old for new, old in zip(children, container.children, strict=True)):
-        return node
-    return container.rebuild(children)
+    return container.rebuild([_replace(child, tensors) for child in container.children])
 
 
 def _open(node: Any) -> _Container | None:
-    if isinstance(node, torch.Tensor):
+    if node is None or isinstance(node, (torch.Tensor, bool, int, float, str)):
         return None
     if isinstance(node, Mapping):
         return _open_mapping(node)
+    if isinstance(node, (list, tuple)):
+        return _open_sequence(node)
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return _open_dataclass(node)
-    children, spec = pytree.tree_flatten(node, is_leaf=lambda child: child is not node)
-    if not spec.is_leaf():
-        fields = getattr(node, "_fields", None) or getattr(node, "__match_args__", ())
-        named = isinstance(node, tuple) and len(fields) == len(children)
-        keys = _attribute_keys(fields) if named else _index_keys(children)
-        return _Container(keys, children, spec.unflatten)
-    if isinstance(node, list | tuple):
-        return _Container(_index_keys(node), list(node), type(node))
-    return None
+    children, spec = pytree.tree_flatten(node, is_leaf=lambda child: id(child) != id(node))
+    return None if spec.is_leaf() else _Container(_index_keys(children), children, spec.unflatten)
+
+
+def _open_sequence(node: Any) -> _Container:
+    kind = type(node)
+    if hasattr(kind, "_fields"):
+        return _Container(_attribute_keys(kind._fields), list(node), lambda new: kind(*new))
+    fields = getattr(kind, "__match_args__", ())  # As the results of `topk` and `max` have.
+    keys = _attribute_keys(fields) if len(fields) == len(node) else _index_keys(node)
+    return _Container(keys, list(node), kind)
 
 
 def _open_mapping(node: Any) -> _Container:
@@ -97,7 +101,7 @@ def _open_mapping(node: Any) -> _Container:
     def rebuild(new_children: list[Any]) -> Any:
         new = iter(new_children)
         items = {(next(new) if isinstance(k, torch.Tensor) else k): next(new) for k in node}
-        if not hasattr(node, "__setitem__"):
+        if type(node) is dict or not hasattr(node, "__setitem__"):
             return type(node)(items)
         rebuilt = copy.copy(node)
         for key in node:

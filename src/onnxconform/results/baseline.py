@@ -64,8 +64,9 @@ class Baseline:
 
 
 @functools.cache
-def shipped_baseline(exporter: str) -> Baseline:
-    return Baseline.read(_SHIPPED / f"{exporter}.toml")
+def shipped_baselines() -> tuple[Baseline, ...]:
+    """One for each topic of the suite."""
+    return tuple(map(Baseline.read, sorted(_SHIPPED.glob("*.toml"))))
 
 
 def read_text(path: Path) -> str:

@@ -9,7 +9,7 @@ from enum import StrEnum
 
 from onnxconform.core.result import Blame, Symptom, Verdict
 from onnxconform.core.target import Target
-from onnxconform.results.baseline import Baseline, shipped_baseline
+from onnxconform.results.baseline import Baseline, shipped_baselines
 from onnxconform.results.entry import Entry
 
 _FAULTS_OF_THE_GRAPH = (Blame.EXPORTER, Blame.OPTIMIZER)
@@ -58,10 +58,10 @@ def expectations_of(
 
 
 def _shipped(case: str, target: Target, family: str) -> Iterator[Expectation]:
-    baseline = shipped_baseline(family)
     plain = dataclasses.replace(target, exporter=family, passes=())
     at_home = dataclasses.replace(plain, backend=Target.backend, provider=Target.provider)
-    for entry in baseline.entries:
+    named = ((b, entry) for b in shipped_baselines() for entry in b.entries if entry.names(case))
+    for baseline, entry in named:
         symptoms: tuple[Symptom, ...] = (entry.symptom,)
         if entry.applies_to(case, plain):
             borrowed = plain != target

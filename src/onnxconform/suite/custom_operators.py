@@ -37,5 +37,5 @@ def _squared_difference_symbolic(graph: Any, x: Any, y: Any) -> Any:
 
 
 torch.onnx.register_custom_op_symbolic(
-    f"{DOMAIN}::squared_difference", _squared_difference_symbolic, 7
+    f"{DOMAIN}::squared_difference", _squared_difference_symbolic, 9
 )

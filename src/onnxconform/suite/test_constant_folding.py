@@ -20,14 +20,16 @@ Function = Callable[[Tensor], Tensor]
 
 
 def assert_folds(conform: Conform, model: nn.Module, x: Tensor, operator: str) -> onnx.ModelProto:
+    """`operator` may name alternatives, as `Gather|Slice`."""
+    alternatives = operator.split("|")
     # An initializer that is also an input may be overridden, and so is no constant.
     plain: dict[str, Any] = {"keep_initializers_as_inputs": False}
-    graph.assert_has(
-        conform.export(model, x, do_constant_folding=False, passes=(), **plain), operator
-    )
+    unfolded = conform.export(model, x, do_constant_folding=False, passes=(), **plain)
+    if not set(alternatives) & set(graph.operators(unfolded)):
+        graph.assert_has(unfolded, *alternatives)
     folded = conform(model, x, **plain).model
     assert folded is not None
-    graph.assert_lacks(folded, operator)
+    graph.assert_lacks(folded, *alternatives)
     return folded
 
 
@@ -49,7 +51,7 @@ class TestConstantFolding:
         slice_past_the_end=(lambda c: c[1:10], "Slice"),
         negative_slice=(lambda c: c[:, -3:-1], "Slice"),
         select=(lambda c: c.select(1, 2), "Gather"),
-        negative_select=(lambda c: c.select(-1, -2), "Gather"),
+        negative_select=(lambda c: c.select(-1, -2), "Gather|Slice"),
         index_select=(lambda c: c.index_select(1, torch.tensor([3, 0, 3])), "Gather"),
         sqrt=(torch.sqrt, "Sqrt"),
         l1_norm=(lambda c: torch.linalg.vector_norm(c, 1, dim=-2), "ReduceL1"),

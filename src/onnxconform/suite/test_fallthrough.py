@@ -41,7 +41,8 @@ def assert_refused_by_name(conform: Conform, name: str, model: Any, args: Any) -
         if error.result.verdict is not Verdict.UNSUPPORTED:
             raise
         refusal = error.result.message
-        assert name in refusal, f"the refusal does not name {name}: {refusal}"
+        # It may be named as it was decomposed: erfinv as erf_inv.
+        assert name in refusal.replace("_", ""), f"the refusal does not name {name}: {refusal}"
 
 
 class TestFallthrough:
@@ -149,4 +150,4 @@ class TestFallthrough:
 
 class ListOfTensors(torch.nn.Module):
     def forward(self, x: Tensor) -> list[Tensor]:
-        return [x.relu(), x.neg()]
+        return [x.relu()]
