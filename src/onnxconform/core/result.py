@@ -16,6 +16,8 @@ from onnxconform.core.errors import printable
 if TYPE_CHECKING:
     import onnx
 
+    from onnxconform.core.tolerance import Array
+
 
 class Verdict(StrEnum):
     PASS = "pass"
@@ -56,6 +58,8 @@ class Result:
     known: bool = False
     """Whether a baseline expects this failure, and so supplied the blame."""
     model: onnx.ModelProto | None = field(default=None, repr=False, compare=False)
+    outputs: tuple[Array, ...] = field(default=(), repr=False, compare=False)
+    """On a pass, what the backend gave for the example."""
 
     @property
     def ok(self) -> bool:

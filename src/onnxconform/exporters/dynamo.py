@@ -13,7 +13,7 @@ from onnxconform.graph.storage import ModelSource, load_if_small
 class DynamoExporter(Exporter):
     name = "dynamo"
     opsets = range(17, 24)
-    features = frozenset({"folding", "training", "translations"})
+    features = frozenset({"control_flow", "folding", "training", "translations"})
 
     def __call__(self, request: ExportRequest) -> ModelSource:
         options: dict[str, Any] = {

@@ -21,6 +21,7 @@ BUILT_IN = {
     "dynamo": "onnxconform.exporters.dynamo:DynamoExporter",
 }
 FEATURES = {
+    "control_flow": "exports torch.cond and its kin",
     "folding": "obeys do_constant_folding",
     "fallthrough": "takes operator_export_type in export_options",
     "scripting": "exports scripted modules",

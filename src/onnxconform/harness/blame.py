@@ -13,6 +13,7 @@ from onnxconform.core.result import Blame, Failure, Result, Verdict
 from onnxconform.graph.reading import STANDARD_DOMAINS, nodes
 from onnxconform.graph.storage import StoredModel
 from onnxconform.harness.exporting import export
+from onnxconform.harness.job import Aim
 from onnxconform.harness.location import first_disagreeing_node, first_wrong_submodule
 from onnxconform.harness.trial import Trial
 from onnxconform.harness.verifying import SampleFailure, Verification
@@ -53,7 +54,8 @@ class _Inquiry:
 
     def blame(self) -> Blame:
         verdict = self._failure.verdict
-        if verdict is Verdict.MISMATCH and not self._eager_is_repeatable():
+        by_value = verdict is Verdict.MISMATCH and self._trial.job.aim is Aim.VALUES
+        if by_value and not self._eager_is_repeatable():
             self.evidence.append("eager, run again on the same input: other outputs")
             return Blame.MODEL
         if verdict not in _FOUND_BY_RUNNING:
@@ -128,7 +130,7 @@ class _Inquiry:
         verification = Verification(self._trial, model, backend, optimize=optimize)
         outcome = None
         try:
-            if self._trial.job.export_only:
+            if self._trial.job.aim is Aim.STRUCTURE:
                 verification.of_structure()
             else:
                 verification.of_sample(self._sample)

@@ -6,13 +6,14 @@ import contextlib
 import hashlib
 import traceback
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from onnxconform.core.errors import causes, describe
 from onnxconform.core.result import Blame, Failure, Verdict
 from onnxconform.exporters.dispatcher import as_first_export
 from onnxconform.exporters.dynamo import DynamoExporter
-from onnxconform.exporters.interface import is_refusal
+from onnxconform.exporters.interface import Exporter, is_refusal
 from onnxconform.exporters.torchscript import TorchScriptExporter
 from onnxconform.exporters.warm import WarmPath
 from onnxconform.graph.storage import StoredModel
@@ -43,16 +44,22 @@ def export(trial: Trial, *, warm: bool, without_optimizer: bool = False) -> Expo
     if without_optimizer:
         request = request.replace(do_constant_folding=False)
     trial.enter(f"the export by {trial.exporter.name}", Blame.EXPORTER)
-    path = WarmPath(dynamo_expected=isinstance(trial.exporter, DynamoExporter))
-    warm = warm and not isinstance(trial.exporter, TorchScriptExporter)
     outcome: StoredModel | Failure
-    try:
-        with as_first_export(), path if warm else contextlib.nullcontext():
-            exported = trial.exporter(request)
-        outcome = StoredModel.of(exported, trial.scratch)
-    except (Exception, SystemExit) as error:
-        outcome = _failure(error)
+    with exporting(trial.exporter, warm=warm) as path:
+        try:
+            outcome = StoredModel.of(trial.exporter(request), trial.scratch)
+        except (Exception, SystemExit) as error:
+            outcome = export_failure(error)
     return Export(outcome, path.used, tuple(path.notes))
+
+
+@contextlib.contextmanager
+def exporting(exporter: Exporter, *, warm: bool) -> Iterator[WarmPath]:
+    """The conditions under which an exporter is called."""
+    path = WarmPath(dynamo_expected=isinstance(exporter, DynamoExporter))
+    warm = warm and not isinstance(exporter, TorchScriptExporter)
+    with as_first_export(), path if warm else contextlib.nullcontext():
+        yield path
 
 
 def shared_export(trial: Trial) -> Export:
@@ -82,7 +89,7 @@ def _behaviour_digest(trial: Trial) -> str:
     return digest.hexdigest()
 
 
-def _failure(error: BaseException) -> Failure:
+def export_failure(error: BaseException) -> Failure:
     if is_refusal(error):
         return Failure(Verdict.UNSUPPORTED, describe(error), Blame.EXPORTER)
     *_, root = causes(error)

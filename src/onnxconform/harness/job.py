@@ -3,11 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from onnxconform.core.result import Blame, Result, Symptom
 from onnxconform.harness.options import Options
 from onnxconform.results.bundle import Exhibit
+
+
+class Aim(Enum):
+    """How far a check goes."""
+
+    VALUES = auto()
+    SHAPES = auto()
+    """Run the model, but compare only the count, dtypes and shapes: its values are random."""
+    STRUCTURE = auto()
+    """Export the model and check it, but do not run it."""
+    CONDUCT = auto()
+    """The job's model is a test that calls the exporter itself."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +39,7 @@ class Job:
     """Failures of the export itself, which the passes are not to be charged with."""
     export_key: str | None = None
     """Successive jobs with one key differ only in their backend, and share one export."""
-    export_only: bool = False
+    aim: Aim = Aim.VALUES
     warm: bool = True
     optimize: bool = True
     """Whether the backend may rewrite the graph."""

@@ -12,10 +12,12 @@ import torch
 from onnxconform.core.compare import Output, compare
 from onnxconform.core.errors import headline
 from onnxconform.core.result import Blame, Failure, Result, Verdict, recognised
+from onnxconform.core.tolerance import Array
 from onnxconform.graph.storage import StoredModel
 from onnxconform.harness.blame import diagnose
 from onnxconform.harness.exporting import Export, export, shared_export
-from onnxconform.harness.job import Job, Progress
+from onnxconform.harness.job import Aim, Job, Progress
+from onnxconform.harness.observing import observe
 from onnxconform.harness.trial import Trial
 from onnxconform.harness.verifying import SampleFailure, Verification, exhibit
 from onnxconform.pytorch.state import preserved_random_state, seed_from
@@ -26,6 +28,7 @@ class _Outcome:
     models: list[StoredModel] = field(default_factory=list)
     """The export, then what each pass made of it."""
     notes: list[str] = field(default_factory=list)
+    outputs: list[Array] = field(default_factory=list)
     failure: Failure | None = None
 
     @property
@@ -33,7 +36,7 @@ class _Outcome:
         notes = tuple(dict.fromkeys(self.notes))
         model = self.models[-1].proto if self.models else None
         if self.failure is None:
-            return Result(Verdict.PASS, notes=notes, model=model)
+            return Result(Verdict.PASS, notes=notes, model=model, outputs=tuple(self.outputs))
         blame = self.failure.blame or Blame.UNKNOWN
         return Result(self.failure.verdict, blame, self.failure.message, notes=notes, model=model)
 
@@ -41,6 +44,8 @@ class _Outcome:
 def conduct(job: Job, scratch: Path, report: Callable[[Progress], None]) -> Result:
     with preserved_random_state(), torch.inference_mode(False), torch.enable_grad():
         seed_from("onnxconform")
+        if job.aim is Aim.CONDUCT:
+            return observe(job, scratch, report)
         trial = Trial(job, scratch, report)
         exported = shared_export(trial)
         if job.known_before_passes and (result := _in_view_of_known_fault(trial, exported)):
@@ -63,7 +68,10 @@ def _verified(trial: Trial, exported: Export, *, with_passes: bool) -> _Outcome:
         model = outcome.models[-1]
         verification = Verification(trial, model, trial.backend, optimize=trial.job.optimize)
         try:
-            verification.of_structure() if trial.job.export_only else verification.of_everything()
+            if trial.job.aim is Aim.STRUCTURE:
+                verification.of_structure()
+            else:
+                outcome.outputs = verification.of_everything()
         finally:
             outcome.notes += verification.notes
     except Failure as failure:

@@ -13,6 +13,7 @@ from onnxconform.core.tolerance import Array
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.validity import checked
 from onnxconform.harness.contract import require_contract, require_fit
+from onnxconform.harness.job import Aim
 from onnxconform.harness.probes import Probes, describe_probe, is_out_of_domain
 from onnxconform.harness.rounding import beyond_rounding
 from onnxconform.harness.samples import Sample
@@ -54,14 +55,19 @@ class Verification:
         with self._accepted():
             pass
 
-    def of_everything(self) -> None:
+    def of_everything(self) -> list[Array]:
+        """Returns the outputs for the example."""
+        example, *others = self._trial.given_samples
         with self._accepted():
             session = self._load()
+            outputs = self._run(session, example)
+            self._judge(example, outputs)
             probes = Probes(self._trial, self._model.proto)
-            for sample in itertools.chain(self._trial.given_samples, probes):
+            for sample in itertools.chain(others, probes):
                 require_fit(self._trial, self._model.proto, sample)
                 self._try(session, sample)
             self.notes += probes.notes
+        return outputs
 
     def of_sample(self, sample: Sample) -> None:
         with self._accepted():
@@ -102,7 +108,7 @@ class Verification:
                 return
             if sample.generated:
                 failure.message += "\n" + describe_probe(self._trial, sample)
-            elif sample is not self._trial.example:
+            else:
                 failure.message += f"\nthe input was {sample.label}; the example itself passed"
             raise
 
@@ -113,6 +119,8 @@ class Verification:
             return
         if not difference.misses:
             raise SampleFailure(Verdict.MISMATCH, difference.message, sample, actual)
+        if self._trial.job.aim is Aim.SHAPES:
+            return
         if self._differs_only_in_ties(sample, actual):
             self.notes.append("topk orders equal values differently, which PyTorch leaves open")
             return

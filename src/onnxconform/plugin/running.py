@@ -141,8 +141,12 @@ class Running:
         record = _record_of(case, error, report.duration)
         if record is None:
             return  # The test itself is broken, which is no verdict on the target.
-        new = isinstance(error, ConformanceError) and not error.result.known
-        assessment = assess(case.expectations, record.verdict, record.message, may_be_known=not new)
+        # A pass may break a model in just the way that the exporter is known to.
+        by_pass = isinstance(error, ConformanceError) and not error.result.known
+        by_pass &= bool(record.target.passes) and record.blame is Blame.OPTIMIZER
+        assessment = assess(
+            case.expectations, record.verdict, record.message, may_be_known=not by_pass
+        )
         if assessment.symptom:
             record = dataclasses.replace(record, known=True, blame=assessment.symptom.blame)
         remark = _remark(assessment, record)

@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import pytest
 import torch
 from torch import Tensor, nn
 
+from onnxconform.core.errors import ConformanceError
+from onnxconform.core.result import Blame, Result, Verdict
 from onnxconform.harness.marks import max_opset, min_opset, needs
 from onnxconform.plugin.fixture import Conform
 
-__all__ = ["Conform", "Holding", "each", "max_opset", "min_opset", "needs", "scripted", "since"]
+__all__ = [
+    "Conform",
+    "Holding",
+    "each",
+    "judging_values",
+    "max_opset",
+    "min_opset",
+    "needs",
+    "scripted",
+    "since",
+    "trained",
+]
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def each(names: str, /, **variants: Any) -> pytest.MarkDecorator:
@@ -36,6 +52,29 @@ def scripted(module: nn.Module) -> Any:
     """For cases that need the feature `scripting`."""
     with warnings.catch_warnings(action="ignore"):  # It is deprecated, and says so.
         return torch.jit.script(module)
+
+
+def trained(module: Module) -> Module:
+    """With parameters and statistics as after training: a new norm layer is nearly the identity."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if parameter.ndim <= 1:
+                parameter.add_(torch.rand_like(parameter) - 0.5)
+        for name, buffer in module.named_buffers():
+            if name.endswith("running_mean"):
+                buffer.normal_()
+            elif name.endswith("running_var"):
+                buffer.uniform_(0.3, 3)
+    return module
+
+
+@contextlib.contextmanager
+def judging_values() -> Iterator[None]:
+    """An assertion that fails in here is about what the model computes, not about its graph."""
+    try:
+        yield
+    except AssertionError as error:
+        raise ConformanceError(Result(Verdict.MISMATCH, Blame.UNKNOWN, str(error))) from error
 
 
 class _Marked:
