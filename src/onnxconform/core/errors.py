@@ -34,7 +34,9 @@ class ConformanceError(AssertionError):
 def unknown_name(kind: str, name: object, valid: Iterable[str]) -> UsageError:
     """The error for a name that is not among `valid`, with the nearest one that is."""
     by_lower_case = {choice.lower(): choice for choice in valid}
-    if nearest := difflib.get_close_matches(str(name).lower(), by_lower_case, n=1):
+    written = str(name).lower()
+    longer = [choice for choice in by_lower_case if written and choice.startswith(written)]
+    if nearest := difflib.get_close_matches(written, by_lower_case, n=1) or longer:
         return UsageError(f"unknown {kind} {name!r}; did you mean {by_lower_case[nearest[0]]!r}?")
     if 0 < len(by_lower_case) <= 20:
         choices = ", ".join(by_lower_case.values())

@@ -30,6 +30,10 @@ def is_inexact(array: Array) -> bool:
     return array.dtype.kind in "fc" or "float" in array.dtype.name
 
 
+def default_rtol(array: Array) -> float:
+    return _DEFAULT_RTOL.get(array.dtype.name) or float(ml_dtypes.finfo(array.dtype).eps)
+
+
 def widen(array: Array) -> Array:
     """The same values in a type in which their differences are computed safely."""
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
@@ -66,10 +70,7 @@ class Tolerance:
         """The rtol and atol for one output. Integers and booleans are exact."""
         if not is_inexact(expected):
             return 0.0, 0.0
-        precision = ml_dtypes.finfo(expected.dtype)
-        rtol = self.rtol
-        if rtol is None:
-            rtol = _DEFAULT_RTOL.get(expected.dtype.name, float(precision.eps))
+        rtol = default_rtol(expected) if self.rtol is None else self.rtol
         if self.atol is not None:
             return rtol, self.atol
         # Scaled down so that tiny outputs are really compared. All zeros tell no scale.

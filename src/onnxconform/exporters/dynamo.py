@@ -30,7 +30,10 @@ class DynamoExporter(Exporter):
         # By way of a file, since only saving honours keep_initializers_as_inputs.
         path = request.scratch / "model.onnx"
         options |= request.export_options
-        torch.onnx.export(request.model, request.args, path, dynamo=True, **options)
+        args = request.args
+        if args and isinstance(args[-1], dict) and not request.kwargs:
+            args += ({},)  # Or that dict would be taken for the keyword arguments.
+        torch.onnx.export(request.model, args, path, dynamo=True, **options)
         return load_if_small(path)
 
 

@@ -25,7 +25,8 @@ class TorchScriptExporter(Exporter):
         call = Call.of(request.model, request.args, request.kwargs)
         modes = torch.onnx.TrainingMode
         options: dict[str, Any] = {
-            "kwargs": call.kwargs,
+            # With None, a last argument that is a dict would be taken for the keyword arguments.
+            "kwargs": call.kwargs if call.args or call.kwargs else None,
             "opset_version": request.opset_version,
             "input_names": _input_names(request, call),
             "output_names": request.output_names,
@@ -34,12 +35,9 @@ class TorchScriptExporter(Exporter):
             "keep_initializers_as_inputs": request.keep_initializers_as_inputs,
             "training": modes.TRAINING if request.training else modes.EVAL,
         }
-        args = call.args
-        if args and isinstance(args[-1], dict) and not call.kwargs:
-            args += ({},)  # Or that dict would be taken for the keyword arguments.
         path = request.scratch / "model.onnx"
         options |= request.export_options
-        torch.onnx.export(request.model, args, str(path), dynamo=False, **options)
+        torch.onnx.export(request.model, call.args, str(path), dynamo=False, **options)
         return load_if_small(path)
 
 

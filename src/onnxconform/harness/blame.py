@@ -20,7 +20,7 @@ from onnxconform.harness.verifying import SampleFailure, Verification
 
 _FOUND_BY_RUNNING = (Verdict.MISMATCH, Verdict.RUNTIME_ERROR, Verdict.NO_KERNEL)
 _WITNESSES = ("onnxruntime", "reference")
-_REPEATS = 3
+_OTHER_SEEDS = range(1, 9)
 _LONGEST_FINDING = 140
 _ADVICE = (
     "eager gives other outputs each time it runs, so nothing can be compared with it; "
@@ -55,7 +55,8 @@ class _Inquiry:
     def blame(self) -> Blame:
         verdict = self._failure.verdict
         by_value = verdict is Verdict.MISMATCH and self._trial.job.aim is Aim.VALUES
-        if by_value and not self._eager_is_repeatable():
+        sample, subject = self._sample, self._trial.subject
+        if by_value and not subject.repeats(sample.tensors, sample.expected, _OTHER_SEEDS):
             self.evidence.append("eager, run again on the same input: other outputs")
             return Blame.MODEL
         if verdict not in _FOUND_BY_RUNNING:
@@ -162,11 +163,3 @@ class _Inquiry:
         return own.verdict is not Verdict.MISMATCH or headline(own.message) == headline(
             other.message
         )
-
-    def _eager_is_repeatable(self) -> bool:
-        first = [output.value for output in self._sample.expected]
-        for _ in range(_REPEATS):
-            again = self._trial.subject.run(self._sample.tensors)
-            if not agree(first, [output.value for output in again]):
-                return False
-        return True

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
 
 from onnxconform.backends.interface import Backend
-from onnxconform.core.tolerance import Array, Tolerance, is_inexact, largest_magnitude, widen
+from onnxconform.core.tolerance import Array, default_rtol, is_inexact, largest_magnitude, widen
 from onnxconform.graph.origins import module_path, source_line
 from onnxconform.graph.reading import operator_of
 from onnxconform.graph.slicing import ancestors, with_outputs
@@ -25,26 +25,66 @@ def first_wrong_submodule(trial: Trial, model: StoredModel, sample: Sample) -> s
     """Compare what each submodule returns in eager with the values that its nodes compute."""
     calls = submodule_calls(trial.subject, sample.tensors)
     prefix = "model." if trial.flatten else ""
-    placed = [
-        (path.removeprefix(prefix), node)
-        for node in model.proto.graph.node
-        if (path := module_path(node)).startswith(prefix) and operator_of(node) != "Constant"
-    ]
-    if not calls or not placed:
+    nodes = [node for node in model.proto.graph.node if operator_of(node) != "Constant"]
+    paths = [module_path(node) for node in nodes]
+    if not calls or not any(path.startswith(prefix) for path in filter(None, paths)):
         return ""
-    values = _all_values(trial, model, sample)
-    eager = [output for call in calls for output in call.outputs]
+    values = _Values(trial, model, sample, calls)
     for call in calls:
         # TorchScript tells a submodule's later calls apart by a numbered suffix.
-        inside = re.compile(rf"{re.escape(call.path)}(_\d+)?(\.|$)")
-        own = [node for path, node in placed if inside.match(path)]
-        computed = [values[name] for node in own for name in node.output if name in values]
-        if _goes_wrong(call, computed, values.values(), eager):
-            return _describe(f"submodule {call.path} ({call.kind})", own)
-    if outside := [n for n in model.proto.graph.node if module_path(n) in ("", prefix[:-1])]:
-        last = [node for node in outside if operator_of(node) != "Constant"][-_NODES_SHOWN:]
-        return _describe("the model's own forward, after its submodules", last)
-    return ""
+        inside = re.compile(rf"{re.escape(prefix + call.path)}(_\d+)?(\.|$)")
+        own = [node for node, path in zip(nodes, paths, strict=True) if inside.match(path)]
+        made = [name for node in own for name in node.output]
+        if not values.wrong_among(made, call.outputs):
+            continue
+        taken = [name for node in own for name in node.input if name not in made]
+        if wrong_input := values.wrong_among(taken, call.inputs):
+            caller = call.path.rpartition(".")[0].rstrip("0123456789.")
+            forward = f"the forward of {caller}" if caller else "the model's own forward"
+            return _describe(f"{forward}, before submodule {call.path}", values.behind(wrong_input))
+        return _describe(f"submodule {call.path} ({call.kind})", own)
+    wrong = values.behind(*(value.name for value in model.proto.graph.output))
+    return _describe("the model's own forward, after its submodules", wrong) if wrong else ""
+
+
+class _Values:
+    """Every value of the graph on one input, beside those that eager's submodules pass around."""
+
+    def __init__(
+        self, trial: Trial, model: StoredModel, sample: Sample, calls: Sequence[SubmoduleCall]
+    ) -> None:
+        self._graph = model.proto.graph
+        nodes = (node for node in self._graph.node if not _makes_sequence(node))
+        names = [name for node in nodes for name in node.output if name]
+        exposed = with_outputs(model, names)
+        feeds = trial.feeds(exposed.proto, sample)
+        computed = trial.backend.load(exposed, optimize=False).run(feeds)
+        self._onnx = feeds | dict(zip(names, computed, strict=True))
+        self._eager = [value for call in calls for value in (*call.inputs, *call.outputs)]
+
+    def wrong_among(self, names: Sequence[str], wanted: Sequence[Array]) -> str | None:
+        """The last of these values that has the form of a wanted one which the graph lacks."""
+        for value in wanted:
+            candidates = [n for n in names if n in self._onnx and _same_form(self._onnx[n], value)]
+            if not candidates or any(_alike(value, other) for other in self._onnx.values()):
+                continue
+            # A node fused with the next submodule's rightly computes what that one returns.
+            if not self._is_right(candidates[-1]):
+                return candidates[-1]
+        return None
+
+    def behind(self, *names: str) -> list[onnx.NodeProto]:
+        """The nodes between these values and the last ones that are known to be right."""
+        wanted, found = set(names), []
+        for node in reversed(self._graph.node):
+            suspect = any(name in wanted and not self._is_right(name) for name in node.output)
+            if suspect and operator_of(node) != "Constant":
+                found.append(node)
+                wanted.update(filter(None, node.input))
+        return found[::-1]
+
+    def _is_right(self, name: str) -> bool:
+        return name in self._onnx and any(_alike(value, self._onnx[name]) for value in self._eager)
 
 
 def first_disagreeing_node(
@@ -74,14 +114,6 @@ def first_disagreeing_node(
     return _describe("the first node that disagrees", [graph.node[culprit]])
 
 
-def _all_values(trial: Trial, model: StoredModel, sample: Sample) -> dict[str, Array]:
-    nodes = (node for node in model.proto.graph.node if not _makes_sequence(node))
-    names = [name for node in nodes for name in node.output if name]
-    exposed = with_outputs(model, names)
-    session = trial.backend.load(exposed, optimize=False)
-    return dict(zip(names, session.run(trial.feeds(exposed.proto, sample)), strict=True))
-
-
 def _makes_sequence(node: onnx.NodeProto) -> bool:
     return "Sequence" in node.op_type and node.op_type not in (
         "ConcatFromSequence",
@@ -90,31 +122,22 @@ def _makes_sequence(node: onnx.NodeProto) -> bool:
     )
 
 
-def _goes_wrong(
-    call: SubmoduleCall, own: Sequence[Array], everywhere: Iterable[Array], eager: Sequence[Array]
-) -> bool:
-    for output in call.outputs:
-        candidates = [v for v in own if (v.shape, v.dtype) == (output.shape, output.dtype)]
-        if not candidates or any(_alike(output, value) for value in everywhere):
-            continue
-        # A node may have been fused with the next submodule's, and then computes what that returns.
-        if not any(_alike(other, candidates[-1]) for other in eager if other is not output):
-            return True
-    return False
+def _same_form(first: Array, second: Array) -> bool:
+    return first.shape == second.shape and first.dtype == second.dtype
 
 
 def _alike(sound: Array, other: Array) -> bool:
     """Equal to within rounding of the largest element, which is all that layers deep in allow."""
-    if sound.shape != other.shape or sound.dtype != other.dtype:
+    if not _same_form(sound, other):
         return False
     if not is_inexact(sound):
         return bool(np.array_equal(sound, other))
-    rtol, _ = Tolerance().bounds(sound[..., :0] if sound.ndim else sound)
-    atol = rtol * largest_magnitude(sound)
+    rtol = default_rtol(sound)
     # Most pairs are unrelated, which their first few elements show.
+    parts = ((sound.flat[:n], other.flat[:n], slack) for n, slack in ((256, 30), (None, 1)))
     return all(
-        np.allclose(widen(sound.flat[:n]), widen(other.flat[:n]), 0, atol, equal_nan=True)
-        for n in (64, None)
+        np.allclose(widen(a), widen(b), 0, slack * rtol * largest_magnitude(a), equal_nan=True)
+        for a, b, slack in parts
     )
 
 

@@ -10,7 +10,7 @@ import onnx
 import torch
 
 from onnxconform.core.compare import Miss
-from onnxconform.core.tolerance import Array, Tolerance, is_inexact, widen
+from onnxconform.core.tolerance import Array, default_rtol, is_inexact, widen
 from onnxconform.graph.reading import scalar_constants
 from onnxconform.harness.samples import Sample
 from onnxconform.pytorch.copying import Conversion
@@ -35,6 +35,8 @@ def beyond_rounding(
     thresholds = [value for value in thresholds if not (value * 16).is_integer()]
     noise = sample.noise
     if noise.exact is None:
+        if not subject.repeats(sample.tensors, sample.expected, seeds=(1, 2)):
+            return list(misses)  # Or its randomness would pass for noise.
         noise.exact = _in_float64(subject, sample, thresholds)
     left = _nonempty([_beyond_float64(sample, miss) for miss in misses])
     hopeless = max(16, _count(misses) // 10)
@@ -90,9 +92,8 @@ def _beyond_float64(sample: Sample, miss: Miss) -> Miss:
     eager_error = np.nan_to_num(_distance(exact, eager), nan=0)
     # Eager may be exact at one element by luck, so its error elsewhere counts too; but never for
     # more than an ordinary element's tolerance, or a huge or unstable one would excuse the rest.
-    rtol, _ = Tolerance().bounds(eager)
     ordinary = np.median(np.abs(np.nan_to_num(widen(eager), nan=0, posinf=0, neginf=0)))
-    elsewhere = min(_FLOAT64_FACTOR * eager_error.max(), rtol * ordinary)
+    elsewhere = min(_FLOAT64_FACTOR * eager_error.max(), default_rtol(eager) * ordinary)
     allowed = np.maximum(_FLOAT64_FACTOR * eager_error[miss.where], elsewhere)
     return miss.only(~(_distance(exact[miss.where], miss.actual) <= allowed))
 

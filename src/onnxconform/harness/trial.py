@@ -21,7 +21,7 @@ from onnxconform.harness.passes import Pass
 from onnxconform.harness.samples import Sample, given_sample, tensors_like
 from onnxconform.pytorch.arrays import to_numpy
 from onnxconform.pytorch.axes import dynamic_axes_of, flat_shapes, named_axes
-from onnxconform.pytorch.call import Call, is_scripted
+from onnxconform.pytorch.call import Call, identifiers, is_scripted
 from onnxconform.pytorch.subject import Subject, as_module
 
 
@@ -38,7 +38,8 @@ class Trial:
         self.tolerance = Tolerance(options.rtol, options.atol)
 
         model = as_module(job.model, options.state_dict)
-        self.flatten = options.flatten and not is_scripted(model)
+        self._scripted = is_scripted(model)
+        self.flatten = options.flatten and not self._scripted
         call = Call.of(model, job.args, job.kwargs, options.input_names if self.flatten else ())
         self.subject = Subject(model, call, training=options.training)
         weights: Iterable[str] = () if self.flatten else getattr(model, "state_dict", dict)()
@@ -77,7 +78,7 @@ class Trial:
             opset_version=self.opset,
             input_names=list(self.input_names),
             scratch=Path(tempfile.mkdtemp(dir=self.scratch)),
-            output_names=list(options.output_names) or None,
+            output_names=self._output_names() or None,
             dynamic_axes={name: dict(axes) for name, axes in self._named_axes.items()} or None,
             dynamic_shapes=self._flat_shapes if self.flatten and shapes is not None else shapes,
             do_constant_folding=options.do_constant_folding,
@@ -98,6 +99,14 @@ class Trial:
             elif value.name in self._numbers:
                 feeds[value.name] = np.array(self._numbers[value.name], dtype)
         return feeds
+
+    def _output_names(self) -> list[str]:
+        """Dynamo names an unnamed output after an input that it equals, which is invalid."""
+        names = list(self.options.output_names)
+        if self._scripted:  # A list that it returns is one output, so the count is not known.
+            return names
+        unnamed = (f"output_{n}" for n in range(len(names), len(self.example.expected)))
+        return names + identifiers(unnamed, {*names, *self.input_names})
 
     def _output_ranks(self) -> dict[str, int]:
         names, outputs = self.options.output_names, self.example.expected

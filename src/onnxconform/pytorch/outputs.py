@@ -42,8 +42,10 @@ def _as_tensor(leaf: Leaf) -> torch.Tensor:
         return leaf.value
     for kinds, dtype in _NUMBER_TYPES:
         if isinstance(leaf.value, kinds):
-            number: Any = leaf.value.item() if isinstance(leaf.value, np.generic) else leaf.value
-            return torch.scalar_tensor(number, dtype=dtype)
+            symbolic = isinstance(leaf.value, (torch.SymBool, torch.SymInt, torch.SymFloat))
+            make: Any = torch.scalar_tensor if symbolic else torch.tensor
+            tensor: torch.Tensor = make(leaf.value, dtype=dtype)
+            return tensor
     raise UsageError(
         f"out{leaf.path} is a {type(leaf.value).__name__}, which cannot be flattened to tensors; "
         "leave it out of what the model returns, or register its type as a pytree"

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from onnxconform.core.compare import Output
+from onnxconform.core.compare import Output, agree
 from onnxconform.core.errors import UsageError, describe
 from onnxconform.pytorch.call import Call, is_scripted
 from onnxconform.pytorch.copying import Conversion, private_copy
 from onnxconform.pytorch.outputs import flat_outputs
-from onnxconform.pytorch.state import without_fast_paths
+from onnxconform.pytorch.state import seed_from, without_fast_paths
 from onnxconform.pytorch.wrapping import FlatModule, FunctionModule
 
 Tensors = Sequence[torch.Tensor]
@@ -45,8 +45,14 @@ class Subject:
         """Eager's outputs, with `convert` applied to the inputs and weights first."""
         return self.run_copy(*self.copy(tensors, convert))
 
+    def repeats(self, tensors: Tensors, outputs: Sequence[Output], seeds: Iterable[int]) -> bool:
+        """Whether eager gives these outputs again from each of these seeds; `run` uses 0."""
+        runs = (self.run_copy(*self.copy(tensors), seed) for seed in seeds)
+        return all(agree([o.value for o in outputs], [o.value for o in run]) for run in runs)
+
     @staticmethod
-    def run_copy(model: Any, call: Call) -> list[Output]:
+    def run_copy(model: Any, call: Call, seed: int = 0) -> list[Output]:
+        seed_from(f"eager {seed}")
         with torch.no_grad(), without_fast_paths():
             return flat_outputs(model(*call.args, **call.kwargs))
 

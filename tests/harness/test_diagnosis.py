@@ -1,0 +1,103 @@
+import functools
+import inspect
+
+import broken
+import pytest
+import torch
+from torch import nn, randn
+
+import onnxconform as oc
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(4, 4, 1)
+        self.norm = nn.BatchNorm1d(4)
+        self.norm.running_var.fill_(2)
+        self.mix = nn.Linear(5, 5)
+
+    def forward(self, x):
+        return x + self.mix(self.norm(self.conv(x)).tanh())
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block() for _ in range(3))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+class WrongPool(nn.Module):
+    def forward(self, x):
+        return nn.functional.avg_pool2d(x, 2, divisor_override=1)
+
+
+def test_the_guilty_pass_is_named_among_others():
+    passes = [broken.keep, broken.negate, "broken:keep"]
+    result = oc.check(torch.exp, randn(3), exporter="torchscript", passes=passes)
+    assert result.blame == "optimizer"
+    assert "so the pass broken:negate makes it wrong" in result.evidence
+
+
+def test_a_pass_is_not_blamed_for_the_exporters_fault():
+    result = oc.check(WrongPool(), randn(1, 1, 2, 2), exporter="torchscript", passes=[broken.keep])
+    assert result.blame == "exporter"
+
+
+def test_a_changed_weight_is_located_past_fused_layers(exporter):
+    change = functools.partial(broken.scale_initializer, shape=(5, 5), factor=1.05, nth=1)
+    result = oc.check(Network(), randn(2, 4, 5), exporter=exporter, passes=[change])
+    assert result.blame == "optimizer"
+    assert result.location.startswith("submodule blocks.1.mix (Linear)")
+    assert "(MatMul)" in result.location
+
+
+def test_the_users_line_is_named_where_the_exporter_records_it():
+    model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.Sequential(nn.ReLU(), WrongPool()), nn.Tanh())
+    result = oc.check(model, randn(1, 1, 4, 4).abs() * 9 - 4, exporter="dynamo")
+    line = inspect.getsourcelines(WrongPool.forward)[1] + 1
+    assert result.location.startswith("submodule 1.1 (WrongPool)")
+    assert f"{__file__}:{line}: return nn.functional.avg_pool2d" in result.location
+
+
+def test_a_fault_between_submodules_is_not_put_on_the_next_one(exporter):
+    first, second = nn.Conv2d(1, 1, 1), nn.Conv2d(1, 1, 1)
+
+    def model(x):
+        return second(nn.functional.avg_pool2d(first(x), 2, divisor_override=1))
+
+    result = oc.check(model, randn(1, 1, 4, 4), exporter=exporter)
+    assert result.location.startswith("the model's own forward, before submodule second")
+    assert "(AveragePool)" in result.location
+
+
+def test_a_wrong_backend_is_blamed_and_its_first_wrong_node_found():
+    backend = broken.backend_with_sigmoid_for_tanh
+    result = oc.check(Network(), randn(2, 4, 5), exporter="torchscript", backend=backend)
+    assert result.blame == "runtime"
+    assert "on onnxruntime: right" in result.evidence
+    assert "nodes: /model/blocks.0/Tanh (Tanh)" in result.location
+
+
+@pytest.mark.parametrize(
+    ("error", "verdict"), [(oc.Unsupported, "no_kernel"), (RuntimeError, "runtime_error")]
+)
+def test_a_backend_that_raises(error, verdict):
+    def backend(request):
+        raise error("not today")
+
+    result = oc.check(torch.exp, randn(3), exporter="torchscript", backend=backend)
+    assert (result.verdict, result.blame) == (verdict, "runtime")
+
+
+def test_conflicting_evidence_gives_no_blame():
+    # onnxruntime refuses this graph, rightly; the reference evaluator runs it.
+    args = (torch.zeros(2), torch.tensor([1]), torch.tensor([3.0, 6.0]))
+    result = oc.check(lambda x, i, v: x.scatter(0, i, v), args, exporter="torchscript")
+    assert (result.verdict, result.blame) == ("runtime_error", "unknown")
+    assert "on reference: right" in result.evidence

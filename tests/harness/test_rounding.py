@@ -1,0 +1,132 @@
+import broken
+import numpy as np
+import pytest
+import torch
+from onnx import helper, numpy_helper
+from torch import nn, randn, tensor
+
+import onnxconform as oc
+
+
+def traced(model, args, **options):
+    return oc.check(model, args, exporter="torchscript", **options)
+
+
+def times(factors):
+    def scale_output(model):
+        model.graph.initializer.append(numpy_helper.from_array(np.float32(factors), "factors"))
+        return broken.append_node(model, "Mul", "factors")
+
+    return scale_output
+
+
+def replacing(old, new, **attributes):
+    def replace(model):
+        node = oc.graph.only_node(model, old)
+        node.op_type = new
+        kept = [a for a in node.attribute if a.name not in attributes]
+        node.ClearField("attribute")
+        node.attribute.extend(
+            [*kept, *(helper.make_attribute(*item) for item in attributes.items())]
+        )
+        return model
+
+    return replace
+
+
+def cancelling():
+    """Large products whose sums are all cancelled, so that only their rounding is left."""
+    weights, x = randn(600, 120), randn(1, 600) * 100
+    exact = (x.double() @ weights.double()).float()
+    return lambda x: x @ weights.to(x.dtype) - exact, x
+
+
+def test_rounding_passes_with_a_note():
+    result = traced(*cancelling())
+    assert result.ok
+    assert "by rounding alone" in result.notes[0]
+
+
+@pytest.mark.parametrize("tolerance", [{"rtol": 1e-3}, {"atol": 1e-5}])
+def test_a_given_tolerance_is_binding(tolerance):
+    result = traced(*cancelling(), **tolerance)
+    assert (result.verdict, result.blame) == ("mismatch", "unknown")
+    assert "by rounding alone" in result.notes[0]
+
+
+def test_rounding_is_recognised_where_float64_cannot_run():
+    model, x = cancelling()
+
+    def only_float32(x):
+        assert x.dtype == torch.float32
+        return model(x)
+
+    assert (
+        "by rounding alone" in oc.run_model_test(only_float32, x, exporter="torchscript").notes[0]
+    )
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [lambda y: y.flatten().argsort(), lambda y: (y.sigmoid() * 255).round().to(torch.uint8)],
+    ids=["argsort", "uint8"],
+)
+def test_discrete_outputs_may_differ_where_rounding_decides(ending):
+    network = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.Tanh(), nn.Conv2d(8, 8, 3))
+    model = lambda x: ending(network(x))  # noqa: E731
+    result = oc.run_model_test(model, randn(1, 8, 96, 96), exporter="torchscript")
+    assert any("by rounding alone" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e-12, 1e12])
+def test_one_percent_in_one_element_fails(scale):
+    linear, factors = nn.Linear(64, 500), np.ones(500)
+    x = randn(64)
+    factors[linear(x).abs().argsort()[250]] = 1.01
+    result = traced(lambda x: linear(x) * scale, x, passes=[times(factors)])
+    assert "1 of 500 values differ" in result.message
+
+
+def test_noisy_elements_do_not_excuse_a_wrong_one():
+    noisy, x = cancelling()
+    factors = [1] * 120 + [1.01]
+    result = traced(
+        lambda x: torch.cat([noisy(x).flatten(), x[0, :1].cos()]), x, passes=[times(factors)]
+    )
+    assert "1 of 121 values differ" in result.message
+    assert "worst at [120]" in result.message
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "wrong_rule"),
+    [
+        (
+            lambda x: x.argmax(0),
+            [0.3, 0.7, 0.7],
+            replacing("ArgMax", "ArgMax", select_last_index=1),
+        ),
+        (
+            lambda x: (x * 1.7).argmax(0),
+            [0.7, 0.7],
+            replacing("ArgMax", "ArgMax", select_last_index=1),
+        ),
+        (lambda x: x > 0.3, [0.3, 1.0], replacing("Greater", "GreaterOrEqual")),
+        (lambda x: torch.where(x > 0.3, x, -x), [0.3], replacing("Greater", "GreaterOrEqual")),
+        (lambda x: x[0] > x[1], [0.123, 0.123], replacing("Greater", "GreaterOrEqual")),
+        (lambda x: x.round(), [0.5, 2.5], replacing("Round", "Ceil")),
+    ],
+    ids=["argmax", "computed argmax", "threshold", "where", "equal inputs", "halves"],
+)
+def test_a_wrong_rule_for_ties_is_never_rounding(model, x, wrong_rule):
+    assert traced(model, tensor(x), passes=[wrong_rule], probe=False).verdict == "mismatch"
+
+
+def test_a_model_that_is_not_repeatable_gets_the_blame_and_advice():
+    result = traced(nn.Dropout(), randn(100), training=True)
+    assert (result.verdict, result.blame) == ("mismatch", "model")
+    assert "training=False" in str(result)
+
+
+def test_randomness_that_no_seed_controls_is_not_taken_for_rounding():
+    result = traced(lambda x: x + np.random.default_rng().random(), randn(3))
+    assert (result.verdict, result.blame) == ("mismatch", "model")
