@@ -79,6 +79,11 @@ def test_lambdas_and_local_classes_travel():
     assert oc.graph.operators(result.model)[-1] == "Relu"
 
 
+def test_operators_travel_by_name():
+    aten, add = torch.ops.aten, torch.ops.aten.add.Tensor
+    assert isolated(lambda x: add(aten.neg(x), torch.ops.aten.relu(x))).ok
+
+
 def test_usage_errors_come_back_as_such():
     with pytest.raises(oc.UsageError, match="the model itself raises"):
         isolated(nn.Linear(9, 2))

@@ -82,7 +82,7 @@ def test_the_callers_grad_mode_makes_no_difference(exporter):
 
 def test_no_file_is_left(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    assert not oc.check(lambda x: x.roll(7), randn(3), exporter="torchscript").ok
+    assert not oc.check(lambda x: x.roll(7, 0), randn(3), exporter="torchscript").ok
     assert list(tmp_path.iterdir()) == []
 
 

@@ -29,7 +29,7 @@ class TestMine(oc.TestCase):
 
     @oc.min_opset(17)
     def test_wrong(self):
-        self.run_test(lambda x: x.roll(7), torch.randn(3))
+        self.run_test(lambda x: x.roll(7, 0), torch.randn(3))
 """
 
 

@@ -18,6 +18,8 @@ _PACKAGE = Path(__file__).parents[1]
 
 def main(arguments: argparse.Namespace) -> int:
     workers = arguments.workers or str(usable_cores())
+    if not workers.isdecimal() and workers not in ("auto", "logical"):
+        raise UsageError(f"-n takes a number of processes, not {workers!r}")
     command = [
         *("-c", str(_PACKAGE / "cli" / "pytest.ini"), "--rootdir", str(_PACKAGE / "suite")),
         *("--confcutdir", str(_PACKAGE), "--pyargs", "onnxconform.suite"),

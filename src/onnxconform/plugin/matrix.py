@@ -104,12 +104,15 @@ class Matrix:
 
     def require_usable(self) -> None:
         """Raise now whatever would make every check a usage error."""
+        self.require_opsets()
+        for spec, provider in itertools.product(self.backends, self.providers):
+            Backend.resolve(spec, provider).require_working()
+
+    def require_opsets(self) -> None:
         if not self.cells():
             exporters = map(resolve_exporter, self.exporters)
             ranges = ", ".join(f"{e.name} has {format_opsets(e.opsets)}" for e in exporters)
             raise UsageError(f"no exporter has opset {format_opsets(self._asked())}: {ranges}")
-        for spec, provider in itertools.product(self.backends, self.providers):
-            Backend.resolve(spec, provider).require_working()
 
     def description(self) -> list[str]:
         lines = []

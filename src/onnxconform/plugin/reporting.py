@@ -14,8 +14,8 @@ import pytest
 from onnxconform.core.errors import printable
 from onnxconform.core.result import Verdict
 from onnxconform.core.versions import STACK, installed
-from onnxconform.plugin.running import CASES_KEY, COLLECTED_CASES
-from onnxconform.plugin.settings import USAGE_ERROR_STATUS, Settings, ending_on_usage_error
+from onnxconform.plugin.running import CASES_KEY, COLLECTED_CASES, NO_TARGET
+from onnxconform.plugin.settings import Settings, ending_on_usage_error
 from onnxconform.results.recording import record_baseline
 from onnxconform.results.records import Record, ResultsWriter
 from onnxconform.results.table import verdict_table
@@ -31,6 +31,7 @@ class Reporting:
         self._drift: list[str] = []
         self._cases: set[str] = set()
         self._closing_lines: list[str] = []
+        self._left_out = False
         self._results: ResultsWriter | None = None
         with ending_on_usage_error():
             self._settings = Settings.of(config)
@@ -60,6 +61,7 @@ class Reporting:
         self._cases.update(getattr(node, "workeroutput", {}).get(CASES_KEY, ()))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._left_out |= report.skipped and NO_TARGET in str(report.longrepr)
         if attachment := getattr(report, "onnxconform", None):
             self._records.append(Record.from_json(attachment["record"]))
             self._drift += filter(None, [attachment.get("drift")])
@@ -68,25 +70,30 @@ class Reporting:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._cases |= self._config.stash.get(COLLECTED_CASES, set())
+        if self._left_out and not self._records and session.exitstatus == pytest.ExitCode.OK:
+            self._closing_lines.append("onnxconform: the selected opsets leave no case to run")
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
         if (path := self._settings.record) and self._records:
             try:
                 record_baseline(path, self._records, self._cases)
                 self._closing_lines.append(f"recorded {path}")
             except (OSError, ValueError) as error:
                 self._closing_lines.append(f"cannot record {path}: {error}")
-                session.exitstatus = USAGE_ERROR_STATUS
+                session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if not self._records:
-            return
-        terminalreporter.write_sep("=", "onnxconform")
-        width = max(shutil.get_terminal_size().columns, _WIDTH)
-        terminalreporter.write_line(verdict_table(self._records, width))
-        for line in self._commonest_notes():
-            terminalreporter.write_line(printable(line))
-        if self._drift:
-            terminalreporter.write_line("\nOn versions that the baseline was not recorded with:")
-        for line in (*sorted(self._drift), *self._unmatched_entries(), *self._closing_lines):
+        lines = []
+        if self._records:
+            terminalreporter.write_sep("=", "onnxconform")
+            width = max(shutil.get_terminal_size().columns, _WIDTH)
+            lines += [verdict_table(self._records, width), *self._commonest_notes()]
+            if self._drift:
+                lines += [
+                    "\nOn versions that the baseline was not recorded with:",
+                    *sorted(self._drift),
+                ]
+            lines += self._unmatched_entries()
+        for line in (*lines, *self._closing_lines):
             terminalreporter.write_line(printable(line))
 
     def _commonest_notes(self) -> Iterator[str]:

@@ -32,6 +32,7 @@ from onnxconform.results.expectations import (
 from onnxconform.results.records import Record
 
 CASES_KEY = "onnxconform_cases"
+NO_TARGET = "none of the selected opsets is among this test's"
 
 
 @dataclass(frozen=True)
@@ -58,14 +59,14 @@ class Running:
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
         if metafunc.cls not in self._cells:
+            matrix = self._settings.matrix
             try:
-                self._cells[metafunc.cls] = self._settings.matrix.for_class(metafunc.cls).cells()
+                dataclasses.replace(matrix, opsets=None).for_class(metafunc.cls).require_opsets()
+                self._cells[metafunc.cls] = matrix.for_class(metafunc.cls).cells()
             except UsageError as error:
                 pytest.fail(f"{metafunc.definition.nodeid}: {error}", pytrace=False)
         cells = self._cells[metafunc.cls]
-        left_out = pytest.mark.skip(
-            reason="none of its opsets is selected and in the exporter's range"
-        )
+        left_out = pytest.mark.skip(reason=NO_TARGET)
         parameters = [pytest.param(cell, id=str(cell.target)) for cell in cells]
         parameters = parameters or [pytest.param(None, id="no-target", marks=left_out)]
         metafunc.parametrize("conform", parameters, indirect=True)

@@ -10,14 +10,13 @@ from typing import Any
 
 import pytest
 
-from onnxconform.core.errors import UsageError
+from onnxconform.core.errors import UsageError, printable
 from onnxconform.harness.options import parse_seconds
 from onnxconform.plugin.matrix import Matrix
 from onnxconform.plugin.options import OPTIONS
 from onnxconform.results.baseline import Baseline
 from onnxconform.results.recording import read_for_recording
 
-USAGE_ERROR_STATUS = 2
 _DEFAULT_TIMEOUT = 120.0
 _SETTINGS = pytest.StashKey["Settings"]()
 
@@ -76,4 +75,4 @@ def ending_on_usage_error() -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        pytest.exit(f"onnxconform: {error}", returncode=USAGE_ERROR_STATUS)
+        raise pytest.UsageError(printable(str(error))) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import io
 import sys
 import types
@@ -35,6 +36,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _operator, (value._qualname.replace("::", "."),)
         if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             return _operator, (str(value),)
+        if isinstance(value, torch._ops._OpNamespace):
+            return _operator, (value.name,)
         if is_scripted(value):
             return _load_scripted, (value.save_to_buffer(),)
         if isinstance(value, torch.nn.Module) and parametrize.is_parametrized(value):
@@ -43,6 +46,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._note_module(value.__module__)
         elif isinstance(value, types.ModuleType):
             self._note_module(value.__name__)
+            # cloudpickle knows no subclass of a module, such as `torch.ops`.
+            if type(value) is not types.ModuleType and sys.modules.get(value.__name__) is value:
+                return importlib.import_module, (value.__name__,)
         return super().reducer_override(value)
 
     def _note_module(self, name: str) -> None:

@@ -17,7 +17,7 @@ from onnxconform.results.formats import require_readable_format
 
 _SHIPPED = Path(__file__).with_name("baselines")
 _KEYS = ("format", "recorded_with", "known")
-_ENTRY_HEADER = re.compile(r"\s*\[\[\s*known\s*\]\]")
+ENTRY_HEADER = re.compile(r"\s*\[\[\s*known\s*\]\]")
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _is_list_of_tables(value: Any) -> bool:
 
 def _entries(tables: list[dict[str, Any]], lines: list[str], path: Path) -> Iterator[Entry]:
     # No TOML parser tells where a value stood, so the headers are looked for in the text.
-    starts = [index for index, line in enumerate(lines) if _ENTRY_HEADER.match(line)]
+    starts = [index for index, line in enumerate(lines) if ENTRY_HEADER.match(line)]
     if len(starts) != len(tables):
         starts = [_line_of("known", lines, 0, len(lines)) - 1] * len(tables)
     for table, start, end in zip(tables, starts, [*starts[1:], len(lines)], strict=False):

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import tomlkit
-from tomlkit.items import AoT, Table
+from tomlkit.exceptions import TOMLKitError
+from tomlkit.items import Table
 
-from onnxconform.core.errors import headline
+from onnxconform.core.errors import UsageError
 from onnxconform.core.files import replace_text
 from onnxconform.core.result import Blame, Symptom, Verdict
 from onnxconform.core.target import Target, format_opsets
@@ -22,13 +23,12 @@ from onnxconform.core.versions import STACK, installed
 from onnxconform.results.baseline import Baseline, read_text
 from onnxconform.results.entry import TARGET_KEYS, Entry, case_pattern
 from onnxconform.results.formats import FORMAT
+from onnxconform.results.layout import entry_text, split
+from onnxconform.results.patterns import pattern_for
 from onnxconform.results.records import Record
 
 UNEXPLAINED = "Not explained yet: say here what is wrong."
 _NEW_FILE = f"# Known failures. Say in each entry's reason what is wrong.\nformat = {FORMAT}\n"
-_LONGEST_PATTERN = 100
-# What differs between runs of one failure: paths, addresses, counts and numbered names.
-_INCIDENTAL = re.compile(r"""(?<![\w/])(?:[A-Z]:)?[/\\][^\s'",)]+|0x[0-9a-f]+|(?<![A-Za-z\d])\d+""")
 
 Box = dict[str, frozenset[Any]]
 """Every combination of these values of a target's fields."""
@@ -43,14 +43,23 @@ class _Group:
 
 
 def read_for_recording(path: Path) -> Baseline:
-    return Baseline.parse(_text_or_new(path), path)
+    """Also refuses, before a run rather than after it, a file that cannot be edited safely."""
+    text = _text_or_new(path)
+    baseline = Baseline.parse(text, path)
+    try:
+        head, blocks = split(text)
+        editable = "known" not in head and all(len(block.document) == 1 for block in blocks)
+    except TOMLKitError:
+        editable = False
+    if not editable:
+        raise UsageError(f"{path}: to be recorded, it must end in nothing but [[known]] tables")
+    return baseline
 
 
 def record_baseline(path: Path, records: Sequence[Record], cases: Collection[str]) -> None:
     """`records` are what the run covered, and `cases` all that it collected."""
-    text = _text_or_new(path)
-    baseline = Baseline.parse(text, path)
-    document = tomlkit.parse(text)
+    baseline = read_for_recording(path)
+    head, blocks = split(_text_or_new(path))
     by_case: defaultdict[str, list[Record]] = defaultdict(list)
     for record in records:
         if record.verdict is not Verdict.SKIPPED:
@@ -61,17 +70,19 @@ def record_baseline(path: Path, records: Sequence[Record], cases: Collection[str
         if record.failed and not record.known
         if not any(_explains(entry, record) for entry in baseline.entries)
     }
-    tables = tomlkit.aot()
+    texts = []
     outdated = False
-    for entry, table in zip(baseline.entries, document.get("known", []), strict=True):
+    for entry, block in zip(baseline.entries, blocks, strict=True):
+        table = block.table
         group, had_stale = _revised(entry, table, by_case, unexplained)
         outdated |= had_stale
-        _append(tables, _rewritten(entry, table, group, cases) if group.targets else [table])
-    for group in _grouped(unexplained):
-        _append(tables, _tables(group))
-    _set_versions(document, baseline, only_these=outdated)
-    document.pop("known", None) if not tables else document.update(known=tables)
-    _write_like(path, tomlkit.dumps(document).rstrip("\n") + "\n")
+        texts.append(
+            block.text(_rewritten(entry, table, group, cases) if group.targets else [table])
+        )
+    texts += [entry_text(table) for group in _grouped(unexplained) for table in _tables(group)]
+    _set_versions(head, baseline, only_these=outdated)
+    parts = (text.strip("\n") for text in (tomlkit.dumps(head), *texts))
+    _write_like(path, "\n\n".join(filter(None, parts)) + "\n")
 
 
 def _text_or_new(path: Path) -> str:
@@ -109,7 +120,7 @@ def _revised(
     entry: Entry, table: Table, by_case: Mapping[str, list[Record]], unexplained: set[Record]
 ) -> tuple[_Group, bool]:
     """The new targets of each case of the entry that gains or loses any; and if one lost any."""
-    group = _Group({key: value for key, value in table.items() if key != "cases"})
+    group = _Group({key: value for key, value in table.unwrap().items() if key != "cases"})
     had_stale = False
     for case in filter(entry.names, by_case) if entry.fits_installed_versions else ():
         records = by_case[case]
@@ -178,7 +189,9 @@ def _set_cases(table: Any, cases: Sequence[str]) -> None:
 def _grouped(records: Iterable[Record]) -> list[_Group]:
     groups: dict[tuple[Symptom, str], _Group] = {}
     for record in sorted(records, key=lambda record: (record.case, record.target)):
-        symptom = Symptom(record.verdict, _pattern_for(record), record.blame or Blame.UNKNOWN)
+        symptom = Symptom(
+            record.verdict, pattern_for(record.message), record.blame or Blame.UNKNOWN
+        )
         template = {
             "verdict": symptom.verdict.value,
             "blame": symptom.blame.value,
@@ -190,18 +203,6 @@ def _grouped(records: Iterable[Record]) -> list[_Group]:
         group = groups.setdefault((symptom, kin), _Group(template))
         group.targets[record.case].add(record.target)
     return list(groups.values())
-
-
-def _pattern_for(record: Record) -> str:
-    line = headline(record.message)
-    if kind := re.search(r"(values|dtype|shape|count) differs?\b", line):
-        return kind[0]
-    if len(line) > _LONGEST_PATTERN:
-        # The runtime's own preamble says little; and half a word would not match a number.
-        line = re.sub(r".*(Status Message: |\[ONNXRuntimeError\] : \d+ : )", "", line)
-        line = line[:_LONGEST_PATTERN].rsplit(" ", 1)[0] if len(line) > _LONGEST_PATTERN else line
-    parts = (re.sub(r"([\\.^$*+?()\[\]{}|])", r"\\\1", part) for part in _INCIDENTAL.split(line))
-    return re.sub(r"[\x00-\x1f]", ".", ".+".join(parts)).removeprefix(".+").strip()
 
 
 def _tables(group: _Group) -> Iterator[Table]:
@@ -217,7 +218,7 @@ def _tables(group: _Group) -> Iterator[Table]:
                 table[TARGET_KEYS[name]] = written
         for key, value in group.template.items():
             if key not in TARGET_KEYS.values():
-                table[key] = value
+                table[key] = _inline(value) if isinstance(value, dict) else value
         yield table
 
 
@@ -252,8 +253,3 @@ def _inline(values: Mapping[str, Any]) -> Any:
     table = tomlkit.inline_table()
     table.update(values)
     return table
-
-
-def _append(tables: AoT, new: Iterable[Table]) -> None:
-    for table in new:
-        tables.append(table)

@@ -1,0 +1,32 @@
+"""An exporter that exports warm and cold, and logs whether the two models are the same."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+
+import onnxconform as oc
+from onnxconform.exporters.dispatcher import as_first_export
+from onnxconform.exporters.warm import WarmPath
+from onnxconform.pytorch.copying import private_copy
+
+
+class BothWays(oc.DynamoExporter):
+    """To be run with --cold, so that only this class enters the warm path."""
+
+    def __call__(self, request):
+        model, args, kwargs = private_copy((request.model, request.args, request.kwargs))
+        scratch = Path(tempfile.mkdtemp(dir=request.scratch))
+        twin = request.replace(model=model, args=args, kwargs=kwargs, scratch=scratch)
+        with as_first_export(), torch.random.fork_rng(devices=[]):
+            cold = super().__call__(request)
+        try:
+            with as_first_export(), WarmPath(dynamo_expected=True) as path:
+                same = super().__call__(twin) == cold
+            finding = "different" if not same else "identical" if path.used else "not warm"
+        except Exception as error:
+            finding = f"only the warm export raised {type(error).__name__}"
+        with Path(os.environ["BOTH_WAYS_LOG"]).open("a") as log:
+            print(finding, os.environ["PYTEST_CURRENT_TEST"], sep="\t", file=log)
+        return cold

@@ -1,0 +1,121 @@
+import json
+import shlex
+import sys
+
+import pytest
+
+from onnxconform.cli import main
+
+MINE = """
+import ctypes, os, time
+import torch
+
+def export(request):
+    case = os.environ["PYTEST_CURRENT_TEST"]
+    if "open_start" in case:
+        ctypes.string_at(0)
+    if "open_stop" in case:
+        time.sleep(3600)
+    path = request.scratch / "model.onnx"
+    torch.onnx.export(request.model, request.args, path, dynamo=False,
+                      opset_version=request.opset_version, input_names=request.input_names)
+    return path
+"""
+MODELS = """
+import torch
+
+def sound():
+    return torch.nn.Linear(3, 2), torch.randn(2, 3)
+
+def rolled():
+    return {"model": lambda x: x.roll(7, 0), "args": torch.randn(3), "isolate": False}
+
+def nothing():
+    pass
+"""
+
+
+def onnxconform(pytester, *arguments):
+    # -P keeps the current folder off the path, as it is for the installed command.
+    return pytester.run(sys.executable, "-P", "-m", "onnxconform", *arguments)
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_a_users_function_runs_the_suite_through_a_crash_and_a_hang(pytester, workers):
+    pytester.makepyfile(mine=MINE)
+    options = ["--exporter", "mine:export", "-n", workers]
+    options += ["-k", "TestIndexing and test_slice", "--timeout", "10"]
+    result = onnxconform(pytester, "run", *options, "--results", "r.jsonl")
+    assert result.ret == 1
+    _, *lines = map(json.loads, (pytester.path / "r.jsonl").read_text().splitlines())
+    assert len(lines) >= 20
+    assert {line["case"]: line["verdict"] for line in lines if line["verdict"] != "pass"} == {
+        "TestIndexing::test_slice[open_start]": "crash",
+        "TestIndexing::test_slice[open_stop]": "timeout",
+    }
+
+
+def test_the_command_in_a_bundle_repeats_the_failure(pytester):
+    options = ["--exporter=torchscript", "--opset=17", "--no-baseline", "--artifacts=out", "-n1"]
+    assert onnxconform(pytester, "run", *options, "-k", "test_narrow and to_the_end").ret == 1
+    [meta] = pytester.path.glob("out/*/meta.json")
+    command = shlex.split(json.loads(meta.read_text())["command"])
+    pytester.run(sys.executable, "-m", *command).assert_outcomes(failed=1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("run --exporter dynamic", "did you mean 'dynamo'"),
+        ("run --exporter nowhere:export", "No module named 'nowhere'"),
+        ("run --backend referee", "did you mean 'reference'"),
+        ("run --provider cudo", "did you mean 'cuda'"),
+        ("run --opset 99", "the nearest that onnx defines"),
+        ("run --opset new", "unknown opset 'new'"),
+        ("run --exporter dynamo --opset 9", "dynamo has 17-23"),
+        ("run --initializers input", "did you mean 'inputs'"),
+        ("run --timeout soon", "timeout must be"),
+        ("run --baseline missing.toml", "No such file"),
+        ("run --baseline broken.toml", "line 2"),
+        ("run --record broken.toml", "line 2"),
+        ("run --results broken.toml", "is not a results file"),
+        ("run --exportr dynamo", "did you mean '--exporter'"),
+        ("run -n many", "-n"),
+        ("check models.py:soud", "did you mean 'sound'"),
+        ("check missing.py:build", "cannot import"),
+        ("check models.py:nothing", "must return (model, args)"),
+        ("check models.py:sound --opsett 9", "did you mean '--opset'"),
+        ("replay missing", "not a folder"),
+        ("replay .", "has no model.onnx"),
+        ("rum", "invalid choice"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(project, capfd, arguments, words):
+    project.makepyfile(models=MODELS)
+    broken = project.makefile(".toml", broken="format = 1\nknown = ")
+    assert main(arguments.split()) == 2
+    output = capfd.readouterr()
+    [line] = (output.out + output.err).strip().splitlines()
+    assert words in line
+    assert broken.read_text() == "format = 1\nknown ="
+
+
+def test_a_selection_of_nothing_is_a_usage_error(pytester):
+    result = onnxconform(pytester, "run", "--exporter=torchscript", "-n1", "-k", "no_such_case")
+    assert result.ret == 2
+    assert result.errlines == ["onnxconform: the selection leaves no case to run"]
+
+
+def test_check_prints_a_row_for_each_target(project, capsys):
+    project.makepyfile(models=MODELS)
+    assert main(["check", "models.py:sound", "--exporter=torchscript", "--opset=9,17"]) == 0
+    assert main(["check", "models.py:rolled", "--opset=18", "--artifacts=out"]) == 1
+    pytest.LineMatcher(capsys.readouterr().out.splitlines()).fnmatch_lines(
+        [
+            "torchscript-opset9 *| pass*",
+            "torchscript-opset17 *| pass*",
+            "torchscript-opset18 *| mismatch *| exporter *| out: 3 of 3 values differ",
+            "dynamo-opset18 *| *",
+        ]
+    )
+    assert list(project.path.glob("out/*torchscript-opset18/model.onnx"))

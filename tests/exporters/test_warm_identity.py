@@ -1,0 +1,34 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SAMPLE = (
+    "test_folds_arithmetic or test_index_put_accumulates_duplicates or test_default_state"
+    " or test_bounds_from_another_input or test_custom_operator_with_translation"
+)
+
+
+@pytest.mark.parametrize(
+    ("selection", "at_least"),
+    [
+        pytest.param(SAMPLE, 11, id="sample"),
+        pytest.param("", 280, id="all", marks=pytest.mark.extended),
+    ],
+)
+def test_warm_and_cold_exports_of_the_suite_are_identical(tmp_path, selection, at_least):
+    log = tmp_path / "log"
+    command = ["run", "--cold", "--exporter=both_ways:BothWays", "--timeout=900", "-k", selection]
+    subprocess.run(
+        [sys.executable, "-m", "onnxconform", *command, *(["-n1"] if selection else [])],
+        env=os.environ | {"BOTH_WAYS_LOG": str(log)},
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+    )
+    findings = [line.split("\t") for line in log.read_text().splitlines()]
+    assert [found for found in findings if found[0] != "identical"] == []
+    cases = {case for _, case in findings}
+    print(f"{len(findings)} exports of {len(cases)} cases are identical")
+    assert len(cases) >= at_least

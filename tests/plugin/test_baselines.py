@@ -1,0 +1,125 @@
+import json
+
+import pytest
+
+TS = "--onnx-exporter=torchscript"
+ENTRY = """
+format = 1
+{header}
+[[known]]
+cases = ["test_mine::test_roll"]
+verdict = "{verdict}"
+blame = "exporter"
+error = "{error}"
+reason = "The shift does not wrap."
+"""
+OTHER_VERSIONS = 'recorded_with = [{ torch = "1.0" }]'
+MODELS = {"right": "x.roll(1, 0)", "wrong": "x.roll(7, 0)", "refused": "x.digamma()"}
+
+
+def write(project, model, verdict="mismatch", error="values differ", header=""):
+    project.makepyfile(
+        test_mine=f"""
+        import torch
+        def test_roll(conform):
+            conform(lambda x: {MODELS[model]}, torch.rand(3), isolate=False)
+        """
+    )
+    project.makefile(".toml", known=ENTRY.format(header=header, verdict=verdict, error=error))
+
+
+def run(project, *options):
+    return project.runpytest_inprocess(TS, "--onnx-baseline=known.toml", "-rx", *options)
+
+
+def test_a_known_failure_is_expected_and_not_diagnosed(project):
+    write(project, "wrong")
+    result = run(project, "--onnx-results=r.jsonl", "--onnx-artifacts=bundles")
+    result.assert_outcomes(xfailed=1)
+    line = json.loads((project.path / "r.jsonl").read_text().splitlines()[1])
+    assert (line["verdict"], line["blame"], line["known"]) == ("mismatch", "exporter", True)
+    assert "evidence" not in line["message"]
+    assert not (project.path / "bundles").exists()
+    run(project, "--onnx-no-baseline").assert_outcomes(failed=1)
+
+
+@pytest.mark.parametrize(
+    ("model", "entry", "words"),
+    [
+        ("right", {}, "*remove this entry (*known.toml, line 3)*"),
+        ("refused", {}, "*expects mismatch*but it is unsupported*"),
+        ("wrong", {"error": "dtype differs"}, "*expects mismatch matching 'dtype differs'*"),
+        ("wrong", {"verdict": "crash", "header": OTHER_VERSIONS}, "*expects crash*it is mismatch*"),
+    ],
+)
+def test_anything_else_fails(project, model, entry, words):
+    write(project, model, **entry)
+    result = run(project)
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines([words])
+
+
+@pytest.mark.parametrize(("model", "listed"), [("right", "fixed"), ("refused", "changed")])
+def test_on_other_versions_a_change_is_only_listed(project, model, listed):
+    write(project, model, header=OTHER_VERSIONS)
+    result = run(project)
+    assert result.ret == 0
+    result.stdout.fnmatch_lines([f"{listed}: test_mine::test_roll on torchscript-opset20*"])
+
+
+def test_an_entry_for_no_case_is_reported_but_not_one_that_is_deselected(project):
+    write(project, "wrong")
+    project.makepyfile(test_other="def test_other(conform): pass")
+    run(project, "-k", "test_other").stdout.no_fnmatch_line("*matches no case*")
+    (project.path / "test_mine.py").unlink()
+    run(project).stdout.fnmatch_lines(["*line 3: 'test_mine::test_roll' matches no case*"])
+
+
+def test_recording_makes_the_next_run_green(project):
+    for model, outcome in (("wrong", "xfailed"), ("refused", "xfailed"), ("right", "passed")):
+        write(project, model)
+        assert project.runpytest_inprocess(TS, "--onnx-record=new.toml").ret == 0
+        result = project.runpytest_inprocess(TS, "--onnx-baseline=new.toml")
+        result.assert_outcomes(**{outcome: 1})
+    assert "[[known]]" not in (project.path / "new.toml").read_text()
+
+
+class TestShipped:
+    """`test_index_add_with_duplicates` is a known mismatch of the TorchScript exporter."""
+
+    def outcome(self, project, attributes, *options):
+        project.makepyfile(
+            test_mine=f"""
+            import broken, onnxconform as oc
+            from onnxconform import suite
+            class Child(oc.TorchScriptExporter): pass
+            class Fixed(oc.TorchScriptExporter):
+                def __call__(self, request): return oc.DynamoExporter()(request)
+            class TestMine(suite.TestIndexing):
+                {attributes}
+            """
+        )
+        result = project.runpytest_inprocess(TS, "-k", "test_index_add_with_duplicates", *options)
+        [outcome] = result.parseoutcomes().keys() - {"deselected", "warnings"}
+        return outcome, result.stdout.str()
+
+    @pytest.mark.parametrize(
+        ("attributes", "expected"),
+        [
+            ("exporter = Child", "xfailed"),
+            ("exporter = Fixed", "passed"),
+            ("exporter = lambda request: broken.sound(request)", "failed"),
+            ("backend = 'reference'", "xfailed"),
+            ("passes = [broken.keep]", "xfailed"),
+        ],
+    )
+    def test_whom_they_apply_to(self, project, attributes, expected):
+        assert self.outcome(project, attributes)[0] == expected
+
+    def test_a_pass_is_held_to_the_model_before_it(self, project):
+        outcome, output = self.outcome(project, "passes = [broken.negate]")
+        assert outcome == "failed"
+        assert "mismatch (blame: optimizer): against the model before the passes" in output
+
+    def test_they_can_be_ignored(self, project):
+        assert self.outcome(project, "pass", "--onnx-no-baseline")[0] == "failed"

@@ -1,0 +1,154 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+TS = "--onnx-exporter=torchscript"
+
+
+def targets(project, *options, test="def test_a(conform): pass"):
+    project.makepyfile(test)
+    result = project.runpytest_inprocess("--collect-only", "-q", *options)
+    return [line.partition("[")[2][:-1] for line in result.outlines if "::" in line]
+
+
+def test_by_default_both_exporters_at_their_default_opset(project):
+    assert targets(project) == ["torchscript-opset20", "dynamo-opset20"]
+
+
+def test_options_multiply(project):
+    options = ("--onnx-opset=9,17", "--onnx-initializers=both", "--onnx-backend=reference")
+    assert targets(project, *options) == [
+        f"{exporter}-opset{opset}{style}@reference"
+        for exporter, opset in (("torchscript", 9), ("torchscript", 17), ("dynamo", 17))
+        for style in ("", "-inputs")
+    ]
+
+
+def test_ini_keys_yield_to_the_command_line(project):
+    project.makeini("[pytest]\nonnx_exporter = dynamo\nonnx_opset = all")
+    assert targets(project) == [f"dynamo-opset{opset}" for opset in range(17, 24)]
+    assert targets(project, "--onnx-opset", "18") == ["dynamo-opset18"]
+
+
+def test_a_class_sets_its_own_exporter_and_opsets(project):
+    test = """
+        import onnxconform as oc
+        class Mine(oc.TorchScriptExporter): pass
+        class TestMine:
+            exporter = Mine
+            opsets = (11, 12, 21)
+            def test_a(self, conform): pass
+    """
+    assert targets(project, test=test) == ["Mine-opset11", "Mine-opset12"]
+    assert targets(project, "--onnx-opset=12-14", test=test) == ["Mine-opset12"]
+
+
+def test_the_header_says_what_is_left_out(project):
+    project.makepyfile("def test_a(conform): pass")
+    result = project.runpytest_inprocess("--onnx-opset=13,18")
+    result.stdout.fnmatch_lines(["onnxconform: dynamo at opset 18 (left out, *: 13)"])
+
+
+def test_a_class_with_nothing_to_run_is_not_green(project):
+    project.makepyfile("class TestMine:\n opsets = (5,)\n def test_a(self, conform): pass")
+    result = project.runpytest_inprocess()
+    assert result.ret == 2
+    result.stdout.fnmatch_lines(["*no exporter has opset 5*"])
+    project.makepyfile("class TestMine:\n opsets = (17,)\n def test_a(self, conform): pass")
+    result = project.runpytest_inprocess("--onnx-opset=18")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stdout.fnmatch_lines(["*leave no case to run*"])
+
+
+def test_results_name_the_case_and_the_target_apart(project):
+    project.makepyfile(
+        test_mine="""
+        import pytest, torch, onnxconform as oc
+        from onnxconform import suite
+
+        class TestMine(suite.TestIndexing):
+            @oc.min_opset(10)
+            @pytest.mark.parametrize("shift", [1, 7])
+            def test_roll(self, conform, shift):
+                conform(lambda x: x.roll(shift, 0), torch.randn(3))
+
+        def test_graph(conform):
+            oc.graph.assert_lacks(conform.export(torch.relu, torch.ones(1)), "Relu")
+        """
+    )
+    selection = "test_roll or test_graph or (test_slice and open_stop)"
+    result = project.runpytest_inprocess(
+        TS, "--onnx-opset=9,10", "--onnx-results=r.jsonl", "-k", selection
+    )
+    result.assert_outcomes(passed=3, failed=3, skipped=2)
+    result.stdout.fnmatch_lines(
+        ["torchscript-opset10 *| TestIndexing *| 1 *", "*test_mine::TestMine *| 1 *1 mismatch"]
+    )
+    header, *lines = map(json.loads, (project.path / "r.jsonl").read_text().splitlines())
+    assert header.keys() == {"format", "versions", "platform", "command"}
+    assert {(line["case"], line["verdict"]) for line in lines if line["opset"] == 10} == {
+        ("TestIndexing::test_slice[open_stop]", "pass"),
+        ("test_mine::TestMine::test_roll[1]", "pass"),
+        ("test_mine::TestMine::test_roll[7]", "mismatch"),
+        ("test_mine::test_graph", "wrong_structure"),
+    }
+    skipped = next(line for line in lines if line["verdict"] == "skipped")
+    assert skipped | {"case": ""} == {
+        "case": "",
+        "exporter": "torchscript",
+        "passes": [],
+        "opset": 9,
+        "initializers": "constants",
+        "backend": "onnxruntime",
+        "provider": "cpu",
+        "verdict": "skipped",
+        "blame": None,
+        "known": False,
+        "seconds": 0,
+        "message": "needs opset 10 or later",
+    }
+
+
+def test_a_case_is_seeded_from_its_id_alone(project):
+    project.makepyfile("""
+        import random, numpy, torch
+        def draw(): return random.random(), numpy.random.rand(), torch.rand(1).item()
+        draws = []
+        def test_a(conform): draws.append(draw())
+        def test_b(conform): assert draws[0] == draws[1] != draw()
+    """)
+    project.runpytest_inprocess().assert_outcomes(passed=4)
+
+
+@pytest.mark.parametrize("workers", ["-n0", "-n2"])
+def test_one_export_serves_every_backend(project, workers):
+    project.makepyfile(
+        counting="""
+        import onnxconform as oc
+        def export(request):
+            print(request.opset_version, file=open("exports", "a"))
+            return oc.TorchScriptExporter()(request)
+        """,
+        test_mine="""
+        import pytest, torch
+        @pytest.mark.parametrize("size", [1, 2, 3])
+        def test_a(conform, size): conform(torch.exp, torch.randn(size), isolate=False)
+        """,
+    )
+    options = ("--onnx-exporter=counting:export", "--onnx-backend=onnxruntime,reference")
+    project.runpytest_inprocess(*options, workers).assert_outcomes(passed=6)
+    assert (project.path / "exports").read_text().split() == ["20"] * 3
+
+
+def test_neither_the_package_nor_the_plugin_imports_torch_or_onnx(pytester):
+    pytester.makepyfile("""
+        import sys, onnxconform
+        def test_light(pytestconfig):
+            assert pytestconfig.pluginmanager.has_plugin("onnxconform")
+            assert not {"torch", "onnx", "onnxruntime"} & sys.modules.keys()
+    """)
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert "onnxconform" not in done.stdout
