@@ -95,6 +95,12 @@ def test_a_backend_that_raises(error, verdict):
     assert (result.verdict, result.blame) == (verdict, "runtime")
 
 
+def test_the_reference_alone_does_not_settle_what_becomes_of_infinity():
+    # Clip's upper bound is by default the largest finite number, which the reference overlooks.
+    result = oc.check(lambda x: x.clamp(min=0), torch.tensor([torch.inf]), exporter="torchscript")
+    assert (result.verdict, result.blame) == ("mismatch", "unknown")
+
+
 def test_conflicting_evidence_gives_no_blame():
     # onnxruntime refuses this graph, rightly; the reference evaluator runs it.
     args = (torch.zeros(2), torch.tensor([1]), torch.tensor([3.0, 6.0]))

@@ -40,7 +40,9 @@ class DynamoExporter(Exporter):
 def _dynamic_options(request: ExportRequest) -> dict[str, Any]:
     if not request.dynamic_axes:
         return {"dynamic_shapes": request.dynamic_shapes}
-    if request.kwargs or not all(map(torch.is_tensor, request.args)):
+    is_flat = not request.kwargs and all(map(torch.is_tensor, request.args))
+    names = {*request.input_names, *(request.output_names or ())}
+    if not is_flat or not names.issuperset(request.dynamic_axes):
         return {"dynamic_axes": request.dynamic_axes}
     # torch's own conversion forgets the names of the axes.
     return {"dynamic_shapes": tuple(map(request.dynamic_axes.get, request.input_names))}

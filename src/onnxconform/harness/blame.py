@@ -6,10 +6,13 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
+import numpy as np
+
 from onnxconform.backends.interface import Backend
 from onnxconform.core.compare import agree
 from onnxconform.core.errors import UsageError, headline
 from onnxconform.core.result import Blame, Failure, Result, Verdict
+from onnxconform.core.tolerance import widen
 from onnxconform.graph.reading import STANDARD_DOMAINS, nodes
 from onnxconform.graph.storage import StoredModel
 from onnxconform.harness.exporting import export
@@ -89,13 +92,29 @@ class _Inquiry:
         alike = any(self._fails_alike(opinion, plain) for opinion in opinions.values())
         if right and not alike:
             self._sound_backend = Backend.resolve(right[0])
-            # The reference evaluator runs some models that a runtime is right to refuse.
-            refused = self._failure.verdict is not Verdict.MISMATCH and right == ["reference"]
-            return Blame.UNKNOWN if refused else Blame.RUNTIME
+            doubtful = right == ["reference"] and not self._reference_can_vouch()
+            return Blame.UNKNOWN if doubtful else Blame.RUNTIME
         if right:
             return Blame.UNKNOWN
         author = self._author_of_the_graph()
         return author if alike or author is Blame.OPTIMIZER else Blame.UNKNOWN
+
+    def _reference_can_vouch(self) -> bool:
+        """It runs graphs that a runtime is right to refuse, and may be right by NumPy's luck."""
+        failure = self._failure
+        if not isinstance(failure, SampleFailure) or failure.verdict is not Verdict.MISMATCH:
+            return False
+        if not all(np.isfinite(widen(miss.expected)).all() for miss in failure.misses):
+            self.evidence.append("but ONNX seldom says what becomes of NaN and infinities")
+            return False
+        try:
+            Verification(
+                self._trial, self._models[-1], Backend.resolve("reference")
+            ).of_everything()
+        except Failure as other:
+            self._record("on reference, with the other inputs", other)
+            return False
+        return True
 
     def _author_of_the_graph(self) -> Blame:
         """The graph is wrong: find the last step before which it was right."""

@@ -50,6 +50,7 @@ class Verification:
         self._model = model
         self._backend = backend
         self._optimize = optimize
+        self._noted_rounding = False
 
     def of_structure(self) -> None:
         with self._accepted():
@@ -129,8 +130,12 @@ class Verification:
             if not tolerance.binding:
                 difference = describe_misses(sample.expected, errors, tolerance)
             raise SampleFailure(Verdict.MISMATCH, difference.message, sample, actual, errors)
-        count = sum(miss.where.size for miss in misses)
-        self.notes.append(f"{count} values are out of tolerance by rounding alone ({sample.label})")
+        if not self._noted_rounding:  # Once is enough: the probes would only repeat it.
+            self._noted_rounding = True
+            count = sum(miss.where.size for miss in misses)
+            self.notes.append(
+                f"{count} values miss the tolerance by rounding alone ({sample.label})"
+            )
         if tolerance.binding:
             failure = SampleFailure(Verdict.MISMATCH, difference.message, sample, actual)
             failure.blame = Blame.UNKNOWN  # Nobody did wrong, but the caller asked for more.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ml_dtypes
-import numpy as np
 import torch
 
 from onnxconform.core.errors import UsageError
@@ -17,7 +16,8 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     extension = getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)
     if extension is not None and tensor.is_floating_point():
         bits = tensor.detach().view(SAME_WIDTH_INTEGER[tensor.itemsize])
-        return bits.numpy(force=True).view(np.dtype(extension))
+        values: Array = bits.numpy(force=True).view(extension)
+        return values
     try:
         return tensor.numpy(force=True)
     except (TypeError, RuntimeError, NotImplementedError) as error:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.onnx import register_custom_op_symbolic  # type: ignore[attr-defined]
 
 DOMAIN = "onnxconform"
 
@@ -36,6 +37,4 @@ def _squared_difference_symbolic(graph: Any, x: Any, y: Any) -> Any:
     return graph.op("Mul", difference, difference)
 
 
-torch.onnx.register_custom_op_symbolic(
-    f"{DOMAIN}::squared_difference", _squared_difference_symbolic, 9
-)
+register_custom_op_symbolic(f"{DOMAIN}::squared_difference", _squared_difference_symbolic, 9)

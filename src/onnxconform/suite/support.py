@@ -48,7 +48,7 @@ def since(opset: int, variant: Any) -> Any:
     return _Marked(variant, (min_opset(opset),))
 
 
-def scripted(module: nn.Module) -> Any:
+def scripted(module: Callable[..., Any]) -> Any:
     """For cases that need the feature `scripting`."""
     with warnings.catch_warnings(action="ignore"):  # It is deprecated, and says so.
         return torch.jit.script(module)

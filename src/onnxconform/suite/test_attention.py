@@ -125,3 +125,23 @@ class TestAttention:
         conform(
             lambda x, memory, mask: layer(x, memory, mask), (tokens(QUERIES), tokens(KEYS), future)
         )
+
+    @min_opset(23)
+    @each("interleaved", halves=False, interleaved=True)
+    def test_rotary_embedding(self, conform: Conform, interleaved: bool) -> None:
+        def model(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor) -> Tensor:
+            return torch.onnx.ops.rotary_embedding(
+                x, cos, sin, positions, interleaved=interleaved, num_heads=2, rotary_embedding_dim=4
+            )
+
+        angles = randn(6, 2)
+        conform(model, (tokens(3, 12), angles.cos(), angles.sin(), tensor([[0, 1, 2], [5, 3, 4]])))
+
+    @min_opset(23)
+    def test_attention_operator_of_onnx(self, conform: Conform) -> None:
+        def model(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return torch.onnx.ops.attention(
+                q, k, v, q_num_heads=4, kv_num_heads=2, scale=1.5, softcap=2.0
+            )[0]
+
+        conform(model, (tokens(QUERIES), tokens(KEYS, 4), tokens(KEYS, 6)))

@@ -243,3 +243,11 @@ class TestExporterBehavior:
             assert "Misdeclared" in said, f"the error does not name the function: {said}"
 
         conform.observe(check)
+
+    def test_unknown_dynamic_axes_key_is_named(self, conform: Conform) -> None:
+        def check(export: Export) -> None:
+            axes = {"misspelt": {0: "batch"}}
+            said = complaints(lambda: export(Gated().eval(), randn(2, 3), dynamic_axes=axes))
+            assert "misspelt" in said, "no warning or error names the unknown key"
+
+        conform.observe(check)
