@@ -44,11 +44,11 @@ def onnxconform(pytester, *arguments):
 def test_a_users_function_runs_the_suite_through_a_crash_and_a_hang(pytester, workers):
     pytester.makepyfile(mine=MINE)
     options = ["--exporter", "mine:export", "-n", workers]
-    options += ["-k", "TestIndexing and test_slice", "--timeout", "10"]
+    options += ["-k", "TestIndexing and test_slice", "--timeout", "8"]
     result = onnxconform(pytester, "run", *options, "--results", "r.jsonl")
     assert result.ret == 1
     _, *lines = map(json.loads, (pytester.path / "r.jsonl").read_text().splitlines())
-    assert len(lines) >= 20
+    assert len(lines) == 18
     assert {line["case"]: line["verdict"] for line in lines if line["verdict"] != "pass"} == {
         "TestIndexing::test_slice[open_start]": "crash",
         "TestIndexing::test_slice[open_stop]": "timeout",

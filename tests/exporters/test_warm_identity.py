@@ -15,7 +15,7 @@ SAMPLE = (
     ("selection", "at_least"),
     [
         pytest.param(SAMPLE, 11, id="sample"),
-        pytest.param("", 280, id="all", marks=pytest.mark.extended),
+        pytest.param("", 1200, id="all", marks=pytest.mark.extended),
     ],
 )
 def test_warm_and_cold_exports_of_the_suite_are_identical(tmp_path, selection, at_least):

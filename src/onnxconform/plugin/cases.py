@@ -55,4 +55,4 @@ def repeat_command(item: pytest.Function, target: Target) -> str:
         for name, value in target_options(target)
         if getattr(item.cls, _CLASS_ATTRIBUTES.get(name, ""), None) is None
     )
-    return shlex.join(["pytest", *where, *flags])
+    return shlex.join(["pytest", *where, *flags, "--onnx-no-baseline"])

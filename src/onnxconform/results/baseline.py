@@ -34,7 +34,9 @@ class Baseline:
         try:
             document = tomllib.loads(text)
         except tomllib.TOMLDecodeError as error:
-            raise UsageError(f"{path} is not valid TOML: {error}") from error
+            last = f"line {len(text.splitlines())}, the end"
+            problem = str(error).replace("end of document", last)
+            raise UsageError(f"{path} is not valid TOML: {problem}") from error
         require_readable_format(document.get("format"), path)
         lines = text.split("\n")
         for key, value in document.items():
