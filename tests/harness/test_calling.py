@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import types
 
 import broken
 import pytest
@@ -75,6 +76,12 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_form(form, exporter):
     assert oc.run_model_test(*FORMS[form](), exporter=exporter).ok
+
+
+def test_tensors_hidden_in_an_argument_are_noted():
+    cache = types.SimpleNamespace(keys=randn(3))
+    result = oc.check(lambda x, cache: x + cache.keys, (randn(3), cache), exporter="torchscript")
+    assert result.notes[0].startswith("cache is a SimpleNamespace, whose values are fixed")
 
 
 def test_complex_inputs_and_outputs():

@@ -2,6 +2,7 @@ import functools
 import inspect
 
 import broken
+import onnx
 import pytest
 import torch
 from torch import nn, randn
@@ -47,6 +48,20 @@ def test_the_guilty_pass_is_named_among_others():
 def test_a_pass_is_not_blamed_for_the_exporters_fault():
     result = oc.check(WrongPool(), randn(1, 1, 2, 2), exporter="torchscript", passes=[broken.keep])
     assert result.blame == "exporter"
+
+
+def test_a_pass_is_not_blamed_for_refusing_an_invalid_model():
+    result = oc.check(torch.exp, randn(3), exporter=broken.dangling_input, passes=[broken.raises])
+    assert (result.verdict, result.blame) == ("export_error", "exporter")
+
+
+def test_nothing_is_written_beside_a_model_in_the_users_folder(tmp_path):
+    def exporter(request):
+        onnx.save(broken.negate(broken.sound(request)), tmp_path / "mine.onnx")
+        return tmp_path / "mine.onnx"
+
+    assert oc.check(Network(), randn(2, 4, 5), exporter=exporter).location
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.onnx"]
 
 
 def test_a_changed_weight_is_located_past_fused_layers(exporter):

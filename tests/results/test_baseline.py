@@ -70,6 +70,10 @@ def test_a_mistake_is_one_line_that_says_where(tmp_path, old, new, words):
     assert "\n" not in str(caught.value)
 
 
+def test_a_file_with_nothing_in_it_yet_is_an_empty_baseline(tmp_path):
+    assert read(tmp_path, "# None so far.\n").entries == ()
+
+
 def test_another_encoding_is_named(tmp_path):
     with pytest.raises(UsageError, match="line 9: not UTF-8"):
         read(tmp_path, TEXT.encode("latin-1"))

@@ -32,7 +32,10 @@ class StoredModel:
     def of(cls, source: ModelSource, scratch: Path) -> StoredModel:
         """Take in a model in any form that an exporter may return it."""
         if isinstance(source, str | os.PathLike):
-            return cls.read(Path(source))
+            stored = cls.read(Path(source))
+            if stored.data_files:
+                return stored
+            source = stored.proto
         if isinstance(source, bytes):
             source = onnx.load_model_from_string(source)
         if not isinstance(source, onnx.ModelProto):

@@ -18,6 +18,7 @@ from onnxconform.graph.storage import StoredModel
 from onnxconform.harness.exporting import export
 from onnxconform.harness.job import Aim
 from onnxconform.harness.location import first_disagreeing_node, first_wrong_submodule
+from onnxconform.harness.passes import PassFailure
 from onnxconform.harness.trial import Trial
 from onnxconform.harness.verifying import SampleFailure, Verification
 
@@ -62,6 +63,10 @@ class _Inquiry:
         if by_value and not subject.repeats(sample.tensors, sample.expected, _OTHER_SEEDS):
             self.evidence.append("eager, run again on the same input: other outputs")
             return Blame.MODEL
+        if isinstance(self._failure, PassFailure):
+            given = self._attempt("the model given to it", self._models[-1], self._trial.backend)
+            invalid = given is not None and given.verdict is Verdict.INVALID_MODEL
+            return Blame.EXPORTER if invalid and len(self._models) == 1 else Blame.OPTIMIZER
         if verdict not in _FOUND_BY_RUNNING:
             return self._author_of_the_graph()
         model, backend = self._models[-1], self._trial.backend
@@ -83,6 +88,8 @@ class _Inquiry:
         ):
             return ""
         trial, model = self._trial, self._models[-1]
+        if not model.path.is_relative_to(trial.scratch):
+            return ""  # Parts of the graph would have to be written among the user's files.
         if blame in (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER) and self._sound_backend:
             return first_disagreeing_node(trial, model, self._sample, self._sound_backend)
         return "" if blame is Blame.MODEL else first_wrong_submodule(trial, model, self._sample)

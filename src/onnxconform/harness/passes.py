@@ -10,8 +10,12 @@ import onnx
 
 from onnxconform.core.errors import Unsupported, UsageError, describe
 from onnxconform.core.loading import load_object, name_of
-from onnxconform.core.result import Blame, Failure, Verdict
+from onnxconform.core.result import Failure, Verdict
 from onnxconform.graph.storage import StoredModel
+
+
+class PassFailure(Failure):
+    """A pass raised."""
 
 
 @dataclass(frozen=True)
@@ -34,4 +38,4 @@ class Pass:
                 Verdict.UNSUPPORTED if isinstance(error, Unsupported) else Verdict.EXPORT_ERROR
             )
             message = f"pass {self.name} failed: {describe(error)}"
-            raise Failure(verdict, message, Blame.OPTIMIZER) from error
+            raise PassFailure(verdict, message) from error

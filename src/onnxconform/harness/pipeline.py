@@ -59,7 +59,7 @@ def conduct(job: Job, scratch: Path, report: Callable[[Progress], None]) -> Resu
 
 
 def _verified(trial: Trial, exported: Export, *, with_passes: bool) -> _Outcome:
-    outcome = _Outcome(notes=list(exported.notes))
+    outcome = _Outcome(notes=[*trial.notes, *exported.notes])
     try:
         outcome.models.append(exported.model)
         for onnx_pass in trial.passes if with_passes else ():

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import torch
 
 from onnxconform.backends.interface import Backend, Feeds
 from onnxconform.core.errors import UsageError
@@ -22,6 +23,7 @@ from onnxconform.harness.samples import Sample, given_sample, tensors_like
 from onnxconform.pytorch.arrays import to_numpy
 from onnxconform.pytorch.axes import dynamic_axes_of, flat_shapes, named_axes
 from onnxconform.pytorch.call import Call, identifiers, is_scripted
+from onnxconform.pytorch.copying import holds_state
 from onnxconform.pytorch.subject import Subject, as_module
 
 
@@ -61,6 +63,17 @@ class Trial:
             specs = dict(zip(inputs, flat_shapes(options.dynamic_shapes, call), strict=True))
         self._flat_shapes = tuple(spec or None for spec in specs.values())
         self.dynamic_axes = list(dynamic_axes_of(specs))
+
+    @property
+    def notes(self) -> list[str]:
+        """Arguments that the caller may take for inputs, though the export has them fixed."""
+        return [
+            f"{leaf.path} is a {type(leaf.value).__name__}, whose values are fixed in the export; "
+            "to have them as inputs, pass tensors, or register its type as a pytree"
+            for leaf in self.subject.example.leaves
+            if not torch.is_tensor(leaf.value) and not callable(leaf.value)
+            if holds_state(leaf.value)
+        ]
 
     def enter(self, stage: str, suspect: Blame) -> None:
         self.report(Stage(stage, suspect))

@@ -82,10 +82,12 @@ def _reachable(root: object) -> Iterator[Any]:
 
 def _stateful_slots(holder: object) -> dict[str, Any]:
     """The variables of a function, or attributes of an object, that lead to tensors or modules."""
-    return {name: value for name, value in _slots(holder).items() if _holds_state(value)}
+    return {name: value for name, value in _slots(holder).items() if holds_state(value)}
 
 
-def _holds_state(root: object) -> bool:
+def holds_state(root: object) -> bool:
+    """Whether it is, or leads to, a tensor, a module or an array."""
+
     def peek(value: object) -> Iterator[Any]:
         # Following objects held by objects, or others' functions, would tour the interpreter.
         if value is root or _same_module(value, root):

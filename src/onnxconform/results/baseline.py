@@ -37,7 +37,8 @@ class Baseline:
             last = f"line {len(text.splitlines())}, the end"
             problem = str(error).replace("end of document", last)
             raise UsageError(f"{path} is not valid TOML: {problem}") from error
-        require_readable_format(document.get("format"), path)
+        if document:
+            require_readable_format(document.get("format"), path)
         lines = text.split("\n")
         for key, value in document.items():
             place = f"{path}, line {_line_of(key, lines, 0, len(lines))}"

@@ -28,7 +28,7 @@ from onnxconform.results.patterns import pattern_for
 from onnxconform.results.records import Record
 
 UNEXPLAINED = "Not explained yet: say here what is wrong."
-_NEW_FILE = f"# Known failures. Say in each entry's reason what is wrong.\nformat = {FORMAT}\n"
+_NEW_FILE = "# Known failures. Say in each entry's reason what is wrong.\n"
 
 Box = dict[str, frozenset[Any]]
 """Every combination of these values of a target's fields."""
@@ -80,6 +80,7 @@ def record_baseline(path: Path, records: Sequence[Record], cases: Collection[str
             block.text(_rewritten(entry, table, group, cases) if group.targets else [table])
         )
     texts += [entry_text(table) for group in _grouped(unexplained) for table in _tables(group)]
+    head.setdefault("format", FORMAT)
     _set_versions(head, baseline, only_these=outdated)
     parts = (text.strip("\n") for text in (tomlkit.dumps(head), *texts))
     _write_like(path, "\n\n".join(filter(None, parts)) + "\n")

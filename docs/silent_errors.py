@@ -1,0 +1,78 @@
+"""Writes silent-errors.md from the shipped baselines: `python docs/silent_errors.py`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from onnxconform.core.result import Blame, Verdict
+from onnxconform.core.target import format_opsets
+from onnxconform.exporters.interface import resolve_exporter
+from onnxconform.results.baseline import shipped_baselines
+from onnxconform.results.entry import Entry
+
+PAGE = Path(__file__).with_name("silent-errors.md")
+REASON = re.compile(
+    r"(?P<operator>.+?): (?P<condition>.+?)\. "
+    r"(?P<example>[A-Z`].*) should be (?P<right>`.+?`), but is (?P<wrong>`.+`)\."
+)
+_RUNTIME = (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER)
+_INTRODUCTION = """\
+# What goes silently wrong
+
+Each of these exports, loads and runs without an error, and gives a wrong result. The list is
+generated from the [shipped baselines](baselines.md#the-shipped-baselines) by
+`docs/silent_errors.py`, and holds for {versions}.
+
+Its opsets are those at which the suite shows the fault. A fault marked *optimizer* goes away with
+that side's optimizations off: `do_constant_folding=False` for TorchScript, `optimize=False` for
+dynamo, `ORT_DISABLE_ALL` for onnxruntime. The descriptions are model-written.
+"""
+
+
+def page() -> str:
+    baselines = shipped_baselines()
+    entries = [e for b in baselines for e in b.entries if e.symptom.verdict is Verdict.MISMATCH]
+    versions = ", ".join(f"{name} {v}" for name, v in baselines[0].recorded_with[0].items())
+    of_exporters = [entry for entry in entries if entry.symptom.blame not in _RUNTIME]
+    sections = {
+        "The TorchScript exporter": _rows(of_exporters, ["torchscript"]),
+        "The dynamo exporter": _rows(of_exporters, ["dynamo"]),
+        "onnxruntime on the CPU": _rows(
+            [entry for entry in entries if entry not in of_exporters], ["torchscript", "dynamo"]
+        ),
+    }
+    lines = [_INTRODUCTION.format(versions=versions)]
+    for title, rows in sections.items():
+        lines += [f"## {title}", "", "| Operator | Condition | Example | Right | Wrong | Opsets |"]
+        lines += [
+            "|---" * 6 + "|",
+            *sorted(set(rows), key=lambda row: row.lower().replace("`", "")),
+            "",
+        ]
+    return "\n".join(lines)
+
+
+def _rows(entries: list[Entry], exporters: list[str]) -> Iterator[str]:
+    for entry in entries:
+        affected = [name for name in exporters if name in entry.targets.get("exporter", exporters)]
+        if not affected:
+            continue
+        parts = REASON.fullmatch(entry.reason)
+        if parts is None:
+            raise ValueError(f"{entry.place}: write the reason like those of the other mismatches")
+        opsets = {opset for name in affected for opset in resolve_exporter(name).opsets}
+        listed = (
+            format_opsets(opsets & entry.targets["opset"]) if "opset" in entry.targets else "any"
+        )
+        if len(affected) < len(exporters):
+            listed += f", from {affected[0]}"
+        cells = parts.groupdict() | {"opsets": listed}
+        if entry.symptom.blame in (Blame.OPTIMIZER, Blame.RUNTIME_OPTIMIZER):
+            cells["condition"] += " (*optimizer*)"
+        yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells.values()) + " |"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

@@ -1,0 +1,44 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = [
+    pytest.param(code, id=f"{page.stem}-{number}")
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_example(project, code):
+    if not re.search(r"^(def test_|class Test)", code, re.M):
+        code += "\ndef test_has_run(): pass"
+    project.makepyfile(test_example=code)
+    selection = "not TestMine or test_round or test_take_along_dim or test_empty_index"
+    result = project.runpytest_inprocess("--onnx-exporter=torchscript", "-k", selection)
+    assert result.ret == 0
+    assert result.parseoutcomes()["passed"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w/-]+\.md)#?([\w-]*)\)", page.read_text("utf-8")):
+        headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text("utf-8"), re.M)
+        assert anchor in {
+            "",
+            *(re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings),
+        }
+
+
+def test_the_list_of_silent_errors_is_in_step_with_the_baselines():
+    generator = runpy.run_path(str(ROOT / "docs" / "silent_errors.py"))
+    assert generator["PAGE"].read_text("utf-8") == generator["page"](), "run docs/silent_errors.py"
+
+
+def test_ci_runs_the_readmes_test_command():
+    [command] = re.findall(r"^python .*tox$", (ROOT / "README.md").read_text("utf-8"), re.M)
+    assert command in (ROOT / ".ci" / "run").read_text().splitlines()
