@@ -54,6 +54,12 @@ def test_a_given_tolerance_is_binding(tolerance):
     assert "by rounding alone" in result.notes[0]
 
 
+def test_a_given_tolerance_does_not_turn_rounding_on_a_probe_into_a_failure():
+    result = traced(nn.Linear(600, 120), torch.zeros(1, 600), rtol=0, atol=1e-7)
+    assert result.ok
+    assert "by rounding alone (other values" in result.notes[0]
+
+
 def test_rounding_is_recognised_where_float64_cannot_run():
     model, x = cancelling()
 

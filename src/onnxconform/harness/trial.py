@@ -122,7 +122,7 @@ class Trial:
         return names + identifiers(unnamed, {*names, *self.input_names})
 
     def _output_ranks(self) -> dict[str, int]:
-        names, outputs = self.options.output_names, self.example.expected
+        names, outputs = self._output_names(), self.example.expected
         if len(names) > len(outputs):
             raise UsageError(f"{len(names)} output_names were given for {len(outputs)} outputs")
         return {name: output.value.ndim for name, output in zip(names, outputs, strict=False)}

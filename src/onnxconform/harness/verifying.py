@@ -136,7 +136,8 @@ class Verification:
             self.notes.append(
                 f"{count} values miss the tolerance by rounding alone ({sample.label})"
             )
-        if tolerance.binding:
+        # The caller chose the tolerance for their own inputs, not for ones 8 times as large.
+        if tolerance.binding and not sample.generated:
             failure = SampleFailure(Verdict.MISMATCH, difference.message, sample, actual)
             failure.blame = Blame.UNKNOWN  # Nobody did wrong, but the caller asked for more.
             raise failure
