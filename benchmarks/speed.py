@@ -1,6 +1,6 @@
 """How fast `check` is beside the loops that it replaces, how it scales, and whether it leaks.
 
-    python benchmarks/speed.py [ratios] [workers] [memory]
+    python benchmarks/speed.py [dynamo] [torchscript] [workers] [memory]
 
 Each side runs in a process of its own, on the same models, and is timed after its first call.
 """
@@ -13,9 +13,11 @@ import io
 import itertools
 import logging
 import multiprocessing
+import statistics
 import subprocess
 import sys
 import time
+import timeit
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -56,10 +58,10 @@ def _timed(side: Side, rounds: int) -> float:
     logging.disable()
     models = list(small_models())
     side(*models[0])
-    start = time.perf_counter()
-    for model, x in models * rounds:
-        side(model, x)
-    return (time.perf_counter() - start) / (len(models) * rounds)
+    seconds = timeit.repeat(
+        lambda: [side(*case) for case in models], "gc.enable()", number=1, repeat=rounds
+    )
+    return statistics.median(seconds) / len(models)
 
 
 def seconds_per_check(label: str, side: Side, rounds: int = 1) -> float:
@@ -69,7 +71,7 @@ def seconds_per_check(label: str, side: Side, rounds: int = 1) -> float:
     return seconds
 
 
-def ratios() -> None:
+def dynamo() -> None:
     print(f"dynamo, {len(list(small_models()))} models")
     ours = seconds_per_check("check", oc.run_model_test)
     plain = seconds_per_check("plain loop", functools.partial(plain_loop, dynamo=True))
@@ -77,11 +79,13 @@ def ratios() -> None:
     print(f"  check is {plain / ours:.1f} times as fast as the plain loop")
     print(f"  check is {own / ours:.1f} times as fast as assert_onnx_program")
 
-    print("torchscript, the same models 10 times")
+
+def torchscript() -> None:
+    print("torchscript, the median of 20 rounds of the same models")
     check = functools.partial(oc.run_model_test, exporter="torchscript")
-    bare = seconds_per_check("check, probe=False", functools.partial(check, probe=False), 10)
-    probing = seconds_per_check("check", check, 10)
-    plain = seconds_per_check("plain loop", functools.partial(plain_loop, dynamo=False), 10)
+    bare = seconds_per_check("check, probe=False", functools.partial(check, probe=False), 20)
+    probing = seconds_per_check("check", check, 20)
+    plain = seconds_per_check("plain loop", functools.partial(plain_loop, dynamo=False), 20)
     print(f"  check takes {bare / plain:.2f} times the plain loop's time with probe=False")
     print(f"  check takes {probing / plain:.2f} times the plain loop's time with probes")
 
@@ -115,7 +119,7 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (ratios, workers, memory)}
+    parts = {part.__name__: part for part in (dynamo, torchscript, workers, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))
     for name in parser.parse_args().parts or parts:

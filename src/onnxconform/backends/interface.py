@@ -73,12 +73,12 @@ class Backend:
         except Exception as error:
             failure = _failure(error, f"{self.name} cannot load the model")
             # The scratch folder will be gone, and has another name in every run.
-            failure.message = failure.message.replace(str(model.path), model.path.name)
+            failure.message = failure.message.replace(str(model.path), "model.onnx")
             raise failure from error
 
     def require_working(self) -> None:
         """Raise a `UsageError` now, rather than in each check, if a provider is not usable."""
-        with tempfile.TemporaryDirectory(prefix="onnxconform-") as home, quiet(Path(home, "log")):
+        with tempfile.TemporaryDirectory(prefix="onnxconform-") as home, quiet():
             model = StoredModel.of(onnx.parser.parse_model(_SMALLEST_MODEL), Path(home))
             with contextlib.suppress(Failure):  # What it cannot run is for the cases to find.
                 self.load(model)

@@ -73,7 +73,8 @@ def _session_options(request: BackendRequest) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     threads = os.environ.get("OMP_NUM_THREADS", "")
-    if sum(file.stat().st_size for file in request.path.parent.iterdir()) < _SMALL_MODEL_BYTES:
+    is_whole = not any(tensor.external_data for tensor in request.model.graph.initializer)
+    if is_whole and request.path.stat().st_size < _SMALL_MODEL_BYTES:
         options.intra_op_num_threads = 1
     elif threads.isdecimal():
         options.intra_op_num_threads = int(threads)

@@ -12,14 +12,14 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def quiet(log: Path) -> Iterator[None]:
-    """Drop warnings and log records, and send all that is printed, also by C++, to `log`."""
+def quiet() -> Iterator[None]:
+    """Drop warnings, log records and all that is printed, also by C++."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
         _flush()
-        sink = stack.enter_context(log.open("ab"))
+        sink = stack.enter_context(Path(os.devnull).open("wb"))
         for descriptor in (1, 2):
             saved = os.dup(descriptor)
             stack.callback(os.close, saved)

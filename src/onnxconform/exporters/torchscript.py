@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import io
 from typing import Any
 
+import onnx
 import torch
 
 from onnxconform.exporters.interface import Exporter, ExportRequest
 from onnxconform.graph.storage import ModelSource, load_if_small
 from onnxconform.pytorch.axes import DynamicAxes, dynamic_axes_of, flat_shapes
 from onnxconform.pytorch.call import Call
+from onnxconform.pytorch.copying import tensor_bytes
+
+_LARGEST_IN_MEMORY = 1 << 24
 
 
 class TorchScriptExporter(Exporter):
@@ -35,10 +40,13 @@ class TorchScriptExporter(Exporter):
             "keep_initializers_as_inputs": request.keep_initializers_as_inputs,
             "training": modes.TRAINING if request.training else modes.EVAL,
         }
-        path = request.scratch / "model.onnx"
         options |= request.export_options
-        torch.onnx.export(request.model, call.args, str(path), dynamo=False, **options)
-        return load_if_small(path)
+        # Memory is quicker, but only a file can have its weights beside it.
+        path, stream = request.scratch / "model.onnx", io.BytesIO()
+        is_large = tensor_bytes(request.model) > _LARGEST_IN_MEMORY
+        destination: Any = str(path) if is_large else stream
+        torch.onnx.export(request.model, call.args, destination, dynamo=False, **options)
+        return load_if_small(path) if is_large else onnx.load_model_from_string(stream.getvalue())
 
 
 def _input_names(request: ExportRequest, call: Call) -> list[str]:

@@ -6,7 +6,7 @@ import copy
 import math
 import os
 import shutil
-import tempfile
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,8 +41,9 @@ class StoredModel:
         if not isinstance(source, onnx.ModelProto):
             kind = "None" if source is None else f"a {type(source).__name__}"
             raise TypeError(f"it returned {kind}, not a ModelProto, bytes or a path")
-        path = Path(tempfile.mkdtemp(dir=scratch), "model.onnx")
-        onnx.save(source, path, save_as_external_data=is_too_large(source), location="model.data")
+        path = scratch / f"{uuid.uuid4().hex}.onnx"
+        data_file = path.with_suffix(".data").name
+        onnx.save(source, path, save_as_external_data=is_too_large(source), location=data_file)
         return cls(source, path)
 
     @classmethod

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -34,7 +35,10 @@ class Probes:
         self._model = model
         self._example = trial.example
         self._inputs = dict(zip(trial.input_names, trial.example.tensors, strict=True))
-        self._rng = np.random.default_rng(0)
+
+    @functools.cached_property
+    def _rng(self) -> np.random.Generator:
+        return np.random.default_rng(0)
 
     def __iter__(self) -> Iterator[Sample]:
         choice = self._trial.options.probe

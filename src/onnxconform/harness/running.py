@@ -44,7 +44,7 @@ def run_job(job: Job) -> Result:
         if job.options.isolate or job.options.timeout:
             return _run_isolated(job, latest)
         with tempfile.TemporaryDirectory(prefix="onnxconform-", ignore_cleanup_errors=True) as home:
-            with quiet(Path(home, "log")):
+            with quiet():
                 result = conduct(job, Path(home), latest)
             return _with_bundle(job, result, latest.exhibit)
 

@@ -90,7 +90,7 @@ class Trial:
             kwargs=call.kwargs,
             opset_version=self.opset,
             input_names=list(self.input_names),
-            scratch=Path(tempfile.mkdtemp(dir=self.scratch)),
+            scratch=self._empty_folder(),
             output_names=self._output_names() or None,
             dynamic_axes={name: dict(axes) for name, axes in self._named_axes.items()} or None,
             dynamic_shapes=self._flat_shapes if self.flatten and shapes is not None else shapes,
@@ -112,6 +112,14 @@ class Trial:
             elif value.name in self._numbers:
                 feeds[value.name] = np.array(self._numbers[value.name], dtype)
         return feeds
+
+    def _empty_folder(self) -> Path:
+        """The scratch folder itself at first: making and removing another takes 4% of a check."""
+        return (
+            Path(tempfile.mkdtemp(dir=self.scratch))
+            if any(self.scratch.iterdir())
+            else self.scratch
+        )
 
     def _output_names(self) -> list[str]:
         """Dynamo names an unnamed output after an input that it equals, which is invalid."""

@@ -57,8 +57,9 @@ class Call:
         return [leaf.value for leaf in self.tensor_leaves]
 
     def with_tensors(self, tensors: Iterable[torch.Tensor]) -> Call:
-        args, kwargs = with_tensors((self.args, self.kwargs), tensors)
-        return Call(args, kwargs, self.names)
+        supply = iter(tensors)
+        args = tuple(with_tensors(arg, supply) for arg in self.args)
+        return Call(args, {k: with_tensors(v, supply) for k, v in self.kwargs.items()}, self.names)
 
     def input_names(self, given: Sequence[str], taken: Collection[str]) -> list[str]:
         """A name for each tensor: those `given`, then ones made from the arguments' own."""

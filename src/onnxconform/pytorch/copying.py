@@ -11,7 +11,7 @@ import copy
 import dis
 import functools
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -35,6 +35,8 @@ def private_copy(original: T, convert: Conversion | None = None) -> T:
     for value in _reachable(original):
         if isinstance(value, torch.Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()
+        elif type(value) in (OrderedDict, set) and not value:
+            memo[id(value)] = type(value)()  # A module has a dozen, and deepcopy is slow on them.
         elif isinstance(value, _TRANSPARENT):
             continue
         elif slots := _stateful_slots(value):
@@ -73,6 +75,14 @@ def owned_state(function: object) -> Iterator[tuple[str, torch.nn.Module | torch
         for part in (*value.children(), *value.parameters())
     }
     return (entry for key, entry in found.items() if key not in inner)
+
+
+def tensor_bytes(root: object) -> int:
+    """The size of all the tensors that `root` leads to."""
+    found = list(_reachable(root))
+    scripted = (value for value in found if isinstance(value, torch.jit.ScriptModule))
+    found += [tensor for module in scripted for tensor in module.state_dict().values()]
+    return sum(value.numel() * value.itemsize for value in found if isinstance(value, torch.Tensor))
 
 
 def _reachable(root: object) -> Iterator[Any]:

@@ -125,6 +125,22 @@ def list_of_pieces(x: Tensor) -> Tensor:
     return total
 
 
+def list_of_columns(x: Tensor) -> Tensor:
+    columns = x.unbind(1)
+    return columns[len(columns) - 1]
+
+
+def list_of_integers(x: Tensor) -> Tensor:
+    places = []
+    for row in range(x.size(0)):
+        places.append(x[row].argmax(0, keepdim=True))
+    return torch.cat(places)
+
+
+def list_length(x: Tensor) -> Tensor:
+    return torch.tensor(len(x.split(2)))
+
+
 def repeated(x: Tensor, times: Tensor) -> Tensor:
     for _ in range(int(times)):
         x = x * 0.5 + 1
@@ -169,6 +185,12 @@ class TestControlFlow:
     )
     def test_scripted_loop_over_list(self, conform: Conform, function: Any) -> None:
         conform(scripted(function), randn(3, 2), dynamic_axes=ROWS)
+
+    @needs("scripting")
+    @min_opset(11)
+    @each("function", columns=list_of_columns, integers=list_of_integers, length=list_length)
+    def test_scripted_list(self, conform: Conform, function: Any) -> None:
+        conform(scripted(function), randn(3, 2), dynamic_axes={"x": [0, 1]})
 
     @needs("scripting")
     def test_scripted_loop_with_count_as_input(self, conform: Conform) -> None:

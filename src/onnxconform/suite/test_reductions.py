@@ -110,6 +110,8 @@ class TestReductions:
         frobenius=lambda x: torch.norm(x, "fro", (0, 2), keepdim=True),
         matrix_norm=linalg.matrix_norm,
         largest_column_sum=lambda x: linalg.matrix_norm(x, 1),
+        one_of_everything=lambda x: linalg.vector_norm(x, 1),
+        one_of_everything_kept=lambda x: linalg.vector_norm(x, 1, keepdim=True),
         cubic=lambda x: linalg.vector_norm(x, 3, 1),
         infinity=lambda x: linalg.vector_norm(x, inf, -1),
         negative_infinity=lambda x: linalg.vector_norm(x, -inf, 0, keepdim=True),

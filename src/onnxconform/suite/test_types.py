@@ -174,3 +174,17 @@ class TestTypes:
 
     def test_dtype_argument_widens_before_computing(self, conform: Conform) -> None:
         conform(lambda x: x.log_softmax(0, dtype=torch.float64), tensor([3e38, -3e38]))
+
+    @each(
+        "quantize",
+        unsigned=since(10, lambda x: torch.fake_quantize_per_tensor_affine(x, 0.25, 100, 0, 255)),
+        signed=since(10, lambda x: torch.fake_quantize_per_tensor_affine(x, 0.25, -3, -128, 127)),
+        per_channel=since(
+            13,
+            lambda x: torch.fake_quantize_per_channel_affine(
+                x, tensor([0.25, 0.5]), tensor([100, 3], dtype=torch.int32), 0, 0, 255
+            ),
+        ),
+    )
+    def test_fake_quantization(self, conform: Conform, quantize: Function) -> None:
+        conform(quantize, tensor([[0.125, 0.375, -0.3], [100.0, -100.0, 0.75]]))
