@@ -8,16 +8,15 @@ Each side runs in a process of its own, on the same models, and is timed after i
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import io
 import itertools
 import logging
 import multiprocessing
-import statistics
 import subprocess
 import sys
 import time
-import timeit
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -34,6 +33,7 @@ Side = Callable[[torch.nn.Module, torch.Tensor], object]
 
 # As lenient as `check` is by default, so that every side passes every model.
 TOLERANCE = {"rtol": 1e-3, "atol": 1e-5}
+BATCH = 13
 
 
 def plain_loop(model: torch.nn.Module, x: torch.Tensor, *, dynamo: bool) -> None:
@@ -53,48 +53,71 @@ def torchs_own(model: torch.nn.Module, x: torch.Tensor) -> None:
     torch.onnx.testing.assert_onnx_program(program, **TOLERANCE)
 
 
-def _timed(side: Side, rounds: int) -> float:
+@functools.cache
+def _models() -> list[tuple[torch.nn.Module, torch.Tensor]]:
     warnings.simplefilter("ignore")
     logging.disable()
-    models = list(small_models())
-    side(*models[0])
-    seconds = timeit.repeat(
-        lambda: [side(*case) for case in models], "gc.enable()", number=1, repeat=rounds
-    )
-    return statistics.median(seconds) / len(models)
+    return list(small_models())
 
 
-def seconds_per_check(label: str, side: Side, rounds: int = 1) -> float:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        seconds = process.submit(_timed, side, rounds).result()
-    print(f"  {label:34} {seconds * 1000:7.1f} ms a check")
-    return seconds
+def _timed(side: Side, batch: slice) -> float:
+    models = _models()[batch]
+    start = time.perf_counter()
+    for model, x in models:
+        side(model, x)
+    return time.perf_counter() - start
+
+
+def total_seconds(sides: dict[str, Side], rounds: int) -> list[float]:
+    """The sides take turns, a few models at a time, so that a busy spell slows all alike."""
+    count = len(list(small_models()))
+    batches = [slice(start, start + BATCH) for start in range(0, count, BATCH)] * rounds
+    totals = dict.fromkeys(sides, 0.0)
+    with contextlib.ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        processes = {label: stack.enter_context(ProcessPoolExecutor(1, spawn)) for label in sides}
+        for label, side in sides.items():
+            processes[label].submit(_timed, side, slice(1)).result()
+        for batch, (label, side) in itertools.product(batches, sides.items()):
+            totals[label] += processes[label].submit(_timed, side, batch).result()
+    for label, total in totals.items():
+        print(f"  {label:24} {total / (count * rounds) * 1000:7.1f} ms a check")
+    return list(totals.values())
 
 
 def dynamo() -> None:
     print(f"dynamo, {len(list(small_models()))} models")
-    ours = seconds_per_check("check", oc.run_model_test)
-    plain = seconds_per_check("plain loop", functools.partial(plain_loop, dynamo=True))
-    own = seconds_per_check("assert_onnx_program", torchs_own)
+    sides = {
+        "check": oc.run_model_test,
+        "plain loop": functools.partial(plain_loop, dynamo=True),
+        "assert_onnx_program": torchs_own,
+    }
+    ours, plain, own = total_seconds(sides, rounds=1)
     print(f"  check is {plain / ours:.1f} times as fast as the plain loop")
     print(f"  check is {own / ours:.1f} times as fast as assert_onnx_program")
 
 
 def torchscript() -> None:
-    print("torchscript, the median of 20 rounds of the same models")
+    print("torchscript, the same models 10 times")
     check = functools.partial(oc.run_model_test, exporter="torchscript")
-    bare = seconds_per_check("check, probe=False", functools.partial(check, probe=False), 20)
-    probing = seconds_per_check("check", check, 20)
-    plain = seconds_per_check("plain loop", functools.partial(plain_loop, dynamo=False), 20)
+    sides = {
+        "check, probe=False": functools.partial(check, probe=False),
+        "check": check,
+        "plain loop": functools.partial(plain_loop, dynamo=False),
+    }
+    bare, probing, plain = total_seconds(sides, rounds=10)
     print(f"  check takes {bare / plain:.2f} times the plain loop's time with probe=False")
     print(f"  check takes {probing / plain:.2f} times the plain loop's time with probes")
 
 
 def workers() -> None:
-    print("onnxconform run --exporter dynamo -k 'not TestRNN'")
+    topics = (
+        "TestIndexing or TestShapes or TestReductions or TestMath or TestArithmetic or TestTypes"
+    )
+    print(f"onnxconform run --exporter dynamo -k '{topics}'")
     seconds = []
     for count in (1, 2):
-        command = ["run", "--exporter", "dynamo", "-k", "not TestRNN", "-n", str(count)]
+        command = ["run", "--exporter", "dynamo", "-k", topics, "-n", str(count)]
         start = time.perf_counter()
         subprocess.run(
             [sys.executable, "-m", "onnxconform", *command], check=True, capture_output=True

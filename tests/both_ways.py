@@ -29,4 +29,6 @@ class BothWays(oc.DynamoExporter):
             finding = f"only the warm export raised {type(error).__name__}"
         with Path(os.environ["BOTH_WAYS_LOG"]).open("a") as log:
             print(finding, os.environ["PYTEST_CURRENT_TEST"], sep="\t", file=log)
-        return cold
+        if request.do_constant_folding:
+            raise oc.Unsupported("both exports are made, and there is no need to run them")
+        return cold  # A folding case goes on to its second export.
