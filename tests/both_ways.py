@@ -1,6 +1,8 @@
 """An exporter that exports warm and cold, and logs whether the two models are the same."""
 
+import copy
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -10,6 +12,15 @@ import onnxconform as oc
 from onnxconform.exporters.dispatcher import as_first_export
 from onnxconform.exporters.warm import WarmPath
 from onnxconform.pytorch.copying import private_copy
+
+
+def comparable(model):
+    """Stack traces number the code that torch generates, so even two cold exports differ there."""
+    model = copy.deepcopy(model)
+    for node in oc.graph.nodes(model):
+        for entry in node.metadata_props:
+            entry.value = re.sub(r"<eval_with_key>\.\d+", "", entry.value)
+    return model
 
 
 class BothWays(oc.DynamoExporter):
@@ -23,7 +34,7 @@ class BothWays(oc.DynamoExporter):
             cold = super().__call__(request)
         try:
             with as_first_export(), WarmPath(dynamo_expected=True) as path:
-                same = super().__call__(twin) == cold
+                same = comparable(super().__call__(twin)) == comparable(cold)
             finding = "different" if not same else "identical" if path.used else "not warm"
         except Exception as error:
             finding = f"only the warm export raised {type(error).__name__}"
