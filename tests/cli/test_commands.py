@@ -100,7 +100,8 @@ def test_bad_input_is_one_line_and_status_2(project, capfd, arguments, words):
     assert broken.read_text() == "format = 1\nknown ="
 
 
-def test_a_selection_of_nothing_is_a_usage_error(pytester):
+def test_a_selection_of_nothing_is_a_usage_error_whatever_the_folder_holds(pytester):
+    pytester.makepyfile(**{"conftest": "raise SystemExit(9)", "tests/conftest": "import nowhere"})
     result = onnxconform(pytester, "run", "--exporter=torchscript", "-n1", "-k", "no_such_case")
     assert result.ret == 2
     assert result.errlines == ["onnxconform: the selection leaves no case to run"]
