@@ -35,7 +35,7 @@ def page() -> str:
     baselines = shipped_baselines()
     entries = [e for b in baselines for e in b.entries if e.symptom.verdict is Verdict.MISMATCH]
     versions = ", ".join(f"{name} {v}" for name, v in baselines[0].recorded_with[0].items())
-    of_exporters = [entry for entry in entries if entry.symptom.blame not in _RUNTIME]
+    of_exporters = [entry for entry in entries if not _is_of_the_runtime(entry)]
     sections = {
         "The TorchScript exporter": _rows(of_exporters, ["torchscript"]),
         "The dynamo exporter": _rows(of_exporters, ["dynamo"]),
@@ -52,6 +52,12 @@ def page() -> str:
             "",
         ]
     return "\n".join(lines)
+
+
+def _is_of_the_runtime(entry: Entry) -> bool:
+    """Where ONNX leaves a result open nobody is to blame, but the runtime decides it."""
+    blame = entry.symptom.blame
+    return blame in _RUNTIME or (blame is Blame.UNKNOWN and "backend" in entry.targets)
 
 
 def _rows(entries: list[Entry], exporters: list[str]) -> Iterator[str]:

@@ -54,7 +54,7 @@ def main(arguments: argparse.Namespace) -> int:
             Options.parse(options),
             title=f"{arguments.builder}-{cell.target}",
             command=shlex.join(["onnxconform", "check", arguments.builder, *flags]),
-            export_key=str(cell.target).partition("@")[0] if matrix.shares_exports else None,
+            export_key=str(cell.target.exported) if matrix.shares_exports else None,
             warm=not arguments.onnx_cold,
         )
         results[cell.target] = dataclasses.replace(run_job(job), model=None)

@@ -24,6 +24,11 @@ class Target:
     backend: str = "onnxruntime"
     provider: str = "cpu"
 
+    @property
+    def exported(self) -> Target:
+        """The same for all targets that differ only in where the model runs."""
+        return Target(self.exporter, self.opset, self.passes, self.initializers)
+
     def __str__(self) -> str:
         """A short label that leaves out the defaults; what follows an @ is not exported."""
         label = f"{'+'.join((self.exporter, *self.passes))}-opset{self.opset}"

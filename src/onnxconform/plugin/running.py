@@ -169,8 +169,7 @@ def _with_cells(items: list[pytest.Item]) -> Iterator[tuple[pytest.Function, Cel
 
 
 def _export_key(item: pytest.Function, cell: Cell) -> str:
-    label = id_of(cell.target)
-    return item.nodeid.replace(label, label.partition("@")[0])
+    return item.nodeid.replace(id_of(cell.target), id_of(cell.target.exported))
 
 
 def _record_of(case: _Case, error: BaseException | None, seconds: float) -> Record | None:

@@ -18,6 +18,7 @@ from onnxconform.plugin.fixture import Conform
 
 __all__ = [
     "Conform",
+    "Function",
     "Holding",
     "each",
     "judging_values",
@@ -29,6 +30,7 @@ __all__ = [
     "trained",
 ]
 
+Function = Callable[..., Any]
 Module = TypeVar("Module", bound=nn.Module)
 
 
@@ -48,7 +50,7 @@ def since(opset: int, variant: Any) -> Any:
     return _Marked(variant, (min_opset(opset),))
 
 
-def scripted(module: Callable[..., Any]) -> Any:
+def scripted(module: Function) -> Any:
     """For cases that need the feature `scripting`."""
     with warnings.catch_warnings(action="ignore"):  # It is deprecated, and says so.
         return torch.jit.script(module)
@@ -88,7 +90,7 @@ class Holding(nn.Module):
 
     constant: Tensor
 
-    def __init__(self, constant: Tensor, function: Callable[..., Any]) -> None:
+    def __init__(self, constant: Tensor, function: Function) -> None:
         super().__init__()
         self.register_buffer("constant", constant)
         self.function = function

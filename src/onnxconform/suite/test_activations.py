@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn, randn, tensor
 
-from onnxconform.suite.support import Conform, each, min_opset, since
+from onnxconform.suite.support import Conform, Function, each, min_opset, since
 
-Function = Callable[..., Any]
 Build = Callable[[], nn.Module]
 
 

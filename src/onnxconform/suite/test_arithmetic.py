@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from math import inf
-from typing import Any
 
 import torch
 from torch import Tensor, rand, randn, tensor
 
-from onnxconform.suite.support import Conform, each, min_opset, since
+from onnxconform.suite.support import Conform, Function, each, min_opset, since
 
-Function = Callable[..., Any]
 each_quotient = each(
     "divide",
     true=lambda x, y: x / y,

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn, randn, tensor
 
-from onnxconform.suite.support import Conform, each
-
-Function = Callable[..., Any]
+from onnxconform.suite.support import Conform, Function, each
 
 
 class Pair(NamedTuple):

@@ -5,7 +5,6 @@ The constant is a buffer, since TorchScript folds a literal whatever it is asked
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import onnx
@@ -14,9 +13,7 @@ from torch import Tensor, nn
 
 from onnxconform import graph
 from onnxconform.model_defs import make_rnn
-from onnxconform.suite.support import Conform, Holding, each, min_opset, needs
-
-Function = Callable[[Tensor], Tensor]
+from onnxconform.suite.support import Conform, Function, Holding, each, min_opset, needs
 
 
 def assert_folds(conform: Conform, model: nn.Module, x: Tensor, operator: str) -> onnx.ModelProto:

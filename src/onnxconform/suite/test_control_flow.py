@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn, randn, tensor
 
-from onnxconform.suite.support import Conform, each, min_opset, needs, scripted, since
+from onnxconform.suite.support import Conform, Function, each, min_opset, needs, scripted, since
 
-Function = Callable[..., Any]
 ROWS = {"x": {0: "rows"}}
 
 
@@ -141,6 +139,10 @@ def list_length(x: Tensor) -> Tensor:
     return torch.tensor(len(x.split(2)))
 
 
+def rank_after_squeeze(x: Tensor) -> Tensor:
+    return torch.tensor(x.squeeze().dim())
+
+
 def repeated(x: Tensor, times: Tensor) -> Tensor:
     for _ in range(int(times)):
         x = x * 0.5 + 1
@@ -191,6 +193,11 @@ class TestControlFlow:
     @each("function", columns=list_of_columns, integers=list_of_integers, length=list_length)
     def test_scripted_list(self, conform: Conform, function: Any) -> None:
         conform(scripted(function), randn(3, 2), dynamic_axes={"x": [0, 1]})
+
+    @needs("scripting")
+    def test_scripted_rank_is_not_frozen(self, conform: Conform) -> None:
+        function: Any = rank_after_squeeze
+        conform(scripted(function), randn(3, 2), test_with_inputs=[randn(1, 2)], dynamic_axes=ROWS)
 
     @needs("scripting")
     def test_scripted_loop_with_count_as_input(self, conform: Conform) -> None:

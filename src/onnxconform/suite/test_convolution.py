@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn, randn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import weight_norm
 
-from onnxconform.suite.support import Conform, each, min_opset
+from onnxconform.suite.support import Conform, Function, each, min_opset
 
-Function = Callable[..., Any]
 Build = Callable[[], nn.Module]
 IMAGE_AXES = {"x": {0: "batch", 2: "height", 3: "width"}}
 

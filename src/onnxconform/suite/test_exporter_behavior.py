@@ -15,10 +15,9 @@ from torch import Tensor, nn, randn, tensor
 
 from onnxconform import graph
 from onnxconform.graph.reading import declared_shape, opset_of
-from onnxconform.suite.support import Conform, each, needs, trained
+from onnxconform.suite.support import Conform, Function, each, needs, trained
 
 Export = Callable[..., onnx.ModelProto]
-Function = Callable[..., Any]
 THIS_FILE = Path(__file__).name.encode()
 
 

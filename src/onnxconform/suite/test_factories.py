@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor, arange, nn, randn, tensor
 
-from onnxconform.suite.support import Conform, each, min_opset, needs, scripted, since
-
-Function = Callable[..., Any]
+from onnxconform.suite.support import Conform, Function, each, min_opset, needs, scripted, since
 
 
 def dynamic() -> dict[str, dict[int, str]]:

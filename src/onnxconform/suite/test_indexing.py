@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, randn, tensor
 
-from onnxconform.suite.support import Conform, each, min_opset, since
+from onnxconform.suite.support import Conform, Function, each, min_opset, since
 
-Function = Callable[..., Any]
 each_axis = each("axis", first=0, middle=1, negative=-1)
 each_dtype = each(
     "dtype",

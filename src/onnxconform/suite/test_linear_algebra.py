@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import linalg, nn, randn, tensor
 
-from onnxconform.suite.support import Conform, each, min_opset, since
+from onnxconform.suite.support import Conform, Function, each, min_opset, since
 
-Function = Callable[..., Any]
 Shape = tuple[int, ...]
 
 

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from math import inf, nan
 from typing import Any
 
 import torch
 from torch import Tensor, randn, tensor
 
-from onnxconform.suite.support import Conform, each, min_opset, since
-
-Function = Callable[..., Any]
+from onnxconform.suite.support import Conform, Function, each, min_opset, since
 
 
 def compared(x: Any, y: Any) -> tuple[Tensor, ...]:

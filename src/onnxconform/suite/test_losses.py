@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, rand, randint, randn, tensor
 from torch.nn import functional as F
 
-from onnxconform.suite.support import Conform, each, min_opset
+from onnxconform.suite.support import Conform, Function, each, min_opset
 
-Function = Callable[..., Any]
 SAMPLES, CLASSES = 6, 4
 
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn, randn
 from torch.nn import functional as F
 
-from onnxconform.suite.support import Conform, each, needs, trained
+from onnxconform.suite.support import Conform, Function, each, needs, trained
 
-Function = Callable[..., Any]
 Build = Callable[[], nn.Module]
 EPS = 0.5
 

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn, randn, tensor
 
-from onnxconform.suite.support import Conform, Holding, each, min_opset, since, trained
+from onnxconform.suite.support import Conform, Function, Holding, each, min_opset, since, trained
 
-Function = Callable[..., Any]
 Layers = Callable[[], tuple[nn.Module, ...]]
 
 

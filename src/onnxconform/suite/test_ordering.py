@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from math import inf, nan
-from typing import Any
 
 import torch
 from torch import Tensor, nn, randn, tensor
 
-from onnxconform.suite.support import Conform, each, min_opset, needs, scripted, since
-
-Function = Callable[..., Any]
+from onnxconform.suite.support import Conform, Function, each, min_opset, needs, scripted, since
 
 
 def distinct(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

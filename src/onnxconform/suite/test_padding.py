@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from math import inf
 from typing import Any
 
@@ -10,9 +9,8 @@ import torch
 from torch import Tensor, randn, tensor
 from torch.nn import functional as F
 
-from onnxconform.suite.support import Conform, each, min_opset, since
+from onnxconform.suite.support import Conform, Function, each, min_opset, since
 
-Function = Callable[..., Any]
 each_mode = each("mode", reflect="reflect", replicate="replicate", circular="circular")
 
 

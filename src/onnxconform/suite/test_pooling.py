@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from math import inf, nan
-from typing import Any
 
 import torch
 from torch import Tensor, randn, tensor
 from torch.nn import functional as F
 
-from onnxconform.suite.support import Conform, each, min_opset, since
-
-Function = Callable[..., Any]
+from onnxconform.suite.support import Conform, Function, each, min_opset, since
 
 
 def volume() -> Tensor:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from statistics import NormalDist
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +11,16 @@ from torch import Tensor, nn, tensor
 
 from onnxconform import graph
 from onnxconform.core.tolerance import Array
-from onnxconform.suite.support import Conform, each, judging_values, min_opset, needs, since
+from onnxconform.suite.support import (
+    Conform,
+    Function,
+    each,
+    judging_values,
+    min_opset,
+    needs,
+    since,
+)
 
-Function = Callable[..., Any]
 SHAPE = (160, 250)
 QUANTILES = (0.02, 0.25, 0.5, 0.75, 0.98)
 # A correct draw lands further out than this less than once in 10**10 times.

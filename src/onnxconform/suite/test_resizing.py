@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn, randn, tensor
 from torch.nn import functional as F
 
-from onnxconform.suite.support import Conform, each, min_opset, needs, scripted, since
+from onnxconform.suite.support import Conform, Function, each, min_opset, needs, scripted, since
 
-Function = Callable[..., Any]
 Arguments = dict[str, Any]
 IMAGE_AXES = {"x": {0: "batch", 2: "height", 3: "width"}}
 

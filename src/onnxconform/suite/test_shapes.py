@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor, randn, tensor
 from torch.nn import functional
 
-from onnxconform.suite.support import Conform, each, min_opset, since
-
-Function = Callable[..., Any]
+from onnxconform.suite.support import Conform, Function, each, min_opset, since
 
 
 def cube() -> Tensor:

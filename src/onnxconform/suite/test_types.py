@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from math import inf, nan
-from typing import Any
 
 import torch
 from torch import Tensor, randn, tensor
 
-from onnxconform.suite.support import Conform, Holding, each, min_opset, since
-
-Function = Callable[..., Any]
+from onnxconform.suite.support import Conform, Function, Holding, each, min_opset, since
 
 
 def numbers(dtype: torch.dtype) -> Tensor:
