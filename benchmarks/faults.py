@@ -16,7 +16,14 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from onnx.defs import OpSchema
 
-from onnxconform.graph.reading import STANDARD_DOMAINS, attributes, nodes, opset_of, subgraphs
+from onnxconform.graph.reading import (
+    STANDARD_DOMAINS,
+    attributes,
+    default_attributes,
+    nodes,
+    opset_of,
+    subgraphs,
+)
 
 # Operators that are easily taken for one another. Each is replaced by the next of its group.
 NEIGHBOURS = """
@@ -113,7 +120,8 @@ def says_the_default(fault: Fault, model: onnx.ModelProto) -> bool:
     dropped = re.fullmatch(r"attribute (\w+) dropped", fault.kind)
     if not dropped:
         return False
-    default = _default(onnx.defs.get_schema(fault.operator, opset_of(model) or 1), dropped[1])
+    schema = onnx.defs.get_schema(fault.operator, opset_of(model) or 1)
+    default = default_attributes(schema).get(dropped[1])
     own = (attributes(node) for node in nodes(model) if node.op_type == fault.operator)
     return all(np.array_equal(values.get(dropped[1], default), default) for values in own)
 
@@ -148,11 +156,6 @@ def _bodies(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
     yield from [model.graph, *(graph for node in nodes(model) for graph in subgraphs(node))]
 
 
-def _default(schema: OpSchema, name: str) -> Any:
-    holder = onnx.NodeProto(attribute=[schema.attributes[name].default_value])
-    return attributes(holder).popitem()[1] if holder.attribute[0].type else None
-
-
 def _drop_attribute(name: str, node: onnx.NodeProto, _: Context) -> list[onnx.NodeProto] | None:
     for index, attribute in enumerate(node.attribute):
         if attribute.name == name:
@@ -164,7 +167,7 @@ def _drop_attribute(name: str, node: onnx.NodeProto, _: Context) -> list[onnx.No
 def _change_attribute(
     name: str, node: onnx.NodeProto, context: Context
 ) -> list[onnx.NodeProto] | None:
-    value = attributes(node).get(name, _default(context.schema, name))
+    value = (default_attributes(context.schema) | attributes(node)).get(name)
     other = _other_value(name, value, context.schema.attributes[name].description)
     if other is None:
         return None

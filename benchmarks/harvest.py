@@ -15,8 +15,11 @@ from typing import Any
 import onnx
 
 from onnxconform.backends.onnxruntime import OnnxRuntimeSession
+from onnxconform.core.target import Target
+from onnxconform.plugin.cases import without_target
 
 _FOLDER = "ONNXCONFORM_HARVEST"
+_BACKEND = "harvest:backend"
 RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
@@ -49,9 +52,10 @@ def gather(folder: Path, exporter: str, opset: int, selection: str) -> None:
     """Run the selected cases, adding to what the folder holds."""
     folder.mkdir(parents=True, exist_ok=True)
     results = folder / f"{len(list(folder.glob('*.jsonl'))):04}.jsonl"
-    options = ["--exporter", exporter, "--opset", str(opset), "--backend", "harvest:backend"]
-    # A case that fails catches nothing, and this one takes seconds to do so.
-    options += ["--results", str(results), "-k", f"({selection or 'Test'}) and not empty_batch"]
+    options = ["--exporter", exporter, "--opset", str(opset), "--backend", _BACKEND]
+    # A case that fails catches nothing, and the one with an empty batch takes seconds to do so.
+    selection = f"({selection or 'Test'}) and not TestNodes and not empty_batch"
+    options += ["--results", str(results), "-k", selection]
     subprocess.run(
         [sys.executable, "-m", "onnxconform", "run", *options],
         cwd=Path(__file__).parent,
@@ -60,8 +64,9 @@ def gather(folder: Path, exporter: str, opset: int, selection: str) -> None:
     )
 
 
-def specimens(folder: Path) -> list[Specimen]:
+def specimens(folder: Path, exporter: str, opset: int) -> list[Specimen]:
     """Those of the cases that passed, smallest first."""
+    target = Target(exporter, opset, backend=_BACKEND)
     lines = [
         json.loads(line)
         for results in sorted(folder.glob("*.jsonl"))
@@ -71,9 +76,7 @@ def specimens(folder: Path) -> list[Specimen]:
     found = []
     for file in folder.glob("*.pickle"):
         specimen = pickle.loads(file.read_bytes())
-        name, _, variant = specimen.test.partition("::")[2].partition("@harvest:backend")
-        variant = variant.strip("-]")
-        specimen.test = name.partition("[")[0] + (f"[{variant}]" if variant else "")
+        specimen.test = without_target(specimen.test.partition("::")[2], target)
         if verdicts.get(specimen.test) == "pass":
             specimen.model = onnx.shape_inference.infer_shapes(specimen.model)
             found.append(specimen)

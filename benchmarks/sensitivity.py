@@ -175,7 +175,8 @@ def main() -> int:
             folder = (arguments.keep or Path(temporary)).resolve() / exporter
             if not arguments.reuse:
                 harvest.gather(folder, exporter, OPSETS[exporter], arguments.k)
-            explained.append(report(exporter, harvest.specimens(folder), arguments.only))
+            found = harvest.specimens(folder, exporter, OPSETS[exporter])
+            explained.append(report(exporter, found, arguments.only))
     return 0 if all(explained) else 1
 
 

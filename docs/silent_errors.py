@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onnxconform.core.result import Blame, Verdict
-from onnxconform.core.target import format_opsets
+from onnxconform.core.target import Target, format_opsets
 from onnxconform.exporters.interface import resolve_exporter
 from onnxconform.results.baseline import shipped_baselines
 from onnxconform.results.entry import Entry
@@ -33,7 +33,13 @@ dynamo, `ORT_DISABLE_ALL` for onnxruntime. The descriptions are model-written.
 
 def page() -> str:
     baselines = shipped_baselines()
-    entries = [e for b in baselines for e in b.entries if e.symptom.verdict is Verdict.MISMATCH]
+    entries = [
+        entry
+        for baseline in baselines
+        for entry in baseline.entries
+        if entry.symptom.verdict is Verdict.MISMATCH
+        if Target.backend in entry.targets.get("backend", [Target.backend])
+    ]
     versions = ", ".join(f"{name} {v}" for name, v in baselines[0].recorded_with[0].items())
     of_exporters = [entry for entry in entries if not _is_of_the_runtime(entry)]
     sections = {

@@ -49,9 +49,11 @@ def cases(tmp_path_factory):
 
 
 def test_the_umbrella_class_hides_no_case():
-    assert set(suite.TestAll.__bases__) == set(TOPICS)
+    assert {*suite.TestAll.__bases__, suite.TestNodes} == set(TOPICS)
     assert {topic.__name__ for topic in TOPICS} == set(suite.__all__) - {"TestAll"}
-    names = collections.Counter(n for topic in TOPICS for n in vars(topic) if n.startswith("test"))
+    names = collections.Counter(
+        n for topic in suite.TestAll.__bases__ for n in vars(topic) if n.startswith("test")
+    )
     assert [name for name, count in names.items() if count > 1] == []
     assert not hasattr(suite.TestAll, "pytestmark")
 

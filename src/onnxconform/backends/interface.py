@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,14 @@ from onnxconform.core.quiet import quiet
 from onnxconform.core.result import Failure, Verdict
 from onnxconform.core.tolerance import Array
 from onnxconform.graph.storage import StoredModel
+from onnxconform.graph.values import Value, flat_arrays
 
-Feeds = dict[str, Array]
+Feeds = dict[str, Any]
 Runner = Callable[[Feeds], Sequence[Any]]
 
-_BUILT_IN = {
+BUILT_IN = {
     "onnxruntime": "onnxconform.backends.onnxruntime:OnnxRuntimeSession",
+    "openvino": "onnxconform.backends.openvino:load",
     "reference": "onnxconform.backends.reference:load",
 }
 _SMALLEST_MODEL = """
@@ -55,7 +57,7 @@ class Backend:
 
     @classmethod
     def resolve(cls, spec: object, providers: ProviderSpec = None) -> Backend:
-        found = load_named("backend", spec, _BUILT_IN) if isinstance(spec, str) else spec
+        found = load_named("backend", spec, BUILT_IN) if isinstance(spec, str) else spec
         if follows_onnx_api(found):
             found = OnnxApiBackend(found)
         if not callable(found):
@@ -97,22 +99,24 @@ class Session:
 
     def run(self, feeds: Feeds) -> list[Array]:
         """The outputs, flat. Raises a `Failure` if the backend does."""
+        return list(flat_arrays(self.outputs(feeds)))
+
+    def outputs(self, feeds: Feeds) -> list[Value]:
+        """One for each of the graph's."""
         try:
             # Copies both ways: a backend may write to its inputs and reuse its output buffers.
-            return list(_arrays(self.runner({name: x.copy() for name, x in feeds.items()})))
+            returned = self.runner({name: _copied(x) for name, x in feeds.items()})
+            if not isinstance(returned, Sequence):
+                raise TypeError(f"it returned a {type(returned).__name__}, not a list of arrays")
+            return [_copied(output) for output in returned]
         except Exception as error:
             raise _failure(error, f"{self.backend_name} cannot run the model") from error
 
 
-def _arrays(outputs: Sequence[Any]) -> Iterator[Array]:
-    """Spread ONNX sequences and pass over empty optionals, as is done with eager's outputs."""
-    if not isinstance(outputs, Sequence):
-        raise TypeError(f"it returned a {type(outputs).__name__}, not a sequence of arrays")
-    for output in outputs:
-        if isinstance(output, list | tuple):
-            yield from _arrays(output)
-        elif output is not None:
-            yield np.array(output)
+def _copied(value: Any) -> Value:
+    if isinstance(value, list | tuple):
+        return [_copied(item) for item in value]
+    return None if value is None else np.array(value, order="C")
 
 
 def _failure(error: Exception, context: str) -> Failure:

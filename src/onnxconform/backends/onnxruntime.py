@@ -18,6 +18,7 @@ from onnxconform.backends.interface import BackendRequest, Feeds
 from onnxconform.backends.providers import CPU, FULL_NAMES, Provider
 from onnxconform.core.errors import Unsupported, UsageError, unknown_name
 from onnxconform.core.tolerance import Array
+from onnxconform.graph.values import flat_arrays
 
 # A thread pool takes longer to start than a model below this size takes to run.
 _SMALL_MODEL_BYTES = 1 << 20
@@ -50,7 +51,7 @@ class OnnxRuntimeSession:
     def __call__(self, feeds: Feeds) -> Sequence[Any]:
         quiet = ort.RunOptions()
         quiet.log_severity_level = _FATAL_ONLY
-        types = [x.dtype for x in feeds.values()]
+        types = [x.dtype for x in flat_arrays(feeds.values())]
         types += map(onnx.helper.tensor_dtype_to_np_dtype, filter(None, self._output_types))
         with _declining_missing_kernels():
             if all(map(_is_native, types)):

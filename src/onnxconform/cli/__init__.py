@@ -61,8 +61,8 @@ def _parser() -> argparse.ArgumentParser:
         help="returns (model, args), or a dict of run_model_test's arguments",
     )
 
-    replay = command("replay", "Run a failure's bundle again.", ())
-    replay.add_argument("folder", metavar="BUNDLE")
+    replay = command("replay", "Run a failure's bundle, or other ONNX test data.", ())
+    replay.add_argument("folder", metavar="FOLDER")
     replay.add_argument("--backend", metavar="NAME", help="by default the one that failed")
     replay.add_argument("--provider", action="append", metavar="NAME")
     replay.add_argument("--no-optimize", action="store_true", help="run the graph as it is")

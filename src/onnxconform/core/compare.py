@@ -23,6 +23,8 @@ class Output:
     """A Python number has a kind (bool, int, float) but no width for ONNX to match."""
     usual_magnitude: float = 0.0
     """For a generated input: how large this output is on the caller's own example."""
+    name: str = ""
+    """The name that `as_output` gave it, if it comes from there."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def _in_form_of(output: Output, got: Array) -> Array:
     wanted = output.value
     if wanted.dtype.kind == "c" and got.dtype == wanted.real.dtype and got.shape[-1:] == (2,):
         return np.ascontiguousarray(got).view(wanted.dtype)[..., 0]
-    return got
+    return got.astype(object) if got.dtype.kind == "U" else got  # Text comes in either form.
 
 
 def _other_dtype(output: Output, got: Array) -> str | None:
@@ -117,6 +119,9 @@ def _out_of_bounds(expected: Array, actual: Array, rtol: float, atol: float) -> 
 
 
 def _describe_miss(output: Output, miss: Miss, tolerance: Tolerance) -> list[str]:
+    if output.value.dtype == object:
+        count = f"{output.path}: {miss.where.size} of {output.value.size} values differ"
+        return [count, f"first: got {miss.actual[0]!r}, expected {miss.expected[0]!r}"]
     wanted, got = widen(miss.expected), widen(miss.actual)
     rtol, atol = tolerance.bounds(output.value, output.usual_magnitude)
     finite = np.isfinite(wanted) & np.isfinite(got)

@@ -70,6 +70,9 @@ def import_as(name: str, file: Path) -> ModuleType:
     except BaseException:
         del sys.modules[name]
         raise
+    # pytest's importlib mode names modules after their folders, which need not be importable.
+    while (name := name.rpartition(".")[0]) and name not in sys.modules:
+        sys.modules[name] = ModuleType(name)
     return module
 
 

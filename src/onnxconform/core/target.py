@@ -10,6 +10,7 @@ from itertools import groupby
 from onnxconform.core.errors import UsageError
 
 INITIALIZER_STYLES = ("constants", "inputs")
+USUAL_OPSET = 20
 _OPSET_SPAN = re.compile(r"([0-9]{1,3})(?:\s*-\s*([0-9]{1,3}))?")
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+import platform
+from typing import Any
 
 STACK = ("torch", "onnx", "onnxscript", "onnxruntime")
 # These are all imported as `onnxruntime`. The plain one comes last: it is the one they replace.
@@ -23,3 +25,9 @@ def version_of(package: str) -> str | None:
 
 def installed(*packages: str) -> dict[str, str]:
     return {package: version for package in packages if (version := version_of(package))}
+
+
+def environment() -> dict[str, Any]:
+    """What every file that records a result says about where it was made."""
+    versions = installed("onnxconform", *STACK) | {"python": platform.python_version()}
+    return {"versions": versions, "platform": platform.platform()}

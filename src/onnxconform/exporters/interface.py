@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxconform.core.errors import Unsupported, UsageError, causes, unknown_name
 from onnxconform.core.loading import load_named, name_of
+from onnxconform.core.target import USUAL_OPSET
 
 if TYPE_CHECKING:
     import torch
@@ -29,7 +30,6 @@ FEATURES = {
     "training": "exports a module in training mode",
     "translations": "takes custom_translation_table in export_options",
 }
-_USUAL_OPSET = 20
 # By name: these classes are private to torch and move between its versions.
 _NO_SUCH_OPERATOR = ("UnsupportedOperatorError", "DispatchError")
 
@@ -102,7 +102,7 @@ def resolve_exporter(spec: object) -> Exporter:
 
 
 def default_opset_of(exporter: Exporter) -> int:
-    usual = _USUAL_OPSET if _USUAL_OPSET in exporter.opsets else max(exporter.opsets)
+    usual = USUAL_OPSET if USUAL_OPSET in exporter.opsets else max(exporter.opsets)
     return exporter.default_opset or usual
 
 

@@ -13,19 +13,26 @@ from onnxconform.core.errors import UsageError
 from onnxconform.core.tolerance import Array
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+# Before this IR version, every initializer has to be an input too.
+IR_WITH_PLAIN_INITIALIZERS = 4
 
 
 def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     """Every node in order, each followed by those of its subgraphs; then those of functions."""
-    for body in (model.graph, *model.functions):
-        yield from _with_nested(body.node)
+    require_model(model)
+    return with_nested(node for body in (model.graph, *model.functions) for node in body.node)
 
 
-def _with_nested(outer: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def require_model(model: object) -> None:
+    if not isinstance(model, onnx.ModelProto):
+        raise UsageError(f"expected an onnx.ModelProto, not a {type(model).__name__}")
+
+
+def with_nested(outer: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in outer:
         yield node
         for graph in subgraphs(node):
-            yield from _with_nested(graph.node)
+            yield from with_nested(graph.node)
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -33,6 +40,20 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
+
+
+def values_read(node: onnx.NodeProto) -> Iterator[str]:
+    """Its inputs, and all that its subgraphs read."""
+    yield from node.input
+    for graph in subgraphs(node):
+        yield from (value.name for value in graph.output)
+        for inner in graph.node:
+            yield from values_read(inner)
+
+
+def makes_sequence(node: onnx.NodeProto) -> bool:
+    reads_one = ("ConcatFromSequence", "ReverseSequence", "SequenceAt", "SequenceLength")
+    return "Sequence" in node.op_type and node.op_type not in reads_one
 
 
 def operator_of(node: onnx.NodeProto) -> str:
@@ -47,7 +68,23 @@ def operators(model: onnx.ModelProto) -> list[str]:
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     """A node's attributes as Python values: text as str, tensors as arrays."""
-    return {a.name: _plain(onnx.helper.get_attribute_value(a)) for a in node.attribute}
+    stated = (attribute for attribute in node.attribute if not attribute.ref_attr_name)
+    return {a.name: _plain(onnx.helper.get_attribute_value(a)) for a in stated}
+
+
+def schema_of(node: onnx.NodeProto, model: onnx.ModelProto) -> onnx.defs.OpSchema | None:
+    """At the model's opset; None for an operator that ONNX does not define."""
+    domain = "" if node.domain in STANDARD_DOMAINS else node.domain
+    versions = {opset.domain: opset.version for opset in model.opset_import}
+    version = versions.get(domain) if domain else opset_of(model)
+    if version is None or not onnx.defs.has(node.op_type, version, domain):
+        return None
+    return onnx.defs.get_schema(node.op_type, version, domain)
+
+
+def default_attributes(schema: onnx.defs.OpSchema) -> dict[str, Any]:
+    defaults = (attribute.default_value for attribute in schema.attributes.values())
+    return attributes(onnx.NodeProto(attribute=[value for value in defaults if value.type]))
 
 
 def _plain(value: Any) -> Any:
@@ -69,9 +106,10 @@ def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 def constants(model: onnx.ModelProto) -> dict[str, Array]:
     """The value of every initializer and Constant node, by name."""
+    every_node = nodes(model)
     values = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    for node in nodes(model):
-        if operator_of(node) == "Constant":
+    for node in every_node:
+        if operator_of(node) == "Constant" and not node.attribute[0].ref_attr_name:
             [(form, value)] = attributes(node).items()
             values[node.output[0]] = np.asarray(value, np.float32 if "float" in form else None)
         for graph in subgraphs(node):

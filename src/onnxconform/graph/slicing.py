@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import onnx
 
-from onnxconform.graph.reading import subgraphs
+from onnxconform.graph.reading import values_read
 from onnxconform.graph.storage import StoredModel
 
 
@@ -37,13 +37,5 @@ def ancestors(graph: onnx.GraphProto, names: Sequence[str]) -> set[int]:
         node = graph.node[position]
         if not wanted.isdisjoint(filter(None, node.output)):
             positions.add(position)
-            wanted.update(_reads(node))
+            wanted.update(values_read(node))
     return positions
-
-
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    yield from node.input
-    for graph in subgraphs(node):
-        yield from (value.name for value in graph.output)
-        for inner in graph.node:
-            yield from _reads(inner)

@@ -3,66 +3,96 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
 from onnx import numpy_helper
 
 from onnxconform.core.errors import UsageError, describe, headline
-from onnxconform.core.tolerance import Array
 from onnxconform.graph.reading import fed_inputs
 from onnxconform.graph.storage import StoredModel
+from onnxconform.graph.values import Value
 
 MODEL_FILE = "model.onnx"
 
 
 @dataclass(frozen=True)
 class DataSet:
-    inputs: dict[str, Array]
-    outputs: list[Array]
+    inputs: Mapping[str, Value]
+    outputs: Sequence[Value]
 
 
 def write_test_data(folder: Path, model: StoredModel, data_sets: Sequence[DataSet]) -> None:
     model.copy_to(folder / MODEL_FILE)
-    output_names = dict(enumerate(value.name for value in model.proto.graph.output))
+    declared = dict(enumerate(model.proto.graph.output))
     for number, data in enumerate(data_sets):
         subfolder = folder / f"test_data_set_{number}"
         subfolder.mkdir()
         for index, (name, value) in enumerate(data.inputs.items()):
-            onnx.save_tensor(numpy_helper.from_array(value, name), subfolder / f"input_{index}.pb")
+            _write(subfolder / f"input_{index}.pb", value, onnx.ValueInfoProto(name=name))
         for index, value in enumerate(data.outputs):
-            tensor = numpy_helper.from_array(value, output_names.get(index))
-            onnx.save_tensor(tensor, subfolder / f"output_{index}.pb")
+            about = declared.get(index, onnx.ValueInfoProto())
+            _write(subfolder / f"output_{index}.pb", value, about)
 
 
 def read_test_data(folder: Path) -> tuple[StoredModel, list[DataSet]]:
-    if not (folder / MODEL_FILE).is_file():
+    """The model may have another name, as in the ONNX model zoo, if it is the only one."""
+    files = [folder / MODEL_FILE] if (folder / MODEL_FILE).exists() else [*folder.glob("*.onnx")]
+    if len(files) != 1:
         raise UsageError(f"{folder} has no {MODEL_FILE}")
     try:
-        model = StoredModel.read(folder / MODEL_FILE)
+        model = StoredModel.read(files[0])
     except Exception as error:
-        raise _unreadable(folder / MODEL_FILE, error) from error
-    names = [value.name for value in fed_inputs(model.proto)]
-    return model, [_read_data_set(sub, names) for sub in _numbered(folder, r"test_data_set_(\d+)")]
+        raise _unreadable(files[0], error) from error
+    subfolders = _numbered(folder, r"test_data_set_(\d+)")
+    return model, [_read_data_set(subfolder, model.proto) for subfolder in subfolders]
 
 
-def _read_data_set(folder: Path, input_names: Sequence[str]) -> DataSet:
-    inputs = [_read_tensor(file) for file in _numbered(folder, r"input_(\d+)\.pb")]
+def _write(file: Path, value: Value, declared: onnx.ValueInfoProto) -> None:
+    proto: Any
+    if value is None or declared.type.HasField("optional_type"):
+        proto = numpy_helper.from_optional(value, declared.name)
+    elif isinstance(value, list):
+        proto = numpy_helper.from_list(value, declared.name)
+    else:
+        proto = numpy_helper.from_array(value, declared.name)
+    file.write_bytes(proto.SerializeToString())
+
+
+def _read_data_set(folder: Path, model: onnx.ModelProto) -> DataSet:
+    """Inputs go by their names if those fit, and else by position."""
+    taken = fed_inputs(model)
+    inputs = _read_all(folder, "input", taken)
     by_name = dict(inputs)
-    if not by_name.keys() >= set(input_names):
-        if len(inputs) != len(input_names):
-            raise UsageError(
-                f"{folder} has {len(inputs)} inputs; the model takes {len(input_names)}"
-            )
-        by_name = {name: value for name, (_, value) in zip(input_names, inputs, strict=True)}
-    outputs = [_read_tensor(file)[1] for file in _numbered(folder, r"output_(\d+)\.pb")]
-    return DataSet({name: by_name[name] for name in input_names}, outputs)
+    if not by_name.keys() >= {value.name for value in taken}:
+        if len(inputs) != len(taken):
+            raise UsageError(f"{folder} has {len(inputs)} inputs; the model takes {len(taken)}")
+        by_name = {value.name: read for value, (_, read) in zip(taken, inputs, strict=True)}
+    outputs = [read for _, read in _read_all(folder, "output", model.graph.output)]
+    return DataSet({value.name: by_name[value.name] for value in taken}, outputs)
 
 
-def _read_tensor(file: Path) -> tuple[str, Array]:
+def _read_all(
+    folder: Path, kind: str, declared: Sequence[onnx.ValueInfoProto]
+) -> list[tuple[str, Value]]:
+    """A file does not say which message it holds; the model does, if the counts agree."""
+    files = _numbered(folder, rf"{kind}_(\d+)\.pb")
+    types = [value.type.WhichOneof("value") for value in declared]
+    return list(map(_read, files, types if len(types) == len(files) else [None] * len(files)))
+
+
+def _read(file: Path, kind: str | None) -> tuple[str, Value]:
     try:
+        if kind == "sequence_type":
+            sequence = onnx.SequenceProto.FromString(file.read_bytes())
+            return sequence.name, numpy_helper.to_list(sequence)
+        if kind == "optional_type":
+            optional = onnx.OptionalProto.FromString(file.read_bytes())
+            is_empty = {field.name for field, _ in optional.ListFields()} <= {"name", "elem_type"}
+            return optional.name, None if is_empty else numpy_helper.to_optional(optional)
         tensor = onnx.load_tensor(file)
         return tensor.name, numpy_helper.to_array(tensor, str(file.parent))
     except Exception as error:

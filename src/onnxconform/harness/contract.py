@@ -9,6 +9,7 @@ import onnx
 from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Failure, Verdict
 from onnxconform.graph.reading import (
+    IR_WITH_PLAIN_INITIALIZERS,
     STANDARD_DOMAINS,
     declared_shape,
     fed_inputs,
@@ -17,9 +18,6 @@ from onnxconform.graph.reading import (
 )
 from onnxconform.harness.samples import Sample
 from onnxconform.harness.trial import Trial
-
-# Before this IR version, every initializer has to be an input too.
-_IR_WITH_PLAIN_INITIALIZERS = 4
 
 
 def require_contract(trial: Trial, model: onnx.ModelProto) -> None:
@@ -80,8 +78,9 @@ def _misfits(trial: Trial, model: onnx.ModelProto, sample: Sample) -> Iterator[s
 def _output_names(trial: Trial, model: onnx.ModelProto) -> Iterator[str]:
     # A missing output is no matter of names: the comparison reports it.
     if len(model.graph.output) >= len(trial.example.expected):
-        for asked, value in zip(trial.options.output_names, model.graph.output, strict=False):
-            if value.name != asked:
+        chosen = {*trial.options.output_names, *(output.name for output in trial.example.expected)}
+        for asked, value in zip(trial.output_names, model.graph.output, strict=False):
+            if asked in chosen and value.name != asked:
                 yield f"asked for an output named {asked!r}, got {value.name!r}"
 
 
@@ -94,7 +93,7 @@ def _dynamic_axes(trial: Trial, model: onnx.ModelProto) -> Iterator[str]:
 
 
 def _initializer_style(trial: Trial, model: onnx.ModelProto) -> Iterator[str]:
-    if model.ir_version < _IR_WITH_PLAIN_INITIALIZERS:
+    if model.ir_version < IR_WITH_PLAIN_INITIALIZERS:
         return
     as_inputs = trial.options.keep_initializers_as_inputs
     inputs = {value.name for value in model.graph.input}

@@ -14,6 +14,7 @@ from onnxconform.core.result import Blame, Failure, Verdict
 from onnxconform.exporters.dispatcher import as_first_export
 from onnxconform.exporters.dynamo import DynamoExporter
 from onnxconform.exporters.interface import Exporter, is_refusal
+from onnxconform.exporters.marking import Marking
 from onnxconform.exporters.torchscript import TorchScriptExporter
 from onnxconform.exporters.warm import WarmPath
 from onnxconform.graph.storage import StoredModel
@@ -45,12 +46,19 @@ def export(trial: Trial, *, warm: bool, without_optimizer: bool = False) -> Expo
         request = request.replace(do_constant_folding=False)
     trial.enter(f"the export by {trial.exporter.name}", Blame.EXPORTER)
     outcome: StoredModel | Failure
-    with exporting(trial.exporter, warm=warm) as path:
+    with exporting(trial.exporter, warm=warm) as path, Marking() as marking:
         try:
             outcome = StoredModel.of(trial.exporter(request), trial.scratch)
         except (Exception, SystemExit) as error:
             outcome = export_failure(error)
-    return Export(outcome, path.used, tuple(path.notes))
+    notes = list(path.notes)
+    if marking.blocks and isinstance(outcome, StoredModel):
+        labelled = outcome.whole_copy()
+        if marking.apply_to(labelled):
+            outcome = StoredModel.of(labelled, trial.scratch)
+        else:
+            notes.append("no node of the graph can be traced to a block of annotate or an anchor")
+    return Export(outcome, path.used, tuple(notes))
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from pathlib import Path
 from typing import Any
 
 from onnxconform.core.result import Blame, Result, Symptom
@@ -44,6 +45,8 @@ class Job:
     optimize: bool = True
     """Whether the backend may rewrite the graph."""
     diagnose: bool = True
+    deliver_to: Path | None = None
+    """An empty folder for the model and its test data, if it passes."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import onnx
 from onnxconform.backends.interface import Backend
 from onnxconform.core.tolerance import Array, default_rtol, is_inexact, largest_magnitude, widen
 from onnxconform.graph.origins import module_path, source_line
-from onnxconform.graph.reading import operator_of
+from onnxconform.graph.reading import makes_sequence, operator_of
 from onnxconform.graph.slicing import ancestors, with_outputs
 from onnxconform.graph.storage import StoredModel
 from onnxconform.harness.samples import Sample
@@ -54,7 +54,7 @@ class _Values:
         self, trial: Trial, model: StoredModel, sample: Sample, calls: Sequence[SubmoduleCall]
     ) -> None:
         self._graph = model.proto.graph
-        nodes = (node for node in self._graph.node if not _makes_sequence(node))
+        nodes = (node for node in self._graph.node if not makes_sequence(node))
         names = [name for node in nodes for name in node.output if name]
         exposed = with_outputs(model, names)
         feeds = trial.feeds(exposed.proto, sample)
@@ -112,14 +112,6 @@ def first_disagreeing_node(
     if culprit is None:
         return ""
     return _describe("the first node that disagrees", [graph.node[culprit]])
-
-
-def _makes_sequence(node: onnx.NodeProto) -> bool:
-    return "Sequence" in node.op_type and node.op_type not in (
-        "ConcatFromSequence",
-        "ReverseSequence",
-        "SequenceAt",
-    )
 
 
 def _same_form(first: Array, second: Array) -> bool:

@@ -15,6 +15,7 @@ from onnxconform.core.result import Blame, Failure, Result, Verdict, recognised
 from onnxconform.core.tolerance import Array
 from onnxconform.graph.storage import StoredModel
 from onnxconform.harness.blame import diagnose
+from onnxconform.harness.delivering import deliver
 from onnxconform.harness.exporting import Export, export, shared_export
 from onnxconform.harness.job import Aim, Job, Progress
 from onnxconform.harness.observing import observe
@@ -52,7 +53,7 @@ def conduct(job: Job, scratch: Path, report: Callable[[Progress], None]) -> Resu
             return result
         outcome = _verified(trial, exported, with_passes=True)
         if outcome.failure is None:
-            return outcome.result
+            return _passed(trial, outcome)
         if known := recognised(outcome.result, job.known):
             return known
         return _explained(trial, outcome, exported.was_warm)
@@ -79,6 +80,12 @@ def _verified(trial: Trial, exported: Export, *, with_passes: bool) -> _Outcome:
     return outcome
 
 
+def _passed(trial: Trial, outcome: _Outcome) -> Result:
+    if trial.job.deliver_to:
+        outcome.notes += deliver(trial, outcome.models[-1], trial.job.deliver_to)
+    return outcome.result
+
+
 def _explained(trial: Trial, outcome: _Outcome, was_warm: bool) -> Result:
     """A new failure: confirmed without the warm path, then diagnosed."""
     if not trial.job.diagnose:
@@ -92,7 +99,9 @@ def _explained(trial: Trial, outcome: _Outcome, was_warm: bool) -> Result:
         if outcome.result.verdict is not warm.verdict:
             outcome.notes.append(f"a warm export gave {warm.verdict}: {headline(warm.message)}")
             _publish(trial, outcome)
-    if outcome.failure is None or outcome.failure.blame is not None:
+    if outcome.failure is None:
+        return _passed(trial, outcome)
+    if outcome.failure.blame is not None:
         return outcome.result
     # The experiments are not what a bundle should hold.
     trial.options = dataclasses.replace(trial.options, artifacts=None)

@@ -85,7 +85,9 @@ def _with_crash_blame(job: Job, result: Result) -> Result:
         )
     else:
         return result
-    again = run_job(dataclasses.replace(retry, diagnose=False, warm=False, export_key=None))
+    again = run_job(
+        dataclasses.replace(retry, diagnose=False, warm=False, export_key=None, deliver_to=None)
+    )
     evidence = (f"{label}: {'right' if again.ok else again.verdict}",)
     return dataclasses.replace(
         result, evidence=evidence, blame=optimizer if again.ok else result.blame

@@ -14,13 +14,14 @@ import torch
 from onnxconform.backends.interface import Backend, Feeds
 from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Blame
-from onnxconform.core.tolerance import Array, Tolerance
+from onnxconform.core.tolerance import Tolerance
 from onnxconform.exporters.interface import ExportRequest, default_opset_of, resolve_exporter
 from onnxconform.graph.reading import fed_inputs
 from onnxconform.harness.job import Job, Progress, Stage
 from onnxconform.harness.passes import Pass
 from onnxconform.harness.samples import Sample, given_sample, tensors_like
-from onnxconform.pytorch.arrays import to_numpy
+from onnxconform.pytorch.annotations import return_extra_outputs
+from onnxconform.pytorch.arrays import in_graph_form, to_numpy
 from onnxconform.pytorch.axes import dynamic_axes_of, flat_shapes, named_axes
 from onnxconform.pytorch.call import Call, identifiers, is_scripted
 from onnxconform.pytorch.copying import holds_state
@@ -51,6 +52,7 @@ class Trial:
         self.enter("the eager run", Blame.MODEL)
         self.example = given_sample(self.subject, "the example", call.tensors)
         self.given_samples = [self.example]
+        self.output_names = self._output_names()
         for number, args in enumerate(options.test_with_inputs):
             label = f"test_with_inputs[{number}]"
             tensors = tensors_like(call, args, label)
@@ -75,6 +77,17 @@ class Trial:
             if holds_state(leaf.value)
         ]
 
+    @property
+    def target(self) -> dict[str, Any]:
+        """By name, for the record."""
+        return {
+            "exporter": self.exporter.name,
+            "opset": self.opset,
+            "passes": [onnx_pass.name for onnx_pass in self.passes],
+            "backend": self.backend.name,
+            "providers": [name for name, _ in self.backend.providers],
+        }
+
     def enter(self, stage: str, suspect: Blame) -> None:
         self.report(Stage(stage, suspect))
 
@@ -83,6 +96,8 @@ class Trial:
         model, call = (
             subject.flat_copy(self.input_names) if self.flatten else subject.faithful_copy()
         )
+        if any(output.name for output in self.example.expected):
+            return_extra_outputs(model)
         shapes = options.dynamic_shapes
         return ExportRequest(
             model=model,
@@ -91,7 +106,7 @@ class Trial:
             opset_version=self.opset,
             input_names=list(self.input_names),
             scratch=self._empty_folder(),
-            output_names=self._output_names() or None,
+            output_names=list(self.output_names) or None,
             dynamic_axes={name: dict(axes) for name, axes in self._named_axes.items()} or None,
             dynamic_shapes=self._flat_shapes if self.flatten and shapes is not None else shapes,
             do_constant_folding=options.do_constant_folding,
@@ -108,7 +123,7 @@ class Trial:
             element_type = value.type.tensor_type.elem_type
             dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type) if element_type else None
             if value.name in tensors:
-                feeds[value.name] = _in_graph_form(to_numpy(tensors[value.name]), dtype)
+                feeds[value.name] = in_graph_form(to_numpy(tensors[value.name]), dtype)
             elif value.name in self._numbers:
                 feeds[value.name] = np.array(self._numbers[value.name], dtype)
         return feeds
@@ -123,21 +138,18 @@ class Trial:
 
     def _output_names(self) -> list[str]:
         """Dynamo names an unnamed output after an input that it equals, which is invalid."""
-        names = list(self.options.output_names)
+        names, outputs = list(self.options.output_names), self.example.expected
+        extras = [output.name for output in outputs if output.name]
+        own = len(outputs) - len(extras)
+        if len(names) > own:
+            raise UsageError(f"{len(names)} output_names were given for {own} outputs")
+        if taken := {*names, *self.input_names}.intersection(extras):
+            raise UsageError(f"as_output({min(taken)!r}): an input or output has that name already")
         if self._scripted:  # A list that it returns is one output, so the count is not known.
             return names
-        unnamed = (f"output_{n}" for n in range(len(names), len(self.example.expected)))
-        return names + identifiers(unnamed, {*names, *self.input_names})
+        unnamed = (f"output_{n}" for n in range(len(names), own))
+        return [*names, *identifiers(unnamed, {*names, *extras, *self.input_names}), *extras]
 
     def _output_ranks(self) -> dict[str, int]:
-        names, outputs = self._output_names(), self.example.expected
-        if len(names) > len(outputs):
-            raise UsageError(f"{len(names)} output_names were given for {len(outputs)} outputs")
-        return {name: output.value.ndim for name, output in zip(names, outputs, strict=False)}
-
-
-def _in_graph_form(array: Array, declared: np.dtype[Any] | None) -> Array:
-    """Exporters take a complex input as (real, imaginary) pairs."""
-    if array.dtype.kind == "c" and declared == array.real.dtype:
-        return np.stack([array.real, array.imag], axis=-1)
-    return array
+        named = zip(self.output_names, self.example.expected, strict=False)
+        return {name: output.value.ndim for name, output in named}

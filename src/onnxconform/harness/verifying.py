@@ -160,11 +160,5 @@ def exhibit(trial: Trial, model: StoredModel | None, sample: Sample) -> Exhibit:
         inputs=trial.feeds(model.proto, sample) if model else {},
         expected=sample.expected,
         tolerance=trial.tolerance,
-        target={
-            "exporter": trial.exporter.name,
-            "opset": trial.opset,
-            "passes": [onnx_pass.name for onnx_pass in trial.passes],
-            "backend": trial.backend.name,
-            "providers": [name for name, _ in trial.backend.providers],
-        },
+        target=trial.target,
     )

@@ -16,9 +16,7 @@ _CLASS_ATTRIBUTES = {"exporter": "exporter", "backend": "backend", "pass": "pass
 
 def case_id(item: pytest.Function, target: Target) -> str:
     """`TestIndexing::test_slice[open]`: where the test is defined, whichever class inherits it."""
-    name = item.name.removesuffix("]").replace(id_of(target), "\0")
-    name = name.replace("\0-", "").replace("-\0", "").replace("[\0", "")
-    name += "]" if "[" in name else ""
+    name = without_target(item.name, target)
     ancestry = item.cls.__mro__ if item.cls else ()
     owner = next((cls for cls in ancestry if item.originalname in vars(cls)), None)
     # `for_opsets` copies the tests into each class that it makes.
@@ -26,6 +24,12 @@ def case_id(item: pytest.Function, target: Target) -> str:
     module = (owner or item.function).__module__
     scopes = [] if module.startswith(_SUITE) else [module.rpartition(".")[2]]
     return "::".join([*scopes, *([owner.__name__] if owner else []), name])
+
+
+def without_target(test_name: str, target: Target) -> str:
+    name = test_name.removesuffix("]").replace(id_of(target), "\0")
+    name = name.replace("\0-", "").replace("-\0", "").replace("[\0", "")
+    return f"{name}]" if "[" in name else name
 
 
 def id_of(target: Target) -> str:

@@ -12,7 +12,10 @@ from onnxconform.backends.interface import Backend
 from onnxconform.backends.providers import short_name
 from onnxconform.core.errors import UsageError, unknown_name
 from onnxconform.core.target import INITIALIZER_STYLES, Target, format_opsets, parse_opsets
+from onnxconform.exporters.dynamo import DynamoExporter
 from onnxconform.exporters.interface import BUILT_IN, Exporter, default_opset_of, resolve_exporter
+from onnxconform.exporters.single_node import SingleNode
+from onnxconform.exporters.torchscript import TorchScriptExporter
 from onnxconform.graph.reading import require_known_opset
 from onnxconform.harness.passes import Pass
 
@@ -31,8 +34,8 @@ class Cell:
     @property
     def family(self) -> str | None:
         """The built-in exporter that this one is or extends."""
-        ancestry = {f"{cls.__module__}:{cls.__name__}" for cls in type(self.exporter).__mro__}
-        return next((name for name, home in BUILT_IN.items() if home in ancestry), None)
+        families = (TorchScriptExporter, DynamoExporter, SingleNode)
+        return next((cls.name for cls in families if isinstance(self.exporter, cls)), None)
 
 
 @dataclass(frozen=True)

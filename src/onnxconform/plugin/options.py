@@ -33,7 +33,9 @@ MATRIX_OPTIONS = (
     Option(
         "pass", "list", "MODULE:ATTR", "a ModelProto-to-ModelProto function to apply after export"
     ),
-    Option("backend", "list", "NAME", "onnxruntime, reference, an entry point or module:attr"),
+    Option(
+        "backend", "list", "NAME", "onnxruntime, reference, openvino, an entry point or module:attr"
+    ),
     Option("provider", "list", "NAME", "cpu (the default), cuda, or a full onnxruntime name"),
 )
 CHECK_OPTIONS = (

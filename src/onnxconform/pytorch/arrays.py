@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import ml_dtypes
+import numpy as np
 import torch
 
 from onnxconform.core.errors import UsageError
@@ -22,3 +25,10 @@ def to_numpy(tensor: torch.Tensor) -> Array:
         return tensor.numpy(force=True)
     except (TypeError, RuntimeError, NotImplementedError) as error:
         raise UsageError(f"a tensor has no counterpart in ONNX: {error}") from error
+
+
+def in_graph_form(array: Array, declared: np.dtype[Any] | None) -> Array:
+    """Exporters take and return a complex tensor as (real, imaginary) pairs."""
+    if array.dtype.kind == "c" and declared == array.real.dtype:
+        return np.stack([array.real, array.imag], axis=-1)
+    return array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,12 @@ def flat_tensors(returned: Any) -> tuple[torch.Tensor, ...]:
     return tuple(map(_as_tensor, _output_leaves(returned)))
 
 
-def flat_outputs(returned: Any) -> list[Output]:
+def flat_outputs(returned: Any, extras: Mapping[str, torch.Tensor]) -> list[Output]:
     outputs = [
         Output(f"out{leaf.path}", to_numpy(_as_tensor(leaf)), not torch.is_tensor(leaf.value))
         for leaf in _output_leaves(returned)
     ]
+    outputs += [Output(f"as_output({n!r})", to_numpy(x), name=n) for n, x in extras.items()]
     if not outputs:
         raise UsageError("the model returns no tensor, so there is nothing to compare")
     return outputs

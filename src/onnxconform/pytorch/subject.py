@@ -9,6 +9,7 @@ import torch
 
 from onnxconform.core.compare import Output, agree
 from onnxconform.core.errors import UsageError, describe
+from onnxconform.pytorch.annotations import checking_labels, collecting_extra_outputs
 from onnxconform.pytorch.call import Call, is_scripted
 from onnxconform.pytorch.copying import Conversion, private_copy
 from onnxconform.pytorch.outputs import flat_outputs
@@ -53,8 +54,13 @@ class Subject:
     @staticmethod
     def run_copy(model: Any, call: Call, seed: int = 0) -> list[Output]:
         seed_from(f"eager {seed}")
-        with torch.no_grad(), without_fast_paths():
-            return flat_outputs(model(*call.args, **call.kwargs))
+        with (
+            torch.no_grad(),
+            without_fast_paths(),
+            checking_labels(),
+            collecting_extra_outputs() as extras,
+        ):
+            return flat_outputs(model(*call.args, **call.kwargs), extras)
 
     def copy(self, tensors: Tensors, convert: Conversion | None = None) -> tuple[Any, Call]:
         """Each input is a tensor of its own, even where the caller passed one twice."""

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import json
-import platform
 import re
 import shlex
-import shutil
-import tempfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,17 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from onnxconform.core.compare import Output
-from onnxconform.core.errors import UsageError, headline
+from onnxconform.core.errors import headline
 from onnxconform.core.result import Result
 from onnxconform.core.tolerance import Array, Tolerance
-from onnxconform.core.versions import STACK, installed
+from onnxconform.core.versions import environment
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.testdata import DataSet, write_test_data
-from onnxconform.results.formats import FORMAT, require_readable_format
+from onnxconform.graph.values import grouped_for
+from onnxconform.results.folders import drafting, foreign_file, write_meta
 
-META_FILE = "meta.json"
 _REPORT_FILE = "report.md"
-_OWN_FILES = re.compile(r"meta\.json|report\.md|model\.onnx|.*\.data|test_data_set_\d+")
 _LONGEST_NAME = 100
 
 
@@ -51,37 +46,18 @@ def write_bundle(
     replace: bool,
 ) -> Path:
     """Write a folder under `parent`, whole or not at all. With `replace`, over an earlier run's."""
-    parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=parent, prefix=".draft-") as drafts:
-        draft = Path(drafts, "bundle")
-        draft.mkdir()
-        folder = _free_folder(parent, title, replace)
-        runnable = exhibit is not None and exhibit.model is not None
+    folder = _free_folder(parent, title, replace)
+    replay = ""
+    with drafting(folder) as draft:
         if exhibit and exhibit.model:
-            outputs = [output.value for output in exhibit.expected]
+            arrays = [output.value for output in exhibit.expected]
+            outputs = grouped_for(exhibit.model.proto.graph, arrays)
             write_test_data(draft, exhibit.model, [DataSet(exhibit.inputs, outputs)])
-        replay = shlex.join(["onnxconform", "replay", str(folder)]) if runnable else ""
+            replay = shlex.join(["onnxconform", "replay", str(folder)])
         meta = _meta(title, result, exhibit, command or replay)
-        (draft / META_FILE).write_text(json.dumps(meta, indent=2) + "\n", encoding="utf-8")
         (draft / _REPORT_FILE).write_text(_report(meta, result, replay), encoding="utf-8")
-        shutil.rmtree(folder, ignore_errors=True)
-        draft.rename(folder)
+        write_meta(draft, meta)
     return folder
-
-
-def read_meta(folder: Path) -> dict[str, Any]:
-    """Empty for test data that is not a bundle."""
-    file = folder / META_FILE
-    if not file.exists():
-        return {}
-    try:
-        meta = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read {file}: {error}") from error
-    if not isinstance(meta, dict) or "verdict" not in meta:
-        return {}
-    require_readable_format(meta.get("format"), file)
-    return meta
 
 
 def _free_folder(parent: Path, title: str, replace: bool) -> Path:
@@ -89,32 +65,26 @@ def _free_folder(parent: Path, title: str, replace: bool) -> Path:
     if len(name) > _LONGEST_NAME:
         name = f"{name[:_LONGEST_NAME]}-{zlib.crc32(title.encode()):08x}"
     folders = (parent / (name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
-    return next(f for f in folders if not f.exists() or (replace and _is_bundle_of(f, title)))
-
-
-def _is_bundle_of(folder: Path, title: str) -> bool:
-    """Whether all that is there came from an earlier run of the same check."""
-    try:
-        same = read_meta(folder).get("title") == title
-    except UsageError:
-        return False
-    return same and all(_OWN_FILES.fullmatch(path.name) for path in folder.iterdir())
+    return next(
+        folder
+        for folder in folders
+        if not folder.exists()
+        or (replace and folder.is_dir() and not foreign_file(folder, title=title))
+    )
 
 
 def _meta(title: str, result: Result, exhibit: Exhibit | None, command: str) -> dict[str, Any]:
     meta: dict[str, Any] = {
-        "format": FORMAT,
         "title": title,
         "verdict": result.verdict,
         "blame": result.blame,
         "message": result.message,
         "command": command,
-        "versions": installed("onnxconform", *STACK) | {"python": platform.python_version()},
-        "platform": platform.platform(),
+        **environment(),
     }
     if exhibit:
         meta["target"] = exhibit.target
-        meta["tolerance"] = {"rtol": exhibit.tolerance.rtol, "atol": exhibit.tolerance.atol}
+        meta["tolerance"] = vars(exhibit.tolerance)
         meta["outputs"] = [
             {"path": out.path, "is_number": out.is_number, "usual_magnitude": out.usual_magnitude}
             for out in exhibit.expected

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Blame, Verdict
 from onnxconform.core.target import Target
-from onnxconform.core.versions import STACK, installed
+from onnxconform.core.versions import environment
 from onnxconform.results.formats import FORMAT
 
 
@@ -73,15 +72,7 @@ class ResultsWriter:
             self._file = path.open("w", encoding="utf-8", newline="\n")
         except OSError as error:
             raise UsageError(f"cannot write results to {path}: {error.strerror}") from error
-        versions = installed("onnxconform", *STACK) | {"python": platform.python_version()}
-        self._write(
-            {
-                "format": FORMAT,
-                "versions": versions,
-                "platform": platform.platform(),
-                "command": command,
-            }
-        )
+        self._write({"format": FORMAT, **environment(), "command": command})
 
     def add(self, record: Record) -> None:
         self._write(record.to_json())

@@ -1,19 +1,22 @@
-"""Running a bundle again, which needs no torch."""
+"""Running a bundle or any other ONNX test data, which needs no torch."""
 
 from __future__ import annotations
 
+import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxconform.backends.interface import Backend
+from onnxconform.backends.interface import BUILT_IN, Backend
 from onnxconform.backends.providers import ProviderSpec
 from onnxconform.core.compare import Output, compare
 from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Blame, Failure, Result, Verdict
-from onnxconform.core.tolerance import Array, Tolerance
+from onnxconform.core.tolerance import Tolerance
 from onnxconform.graph.testdata import MODEL_FILE, read_test_data
 from onnxconform.graph.validity import checked
-from onnxconform.results.bundle import META_FILE, read_meta
+from onnxconform.graph.values import Value, flat_arrays
+from onnxconform.results.folders import META_FILE, read_meta
 
 
 def replay(
@@ -30,13 +33,13 @@ def replay(
         raise UsageError(f"{folder} has no test_data_set_0")
     try:
         backend = _backend(meta.get("target", {}), backend_name, providers)
-        tolerance = Tolerance(**meta.get("tolerance", {}))
+        tolerance = Tolerance(**meta.get("tolerance", {})) if meta else _onnx_tolerance(folder)
         expectations = [_described(data.outputs, meta.get("outputs")) for data in data_sets]
     except (TypeError, AttributeError) as error:
         raise UsageError(f"{folder / META_FILE} is damaged: {error}") from error
     notes = [f"on {backend.name}"]
-    if meta:
-        notes.append(f"recorded as {meta['verdict']} (blame: {meta.get('blame')})")
+    if meta.get("blame"):
+        notes.append(f"recorded as {meta['verdict']} (blame: {meta['blame']})")
     try:
         with checked(model, notes):
             session = backend.load(model, optimize=optimize)
@@ -48,14 +51,25 @@ def replay(
     return Result(Verdict.PASS, notes=tuple(notes))
 
 
+def _onnx_tolerance(folder: Path) -> Tolerance:
+    """ONNX's own test cases state theirs in a file."""
+    file = folder / "data.json"
+    try:
+        stated = json.loads(file.read_bytes()) if file.exists() else {}
+        return Tolerance(stated.get("rtol"), stated.get("atol"))
+    except (OSError, ValueError, AttributeError) as error:
+        raise UsageError(f"cannot read {file}: {error}") from error
+
+
 def _backend(recorded: dict[str, Any], name: str | None, providers: ProviderSpec) -> Backend:
     # A bundle may come from a stranger, so no code is imported on its word.
-    if name is None and recorded.get("backend") in ("onnxruntime", "reference"):
+    if name is None and recorded.get("backend") in BUILT_IN:
         return Backend.resolve(recorded["backend"], providers or recorded.get("providers"))
     return Backend.resolve(name or "onnxruntime", providers)
 
 
-def _described(values: list[Array], descriptions: list[dict[str, Any]] | None) -> list[Output]:
+def _described(stored: Sequence[Value], descriptions: list[dict[str, Any]] | None) -> list[Output]:
+    values = list(flat_arrays(stored))
     if descriptions is None or len(descriptions) != len(values):
         descriptions = [{"path": f"output {number}"} for number in range(len(values))]
     return [Output(value=value, **about) for value, about in zip(values, descriptions, strict=True)]

@@ -17,6 +17,7 @@ from onnxconform.suite.test_logic import TestLogic
 from onnxconform.suite.test_losses import TestLosses
 from onnxconform.suite.test_math import TestMath
 from onnxconform.suite.test_models import TestModels
+from onnxconform.suite.test_nodes import TestNodes
 from onnxconform.suite.test_normalization import TestNormalization
 from onnxconform.suite.test_optimizer_traps import TestOptimizerTraps
 from onnxconform.suite.test_ordering import TestOrdering
@@ -49,6 +50,7 @@ __all__ = [
     "TestLosses",
     "TestMath",
     "TestModels",
+    "TestNodes",
     "TestNormalization",
     "TestOptimizerTraps",
     "TestOrdering",
@@ -95,4 +97,4 @@ class TestAll(
     TestSmallGraphs,
     TestTypes,
 ):
-    """Every case. No two topics have a test of the same name."""
+    """Every case for an exporter, so all but `TestNodes`. No two have a test of the same name."""

@@ -50,14 +50,14 @@ class TestFallthrough:
     @each_unmapped
     def test_unmapped_operator_falls_through(self, conform: Conform, name: str) -> None:
         model = exported_as(conform, "ONNX_FALLTHROUGH", getattr(torch, name), torch.rand(3))
-        assert graph.operators(model) == [f"{ATEN}::{name}"]
+        graph.assert_operators(model, [f"{ATEN}::{name}"])
 
     @needs("fallthrough")
     def test_mapped_operator_is_still_translated(self, conform: Conform) -> None:
         model = exported_as(
             conform, "ONNX_FALLTHROUGH", lambda x: x.relu().digamma().neg(), randn(3)
         )
-        assert graph.operators(model) == ["Relu", f"{ATEN}::digamma", "Neg"]
+        graph.assert_operators(model, ["Relu", f"{ATEN}::digamma", "Neg"])
 
     @needs("fallthrough")
     @each("export_type", onnx="ONNX", fallthrough="ONNX_FALLTHROUGH", fallback="ONNX_ATEN_FALLBACK")
@@ -93,7 +93,7 @@ class TestFallthrough:
     def test_custom_operator_keeps_its_domain(self, conform: Conform) -> None:
         args = (randn(3), randn(3))
         model = exported_as(conform, "ONNX_FALLTHROUGH", custom_operators.untranslated, args)
-        assert graph.operators(model) == ["onnxconform::untranslated"]
+        graph.assert_operators(model, ["onnxconform::untranslated"])
         assert "onnxconform" in [opset.domain for opset in model.opset_import]
 
     @needs("fallthrough")
@@ -104,7 +104,7 @@ class TestFallthrough:
         model = exported_as(
             conform, "ONNX_FALLTHROUGH", lambda x: compiled_operator.doubled(library, x), randn(3)
         )
-        assert graph.operators(model) == ["onnxconform_cpp::doubled"]
+        graph.assert_operators(model, ["onnxconform_cpp::doubled"])
 
     @needs("fallthrough")
     @max_opset(9)

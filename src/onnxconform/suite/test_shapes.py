@@ -86,6 +86,9 @@ class TestShapes:
         cat_passes_over_empty_vector=lambda x, y: torch.cat((tensor([]), x, y), 1),
         stack=lambda x, y: (torch.stack((x, y)), torch.stack((y, x), 2), torch.stack((x, y), -1)),
         hstack_and_vstack=lambda x, y: (torch.hstack((x, y)), torch.vstack((x[0, 0], y[0]))),
+        hstack_of_vectors=lambda x, y: torch.hstack((x[0, 0], y[0, 0, :2])),
+        vstack_of_scalars=lambda x, y: torch.vstack((x[0, 0, 0], y[0, 0, 0])),
+        dstack=lambda x, y: torch.dstack((x[0], y[0])),
     )
     def test_join(self, conform: Conform, join: Function) -> None:
         conform(join, (cube(), cube()))
@@ -158,6 +161,7 @@ class TestShapes:
         "diagonal",
         above=lambda x: x.diagonal(1),
         below_on_negative_axes=lambda x: x.diagonal(-1, -1, -2),
+        of_a_matrix=lambda x: x[0].diagonal(-1),
         embed=lambda x: x[0].diag_embed(1),
     )
     def test_diagonal(self, conform: Conform, diagonal: Function) -> None:

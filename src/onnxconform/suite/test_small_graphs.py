@@ -26,15 +26,12 @@ def verified(conform: Conform, model: Any, args: Any, **options: Any) -> onnx.Mo
 
 def assert_operators(model: onnx.ModelProto, expected: list[str], *ignored: str) -> None:
     """Exporters differ in where they keep constants, and in how they give a value a name."""
-    found = [op for op in graph.operators(model) if op not in ("Constant", "Identity", *ignored)]
-    assert found == expected, f"the operators should be {expected}, but are {found}"
+    graph.assert_operators(model, expected, ignoring=("Constant", "Identity", *ignored))
 
 
 def assert_single_node(model: onnx.ModelProto, operator: str, **expected: Any) -> None:
     assert_operators(model, [operator])
-    attributes = graph.attributes(graph.only_node(model, operator))
-    found = {name: attributes.get(name) for name in expected}
-    assert found == expected, f"{operator} should have {expected}, but has {found}"
+    graph.assert_attributes(model, operator, **expected)
 
 
 class TestSmallGraphs:
@@ -83,7 +80,7 @@ class TestSmallGraphs:
         outputs = len(node.output)
         assert outputs > 1, "BatchNormalization is not in training mode"
         # ONNX names the share that is kept, and PyTorch the share that is replaced.
-        assert graph.attributes(node).get("momentum") == 0.75, "the momentum should be 0.75"
+        graph.assert_attributes(model, "BatchNormalization", momentum=0.75)
 
     def test_graph_of_conv(self, conform: Conform) -> None:
         layer = nn.Conv2d(4, 6, (2, 3), stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2)

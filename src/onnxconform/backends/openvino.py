@@ -1,0 +1,102 @@
+"""OpenVINO on the CPU, computing in float32, and without its telemetry."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxconform.backends.interface import BackendRequest, Feeds, Runner
+from onnxconform.backends.providers import require_cpu
+from onnxconform.core.errors import Unsupported, UsageError
+from onnxconform.core.tolerance import Array
+from onnxconform.graph.reading import fed_inputs
+
+# Importing openvino imports its model converter, which reports that. It starts without it too.
+_CONVERTER = "openvino.tools.ovc"
+_SETTINGS = {
+    # Where the processor has bfloat16, OpenVINO would otherwise compute in it.
+    "INFERENCE_PRECISION_HINT": "f32",
+    "EXECUTION_MODE_HINT": "ACCURACY",
+    "ENABLE_CPU_PINNING": "NO",
+}
+_NO_KERNEL = re.compile(
+    r"No conversion rule|does(n't| not) support|not (supported|implemented)|unsupported",
+    re.IGNORECASE,
+)
+# Its errors start with a line for each C++ function that passed them on.
+_PREAMBLE = re.compile(r"(?m)^(Exception from|Check '.*' failed at) \S+:\d+:\s*")
+
+
+def load(request: BackendRequest) -> Runner:
+    require_cpu(request.providers, "openvino")
+    core = _core()
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    settings = _SETTINGS | ({"INFERENCE_NUM_THREADS": threads} if threads.isdecimal() else {})
+    try:
+        compiled = core.compile_model(core.read_model(request.path), "CPU", settings)
+    except Exception as error:
+        raise _in_plain_words(error) from None
+    # It leaves out inputs that nothing reads, and may know one by the name of an output as well.
+    fed = [value.name for value in fed_inputs(request.model)]
+    ports = {name: port for port in compiled.inputs for name in fed if name in port.names}
+    declared = [output.type.tensor_type.elem_type for output in request.model.graph.output]
+
+    def run(feeds: Feeds) -> Sequence[Array]:
+        inference = compiled.create_infer_request()
+        try:
+            for name, port in ports.items():
+                inference.set_tensor(port, _to_tensor(feeds[name], port))
+            inference.infer()
+        except Exception as error:
+            raise _in_plain_words(error) from None
+        tensors = inference.output_tensors
+        return [_to_array(tensor, kind) for tensor, kind in zip(tensors, declared, strict=False)]
+
+    return run
+
+
+@functools.cache
+def _core() -> Any:
+    blocked = _CONVERTER not in sys.modules
+    if blocked:
+        sys.modules[_CONVERTER] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("openvino").Core()
+    except ImportError as error:
+        raise UsageError("the backend openvino needs: pip install onnxconform[openvino]") from error
+    finally:
+        if blocked:
+            del sys.modules[_CONVERTER]
+
+
+def _to_tensor(array: Array, port: Any) -> Any:
+    """As raw memory, which is the only way for bfloat16 and the 8-bit floats."""
+    make = sys.modules["openvino"].Tensor
+    if array.dtype == object:
+        return make(array.astype(str))
+    tensor = make(port.element_type, list(array.shape))
+    tensor.data[...] = array if array.dtype.kind != "V" else array.view(tensor.data.dtype)
+    return tensor
+
+
+def _to_array(tensor: Any, declared: int) -> Array:
+    kind = tensor.element_type.get_type_name()
+    if kind == "string":
+        return np.array(tensor.str_data, object)
+    array = np.array(tensor.data)
+    if declared and (kind == "bf16" or kind.startswith("f8")):
+        return array.view(onnx.helper.tensor_dtype_to_np_dtype(declared))
+    return array
+
+
+def _in_plain_words(error: Exception) -> Exception:
+    text = " ".join(_PREAMBLE.sub("", str(error)).split())
+    return Unsupported(text) if _NO_KERNEL.search(text) else RuntimeError(text)

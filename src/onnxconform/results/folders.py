@@ -1,0 +1,83 @@
+"""Folders of test data, written whole or not at all, and never over somebody's own files."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from onnxconform.core.errors import UsageError
+from onnxconform.results.formats import FORMAT, require_readable_format
+
+META_FILE = "meta.json"
+
+
+@contextlib.contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """An empty folder to fill. It takes the place of `folder` if the block ends without error."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".draft-") as drafts:
+        draft, replaced = Path(drafts, "new"), Path(drafts, "old")
+        draft.mkdir()
+        yield draft
+        try:
+            if folder.exists():
+                folder.rename(replaced)
+            draft.rename(folder)
+        except BaseException:
+            if replaced.exists() and not folder.exists():
+                replaced.rename(folder)
+            raise
+
+
+def write_meta(folder: Path, meta: Mapping[str, Any]) -> None:
+    """Last of all, since it lists the other files so that they can be told from the user's."""
+    files = {name: _digest(folder / name) for name in _files_in(folder)}
+    text = json.dumps({"format": FORMAT, **meta, "files": files}, indent=2)
+    (folder / META_FILE).write_text(text + "\n", encoding="utf-8")
+
+
+def read_meta(folder: Path) -> dict[str, Any]:
+    """Empty for test data that somebody else wrote."""
+    file = folder / META_FILE
+    if not file.exists():
+        return {}
+    try:
+        meta = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {file}: {error}") from error
+    if not isinstance(meta, dict) or "verdict" not in meta:
+        return {}
+    require_readable_format(meta.get("format"), file)
+    return meta
+
+
+def foreign_file(folder: Path, **identity: Any) -> str | None:
+    """A file that is not, unchanged, from an earlier writing with these fields in its meta."""
+    try:
+        meta = read_meta(folder)
+    except UsageError:
+        return META_FILE
+    own = meta.get("files")
+    if not isinstance(own, dict) or not identity.items() <= meta.items():
+        return next(_files_in(folder), None)
+    for name in _files_in(folder):
+        if name != META_FILE and (name not in own or own[name] != _digest(folder / name)):
+            return name
+    return None
+
+
+def _files_in(folder: Path) -> Iterator[str]:
+    found = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
+    return (path.relative_to(folder).as_posix() for path in found)
+
+
+def _digest(file: Path) -> str | None:
+    if file.is_symlink() or not file.is_file():
+        return None
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
