@@ -20,7 +20,7 @@ import torch
 from torch.fx import traceback as fx_traceback
 
 from onnxconform.graph.blocks import Block, apply_blocks
-from onnxconform.graph.labels import Label
+from onnxconform.graph.labels import as_labels
 from onnxconform.graph.reading import nodes
 from onnxconform.pytorch.annotations import listening_for_blocks
 
@@ -57,12 +57,14 @@ class Marking(contextlib.ExitStack):
         return bool(numbers)
 
     @contextlib.contextmanager
-    def _block(self, labels: dict[str, Label], anchored: bool) -> Iterator[None]:
+    def _block(self, given: dict[str, Any], anchored: bool) -> Iterator[None]:
+        labels = as_labels({name: _on_the_example(value) for name, value in given.items()})
         block = Block(len(self.blocks), labels, anchored, self._innermost)
         self.blocks.append(block)
         self._innermost = block
+        trace = torch._C._get_tracing_state()
         try:
-            with _in_scope(block) if torch.jit.is_tracing() else self._in_fx_metadata(block):
+            with _in_scope(block, trace) if trace else self._in_fx_metadata(block):
                 yield
         finally:
             self._innermost = block.parent
@@ -108,13 +110,21 @@ class Marking(contextlib.ExitStack):
 
 
 @contextlib.contextmanager
-def _in_scope(block: Block) -> Iterator[None]:
-    state = torch._C._get_tracing_state()
-    state.push_scope(f"onnxconform.Block::onnxconform_block_{block.number}")
+def _in_scope(block: Block, trace: Any) -> Iterator[None]:
+    trace.push_scope(f"onnxconform.Block::onnxconform_block_{block.number}")
     try:
         yield
     finally:
-        state.pop_scope()
+        trace.pop_scope()
+
+
+def _on_the_example(label: Any) -> Any:
+    """What is a size in eager is a tensor or a symbol during an export."""
+    if isinstance(label, list | tuple):
+        return list(map(_on_the_example, label))
+    if isinstance(label, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return label.node.hint
+    return label.item() if isinstance(label, torch.Tensor) else label
 
 
 def _first_output(node: onnx.NodeProto) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ MODEL_FILE = "model.onnx"
 
 @dataclass(frozen=True)
 class DataSet:
-    inputs: Mapping[str, Value]
+    inputs: dict[str, Any]
     outputs: Sequence[Value]
 
 

@@ -3,8 +3,6 @@
 Users keep this text, so its form is fixed.
 """
 
-from __future__ import annotations
-
 import ast
 import hashlib
 import itertools

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import torch
 
 from onnxconform.core.errors import UsageError
-from onnxconform.graph.labels import Label
+from onnxconform.graph.labels import as_labels
 
 T = TypeVar("T")
-BlockListener = Callable[[dict[str, Label], bool], contextlib.AbstractContextManager[Any]]
+BlockListener = Callable[[dict[str, Any], bool], contextlib.AbstractContextManager[Any]]
 """Called with a block's labels, and whether it is anchored."""
 
 _block_listener: ContextVar[BlockListener | None] = ContextVar("block_listener", default=None)
@@ -60,7 +60,7 @@ def listening_for_blocks(listener: BlockListener) -> contextlib.AbstractContextM
 
 def checking_labels() -> contextlib.AbstractContextManager[Any]:
     """For an eager run, where a bad label is the caller's mistake and not the exporter's."""
-    return listening_for_blocks(lambda labels, anchored: contextlib.nullcontext())
+    return listening_for_blocks(lambda labels, _: contextlib.nullcontext(as_labels(labels)))
 
 
 def collecting_extra_outputs() -> contextlib.AbstractContextManager[dict[str, torch.Tensor]]:
@@ -87,32 +87,12 @@ def _block(labels: dict[str, Any], *, anchored: bool) -> contextlib.AbstractCont
     listener = _heard(_block_listener)
     if listener is None:
         return contextlib.nullcontext()
-    return listener({name: _label(name, value) for name, value in labels.items()}, anchored)
+    return listener(labels, anchored)
 
 
 def _heard(variable: ContextVar[T | None]) -> T | None:
     # torch.compile, which also traces the branches of torch.cond, cannot read a ContextVar.
     return None if torch.compiler.is_dynamo_compiling() else variable.get()
-
-
-def _label(name: str, value: Any) -> Label:
-    if isinstance(value, list | tuple):
-        return [_scalar(name, item) for item in value]
-    return _scalar(name, value)
-
-
-def _scalar(name: str, value: Any) -> str | bool | int | float:
-    # A size is a tensor or a symbol during an export; its label is the example's size.
-    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-        value = value.node.hint
-    elif hasattr(value, "item") and (torch.jit.is_tracing() or not torch.is_tensor(value)):
-        value = value.item() if value.ndim == 0 else value
-    if not isinstance(value, str | bool | int | float):
-        raise UsageError(
-            f"the label {name} must be text, a number or a list of them, "
-            f"not a {type(value).__name__}"
-        )
-    return value
 
 
 @contextlib.contextmanager

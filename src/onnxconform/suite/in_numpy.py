@@ -50,6 +50,6 @@ def _windows(
     """ONNX lists the pads as top, left, bottom, right."""
     top, left, bottom, right = pads
     padded = np.pad(x, [(0, 0), (0, 0), (top, bottom), (left, right)], constant_values=fill)
-    windows = sliding_window_view(padded, tuple(kernel), (2, 3))  # type: ignore[call-overload]
+    windows = sliding_window_view(padded, tuple(kernel), (2, 3))
     result: Array = windows[:, :, :: strides[0], :: strides[1]]
     return result
