@@ -8,13 +8,14 @@ import pytest
 SAMPLE = (
     "test_folds_arithmetic or test_index_put_accumulates_duplicates or test_default_state"
     " or test_bounds_from_another_input or test_custom_operator_with_translation"
+    " or test_dynamic_sequence_length or test_state_built_in_forward"
 )
 
 
 @pytest.mark.parametrize(
     ("selection", "at_least"),
     [
-        pytest.param(SAMPLE, 11, id="sample"),
+        pytest.param(SAMPLE, 17, id="sample"),
         pytest.param("", 1200, id="all", marks=pytest.mark.extended),
     ],
 )
@@ -28,7 +29,8 @@ def test_warm_and_cold_exports_of_the_suite_are_identical(tmp_path, selection, a
         capture_output=True,
     )
     findings = [line.split("\t") for line in log.read_text().splitlines()]
-    assert [found for found in findings if found[0] != "identical"] == []
+    others = [": ".join(found) for found in findings if found[0] != "identical"]
+    assert not others, "\n".join(others)
     cases = {case for _, case in findings}
     print(f"{len(findings)} exports of {len(cases)} cases are identical")
     assert len(cases) >= at_least

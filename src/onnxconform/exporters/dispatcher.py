@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,12 +23,25 @@ def as_first_export() -> Iterator[None]:
     """
     for operator in getattr(torch._ops, "get_cached_ops", tuple)():
         operator._dispatch_cache.clear()
+    _forget_compiled_loops()
     rules: Table = getattr(fake_impls, "op_implementations_dict", {})
     before = dict(rules)
     try:
         yield
     finally:
         rules.update(before)
+
+
+def _forget_compiled_loops() -> None:
+    """`cond`, `while_loop` and dynamic RNNs go through torch.compile, whose cache outlives them.
+
+    A hit skips the tracing of size checks, which shifts the names of later values. What the user
+    has compiled stays.
+    """
+    compiler = sys.modules.get("torch._dynamo.convert_frame")
+    for reference in getattr(getattr(compiler, "input_codes", None), "seen", ()):
+        if (code := reference()) and "_higher_order_ops" in code.co_filename:
+            torch._C._dynamo.eval_frame.reset_code(code)
 
 
 def kernel_state(operators: list[Any]) -> object:
