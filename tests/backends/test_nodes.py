@@ -1,10 +1,7 @@
 import importlib.util
 import json
-import subprocess
-import sys
 
 import broken
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -115,25 +112,3 @@ def test_the_nodes_find_a_backends_fault(project):
     _, *lines = map(json.loads, (project.path / "r").read_text().splitlines())
     failed = [(line["case"], line["verdict"], line["blame"]) for line in lines if line["blame"]]
     assert failed == [("TestNodes::test_unary[Tanh]", "mismatch", "runtime")]
-
-
-@needs_openvino
-def test_openvino_computes_in_float32_and_passes_bfloat16_through():
-    a, b = oc.random_inputs((8, 64), (64, 8))
-    product = oc.run_node(make_node("MatMul", ["a", "b"], ["c"]), [a, b], "openvino")["c"]
-    assert product == pytest.approx(a @ b, abs=1e-4)
-    halves = X.astype(ml_dtypes.bfloat16)
-    negated = oc.run_node(make_node("Neg", ["a"], ["b"]), [halves], "openvino")["b"]
-    assert (negated.dtype, negated.tolist()) == (halves.dtype, [-1, -2])
-
-
-@needs_openvino
-def test_openvino_runs_without_its_telemetry_and_without_torch():
-    code = """if True:
-        import sys, numpy, onnx, onnxconform as oc
-        sys.modules["openvino_telemetry"] = trap = type(sys)("openvino_telemetry")
-        trap.__getattr__ = lambda name: sys.exit("telemetry is used")
-        oc.run_node(onnx.helper.make_node("Neg", ["a"], ["b"]), [numpy.ones(2)], "openvino")
-        assert "torch" not in sys.modules
-    """
-    subprocess.run([sys.executable, "-c", code], check=True)

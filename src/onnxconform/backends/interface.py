@@ -65,6 +65,11 @@ class Backend:
         name = spec if isinstance(spec, str) else getattr(spec, "name", None) or name_of(spec)
         return cls(name, found, parse_providers(providers))
 
+    @property
+    def obeys_optimize(self) -> bool:
+        """Whether a run without optimizations is another experiment, or just the same again."""
+        return bool(getattr(self.function, "obeys_optimize", True))
+
     def load(self, model: StoredModel, *, optimize: bool = True) -> Session:
         """Raises a `Failure` if the backend will not have the model."""
         request = BackendRequest(model.proto, model.path, self.providers, optimize)

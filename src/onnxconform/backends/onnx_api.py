@@ -24,6 +24,7 @@ def follows_onnx_api(candidate: object) -> bool:
 @dataclass(frozen=True)
 class OnnxApiBackend:
     api: Any
+    obeys_optimize = False
 
     def __call__(self, request: BackendRequest) -> Callable[[Feeds], Sequence[Any]]:
         provider, _ = request.providers[0]

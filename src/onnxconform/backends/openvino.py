@@ -63,6 +63,9 @@ def load(request: BackendRequest) -> Runner:
     return run
 
 
+load.obeys_optimize = False  # type: ignore[attr-defined]
+
+
 @functools.cache
 def _core() -> Any:
     blocked = _CONVERTER not in sys.modules

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 from onnx.reference import ReferenceEvaluator
 
 from onnxconform.backends.interface import BackendRequest, Feeds, Runner
 from onnxconform.backends.providers import require_cpu
+from onnxconform.graph.reading import nodes, operator_of
 from onnxconform.graph.storage import StoredModel
 
 
@@ -23,3 +25,14 @@ def load(request: BackendRequest) -> Runner:
             return list(evaluator.run(None, feeds))
 
     return run
+
+
+load.obeys_optimize = False  # type: ignore[attr-defined]
+
+
+def blind_spot(model: onnx.ModelProto) -> str | None:
+    """A part of the model that the evaluator passes over without a word."""
+    for node in nodes(model):
+        if operator_of(node) in ("RNN", "LSTM", "GRU") and any(node.input[4:5]):
+            return f"it ignores the sequence_lens of {node.op_type}"
+    return None

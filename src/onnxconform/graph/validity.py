@@ -27,6 +27,8 @@ def checked(model: StoredModel, notes: list[str]) -> Iterator[None]:
     confirmed_by = {Verdict.RUNTIME_ERROR}
     if doubt:
         doubt = f"strict shape inference objects: {doubt}"
+        if "unsupported type" in doubt:  # No runtime owes a kernel for that.
+            confirmed_by.add(Verdict.NO_KERNEL)
     if removed := _removed_operators(model.proto):
         doubt = f"ONNX no longer has the operator {', '.join(removed)}"
         confirmed_by.add(Verdict.NO_KERNEL)

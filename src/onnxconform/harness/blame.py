@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxconform.backends import reference
 from onnxconform.backends.interface import Backend
 from onnxconform.core.compare import agree
 from onnxconform.core.errors import UsageError, headline
@@ -23,7 +24,6 @@ from onnxconform.harness.trial import Trial
 from onnxconform.harness.verifying import SampleFailure, Verification
 
 _FOUND_BY_RUNNING = (Verdict.MISMATCH, Verdict.RUNTIME_ERROR, Verdict.NO_KERNEL)
-_WITNESSES = ("onnxruntime", "reference")
 _OTHER_SEEDS = range(1, 9)
 _LONGEST_FINDING = 140
 _ADVICE = (
@@ -70,7 +70,9 @@ class _Inquiry:
         if verdict not in _FOUND_BY_RUNNING:
             return self._author_of_the_graph()
         model, backend = self._models[-1], self._trial.backend
-        plain = self._attempt(f"{backend.name} without optimizations", model, backend, False)
+        plain: Failure | None = self._failure
+        if backend.obeys_optimize:
+            plain = self._attempt(f"{backend.name} without optimizations", model, backend, False)
         if plain is not None and verdict is Verdict.NO_KERNEL:
             standard = all(node.domain in STANDARD_DOMAINS for node in nodes(model.proto))
             return Blame.RUNTIME if standard else Blame.UNKNOWN
@@ -143,7 +145,11 @@ class _Inquiry:
 
     def _second_opinions(self, model: StoredModel) -> dict[str, Failure | None]:
         own = self._trial.backend
-        witnesses = [Backend.resolve(name) for name in _WITNESSES]
+        witnesses = [Backend.resolve("onnxruntime")]
+        if gap := reference.blind_spot(model.proto):
+            self.evidence.append(f"reference is not asked, since {gap}")
+        else:
+            witnesses.append(Backend.resolve("reference"))
         return {
             witness.name: self._attempt(f"on {witness.name}", model, witness, False)
             for witness in witnesses

@@ -8,6 +8,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxconform.backends.interface import Backend
 from onnxconform.core.loading import name_of
 from onnxconform.core.quiet import quiet
 from onnxconform.core.result import Blame, Result, Verdict, recognised
@@ -75,7 +76,7 @@ def _after_loss(job: Job, lost: WorkerLost, latest: _Latest) -> Result:
 def _with_crash_blame(job: Job, result: Result) -> Result:
     """Try once more without the optimizer of whichever side crashed."""
     options = dataclasses.replace(job.options, artifacts=None)
-    if result.blame is Blame.RUNTIME:
+    if result.blame is Blame.RUNTIME and Backend.resolve(options.backend).obeys_optimize:
         label, optimizer = "without the runtime's optimizations", Blame.RUNTIME_OPTIMIZER
         retry = dataclasses.replace(job, options=options, optimize=False)
     elif result.blame is Blame.EXPORTER and options.do_constant_folding:

@@ -63,14 +63,12 @@ def _shipped(case: str, target: Target, family: str) -> Iterator[Expectation]:
     named = ((b, entry) for b in shipped_baselines() for entry in b.entries if entry.names(case))
     for baseline, entry in named:
         symptoms: tuple[Symptom, ...] = (entry.symptom,)
-        if entry.applies_to(case, plain):
-            borrowed = plain != target
-        elif entry.symptom.blame in _FAULTS_OF_THE_GRAPH and entry.applies_to(case, at_home):
-            borrowed = True
-            if entry.symptom.verdict in _RUN_VERDICTS:
-                symptoms = tuple(Symptom(v, "", entry.symptom.blame) for v in _RUN_VERDICTS)
-        else:
+        of_the_graph = entry.symptom.blame in _FAULTS_OF_THE_GRAPH
+        if not entry.applies_to(case, at_home if of_the_graph else plain):
             continue
+        borrowed = (at_home if of_the_graph else plain) != target
+        if of_the_graph and plain != at_home and entry.symptom.verdict in _RUN_VERDICTS:
+            symptoms = tuple(Symptom(v, "", entry.symptom.blame) for v in _RUN_VERDICTS)
         yield Expectation(entry, symptoms, True, baseline.is_current, borrowed)
 
 
