@@ -87,7 +87,7 @@ def test_results_name_the_case_and_the_target_apart(project):
         ["torchscript-opset10 *| TestIndexing *| 1 *", "*test_mine::TestMine *| 1 *1 mismatch"]
     )
     header, *lines = map(json.loads, (project.path / "r.jsonl").read_text().splitlines())
-    assert header.keys() == {"format", "versions", "platform", "command"}
+    assert header.keys() == {"format", "versions", "platform", "command", "plan"}
     assert {(line["case"], line["verdict"]) for line in lines if line["opset"] == 10} == {
         ("TestIndexing::test_slice[open_stop]", "pass"),
         ("test_mine::TestMine::test_roll[1]", "pass"),

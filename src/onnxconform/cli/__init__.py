@@ -6,6 +6,7 @@ import argparse
 import importlib
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from onnxconform.core.errors import UsageError, printable, unknown_name
@@ -66,4 +67,15 @@ def _parser() -> argparse.ArgumentParser:
     replay.add_argument("--backend", metavar="NAME", help="by default the one that failed")
     replay.add_argument("--provider", action="append", metavar="NAME")
     replay.add_argument("--no-optimize", action="store_true", help="run the graph as it is")
+
+    report = command("report", "Merge results files, and print their table.", ())
+    report.add_argument("results", nargs="+", type=Path, metavar="RESULTS", help="files or folders")
+    report.add_argument("--html", type=Path, metavar="FILE", help="write a self-contained page")
+    report.add_argument("--markdown", type=Path, metavar="FILE", help="write a summary for CI")
+
+    diff = command("diff", "Show what differs between two runs, or two exporters.", ())
+    diff.add_argument("old", type=Path, metavar="OLD", help="a results file, or a folder of them")
+    diff.add_argument("new", type=Path, metavar="NEW", nargs="?", help="by default the same")
+    diff.add_argument("--from", dest="old_exporter", metavar="EXPORTER")
+    diff.add_argument("--to", dest="new_exporter", metavar="EXPORTER")
     return parser

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import shlex
-import shutil
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
@@ -22,7 +21,7 @@ from onnxconform.plugin.cases import target_options
 from onnxconform.plugin.matrix import Matrix
 from onnxconform.plugin.options import MATRIX_OPTIONS
 from onnxconform.pytorch.state import seed_from
-from onnxconform.results.table import plain_table
+from onnxconform.reports.table import plain_table
 
 _LONGEST_REASON = 160
 
@@ -114,5 +113,4 @@ def _print(results: Mapping[Target, Result]) -> None:
         )
         for target, result in results.items()
     ]
-    width = max(shutil.get_terminal_size().columns, 120)
-    print(plain_table(("target", "verdict", "blame", "reason"), rows, width))
+    print(plain_table(("target", "verdict", "blame", "reason"), rows))

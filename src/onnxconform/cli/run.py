@@ -20,10 +20,20 @@ def main(arguments: argparse.Namespace) -> int:
     workers = arguments.workers or str(usable_cores())
     if not workers.isdecimal() and workers not in ("auto", "logical"):
         raise UsageError(f"-n takes a number of processes, not {workers!r}")
+    if any(argument.partition("=")[0] == "--tx" for argument in arguments.extra):
+        spreading = ["--dist=worksteal"]
+    else:
+        spreading = [] if workers in ("0", "1") else ["-n", workers, "--dist=worksteal"]
+    # The sweep has failures by the thousand, which are for a report to show.
+    tier = (
+        ["onnxconform.suite.sweep", "--tb=no", "-rN"]
+        if arguments.onnx_sweep
+        else ["onnxconform.suite"]
+    )
     command = [
-        *("-c", str(_PACKAGE / "cli" / "pytest.ini"), "--rootdir", str(_PACKAGE / "suite")),
-        *("--confcutdir", str(_PACKAGE), "--pyargs", "onnxconform.suite"),
-        *(() if workers in ("0", "1") else ("-n", workers, "--dist", "worksteal")),
+        f"--config-file={_PACKAGE / 'cli' / 'pytest.ini'}",
+        *(f"--rootdir={_PACKAGE / 'suite'}", f"--confcutdir={_PACKAGE}", "--pyargs", *tier),
+        *spreading,
         *_plugin_flags(arguments),
         *arguments.extra,
     ]

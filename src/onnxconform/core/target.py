@@ -31,8 +31,11 @@ class Target:
         return Target(self.exporter, self.opset, self.passes, self.initializers)
 
     def __str__(self) -> str:
-        """A short label that leaves out the defaults; what follows an @ is not exported."""
-        label = f"{'+'.join((self.exporter, *self.passes))}-opset{self.opset}"
+        return self.label(str(self.opset))
+
+    def label(self, opsets: str) -> str:
+        """It leaves out the defaults; what follows an @ is not exported."""
+        label = f"{'+'.join((self.exporter, *self.passes))}-opset{opsets}"
         if self.initializers != Target.initializers:
             label += f"-{self.initializers}"
         if self.backend != Target.backend:

@@ -22,6 +22,7 @@ _MARKS = (
     "onnx_min_opset(opset): skip below this opset",
     "onnx_max_opset(opset): skip above this opset",
     "onnx_needs(feature): skip for exporters that do not declare this feature",
+    "onnx_sweep: collect only with --onnx-sweep",
 )
 _RUNNING = "onnxconform-running"
 _REPORTING = "onnxconform-reporting"

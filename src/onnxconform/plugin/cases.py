@@ -59,4 +59,8 @@ def repeat_command(item: pytest.Function, target: Target) -> str:
         for name, value in target_options(target)
         if getattr(item.cls, _CLASS_ATTRIBUTES.get(name, ""), None) is None
     )
-    return shlex.join(["pytest", *where, *flags, "--onnx-no-baseline"])
+    sweep = []
+    if item.get_closest_marker("onnx_sweep"):
+        dtype = item.callspec.params["sample"].dtype  # type: ignore[attr-defined]
+        sweep = ["--onnx-sweep", f"--onnx-dtype={dtype}", "--onnx-samples=all"]
+    return shlex.join(["pytest", *where, *flags, *sweep, "--onnx-no-baseline"])

@@ -53,12 +53,12 @@ class Matrix:
         """`values` has what was given for each option, by the option's name."""
         opsets = ",".join(values["opset"] or ())
         chosen: dict[str, Any] = {
-            "exporters": _split(values["exporter"]),
+            "exporters": comma_separated(values["exporter"]),
             "opsets": _opsets(opsets) if values["opset"] else None,
             "initializers": _initializer_styles(values["initializers"]),
-            "passes": _split(values["pass"]),
-            "backends": _split(values["backend"]),
-            "providers": tuple(map(short_name, _split(values["provider"]))),
+            "passes": comma_separated(values["pass"]),
+            "backends": comma_separated(values["backend"]),
+            "providers": tuple(map(short_name, comma_separated(values["provider"]))),
         }
         return cls(**{name: value for name, value in chosen.items() if value})
 
@@ -142,7 +142,7 @@ class Matrix:
         return [opset for opset in exporter.opsets if self.opsets == ALL or opset in self._asked()]
 
 
-def _split(written: Iterable[str] | None) -> tuple[str, ...]:
+def comma_separated(written: Iterable[str] | None) -> tuple[str, ...]:
     return tuple(name.strip() for names in written or () for name in names.split(","))
 
 

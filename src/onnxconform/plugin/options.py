@@ -48,6 +48,11 @@ RUN_OPTIONS = (
     Option("record", "text", "FILE", "bring this baseline into line with the run"),
     Option("no-baseline", "flag", "", "ignore all known failures, even the shipped ones"),
     Option("results", "text", "FILE", "write a line of JSON for each case and target"),
+    Option("resume", "flag", "", "go on from the results that are in that file already"),
+    Option("shard", "text", "I/N", "run only the Ith of N even shares"),
+    Option("sweep", "flag", "", "run every PyTorch operator on its sample inputs"),
+    Option("dtype", "list", "NAME", "the sweep's dtypes; by default float32"),
+    Option("samples", "text", "N", "the sweep's samples of each operator, or all; by default 3"),
 )
 OPTIONS = (*MATRIX_OPTIONS, *CHECK_OPTIONS, *RUN_OPTIONS)
 _INI_TYPES: dict[str, Literal["linelist", "string", "bool"]] = {

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
 import shlex
-import shutil
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
@@ -11,14 +11,16 @@ from typing import Any
 
 import pytest
 
-from onnxconform.core.errors import printable
+from onnxconform.core.errors import UsageError, printable
 from onnxconform.core.result import Verdict
 from onnxconform.core.versions import STACK, installed
-from onnxconform.plugin.running import CASES_KEY, COLLECTED_CASES, NO_TARGET
-from onnxconform.plugin.settings import Settings, ending_on_usage_error
+from onnxconform.plugin.parcels import unpack
+from onnxconform.plugin.running import CASES_KEY, COLLECTED_CASES, FINISHED, NO_TARGET
+from onnxconform.plugin.settings import BRIEFING, Settings, ending_on_usage_error
+from onnxconform.reports.table import verdict_tables
+from onnxconform.results.journal import Plan, ResultsWriter, read_to_resume
 from onnxconform.results.recording import record_baseline
-from onnxconform.results.records import Record, ResultsWriter
-from onnxconform.results.table import verdict_table
+from onnxconform.results.records import Record
 
 _WIDTH = 120
 _NOTES_SHOWN = 5
@@ -38,12 +40,30 @@ class Reporting:
             self._settings.matrix.require_usable()
             if self._settings.results and not config.option.collectonly:
                 command = shlex.join(["pytest", *map(str, config.invocation_params.args)])
-                self._results = ResultsWriter(self._settings.results, command)
+                path = self._settings.results
+                earlier = read_to_resume(path) if self._settings.resume else None
+                self._results = ResultsWriter(path, command, earlier)
                 config.add_cleanup(self._results.close)
+                config.stash[FINISHED] = earlier.records if earlier else []
+        self._finished = {record.key: record for record in config.stash.get(FINISHED, ())}
 
     def pytest_report_header(self) -> list[str]:
         versions = ", ".join(f"{name} {version}" for name, version in installed(*STACK).items())
-        return [f"onnxconform: {line}" for line in (versions, *self._settings.matrix.description())]
+        lines = [versions, *self._settings.matrix.description()]
+        if (shard := self._settings.shard).count > 1:
+            lines.append(f"shard {shard.number} of {shard.count}")
+        if self._finished:
+            lines.append(f"going on from {len(self._finished)} results")
+        return [f"onnxconform: {line}" for line in lines]
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        """A remote worker has none of the user's files."""
+        node.workerinput[BRIEFING] = {
+            "remote": not node.gateway.spec.popen or bool(node.gateway.spec.chdir),
+            "baselines": [baseline.source for baseline in self._settings.baselines],
+            "finished": [record.to_json() for record in self._finished.values()],
+        }
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
@@ -62,11 +82,20 @@ class Reporting:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._left_out |= report.skipped and NO_TARGET in str(report.longrepr)
-        if attachment := getattr(report, "onnxconform", None):
-            self._records.append(Record.from_json(attachment["record"]))
-            self._drift += filter(None, [attachment.get("drift")])
-            if self._results:
-                self._results.add(self._records[-1])
+        if not (attachment := getattr(report, "onnxconform", None)):
+            return
+        record = Record.from_json(attachment["record"])
+        if "bundle" in attachment:
+            record = self._with_bundle_here(record, attachment.pop("bundle"), report)
+        if self._results:
+            try:
+                self._results.follow(Plan(**attachment["plan"]))
+            except UsageError as error:
+                pytest.exit(printable(str(error)), pytest.ExitCode.USAGE_ERROR)
+            if record.key not in self._finished:
+                self._results.add(record)
+        self._records.append(self._finished.get(record.key, record))
+        self._drift += filter(None, [attachment.get("drift")])
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._cases |= self._config.stash.get(COLLECTED_CASES, set())
@@ -85,8 +114,7 @@ class Reporting:
         lines = []
         if self._records:
             terminalreporter.write_sep("=", "onnxconform")
-            width = max(shutil.get_terminal_size().columns, _WIDTH)
-            lines += [verdict_table(self._records, width), *self._commonest_notes()]
+            lines += [verdict_tables(self._records), *self._commonest_notes()]
             if self._drift:
                 lines += [
                     "\nOn versions that the baseline was not recorded with:",
@@ -95,6 +123,18 @@ class Reporting:
             lines += self._unmatched_entries()
         for line in (*lines, *self._closing_lines):
             terminalreporter.write_line(printable(line))
+
+    def _with_bundle_here(
+        self, record: Record, parcel: dict[str, Any], report: pytest.TestReport
+    ) -> Record:
+        assert self._settings.artifacts is not None
+        try:
+            here = str(unpack(parcel, self._settings.artifacts))
+        except OSError as error:
+            here = f"none was written: {error}"
+        if isinstance(report.longrepr, str):
+            report.longrepr = report.longrepr.replace(parcel["folder"], here)
+        return dataclasses.replace(record, message=record.message.replace(parcel["folder"], here))
 
     def _commonest_notes(self) -> Iterator[str]:
         passes = (record for record in self._records if record.verdict is Verdict.PASS)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
+import shutil
+import tempfile
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from onnxconform.core.errors import ConformanceError, UsageError, headline
 from onnxconform.core.machine import usable_cores
-from onnxconform.core.result import Blame, Verdict
+from onnxconform.core.result import Blame, Result, Verdict
 from onnxconform.harness.isolation import stop_worker
 from onnxconform.harness.job import Job
 from onnxconform.harness.marks import reason_to_skip
@@ -20,7 +24,8 @@ from onnxconform.harness.options import Options
 from onnxconform.plugin.cases import case_id, id_of, repeat_command
 from onnxconform.plugin.fixture import Conform
 from onnxconform.plugin.matrix import Cell
-from onnxconform.plugin.settings import Settings, ending_on_usage_error
+from onnxconform.plugin.parcels import packed
+from onnxconform.plugin.settings import Settings, briefing_of, ending_on_usage_error
 from onnxconform.pytorch.state import preserved_random_state, seed_from
 from onnxconform.results.expectations import (
     Assessment,
@@ -29,7 +34,8 @@ from onnxconform.results.expectations import (
     assess,
     expectations_of,
 )
-from onnxconform.results.records import Record
+from onnxconform.results.journal import Plan
+from onnxconform.results.records import Key, Record
 
 CASES_KEY = "onnxconform_cases"
 NO_TARGET = "none of the selected opsets is among this test's"
@@ -44,6 +50,7 @@ class _Case:
 
 
 _CASE = pytest.StashKey[_Case]()
+FINISHED = pytest.StashKey[list[Record]]()
 COLLECTED_CASES = pytest.StashKey[set[str]]()
 
 
@@ -53,7 +60,14 @@ class Running:
             self._settings = Settings.of(config)
         self._config = config
         self._cells: dict[type | None, list[Cell]] = {}
-        if workers := getattr(config, "workerinput", {}).get("workercount"):
+        self._plan: Plan | None = None
+        self._briefing = briefing_of(config)
+        self._artifacts = self._settings.artifacts
+        if self._artifacts and self._briefing.get("remote"):
+            self._artifacts = Path(tempfile.mkdtemp(prefix="onnxconform-"))
+            config.add_cleanup(functools.partial(shutil.rmtree, self._artifacts, True))
+        workers = getattr(config, "workerinput", {}).get("workercount")
+        if workers and not self._briefing.get("remote"):
             # Read by torch and onnxruntime in the process that runs this worker's checks.
             os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // workers)))
 
@@ -71,8 +85,41 @@ class Running:
         parameters = parameters or [pytest.param(None, id="no-target", marks=left_out)]
         metafunc.parametrize("conform", parameters, indirect=True)
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(
+        self, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        if not self._settings.sweep:
+            items[:] = [item for item in items if not item.get_closest_marker("onnx_sweep")]
+        self._note_and_group(items)
+        yield
+        keys: dict[pytest.Item, Key] = {
+            item: (case_id(item, cell.target), cell.target) for item, cell in _with_cells(items)
+        }
+        taken, self._plan = self._settings.shard.take(items, keys)
+        if others := set(items).difference(taken):
+            self._config.hook.pytest_deselected(items=[item for item in items if item in others])
+            items[:] = taken
+
     @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
+        """A case that a resumed run has finished ends as it did, so it is counted like the rest."""
+        case = pyfuncitem.stash.get(_CASE, None)
+        if case is None or (earlier := self._finished.get((case.id, case.cell.target))) is None:
+            return None
+        if earlier.verdict is Verdict.SKIPPED:
+            pytest.skip(earlier.message)
+        if earlier.failed:
+            result = Result(earlier.verdict, earlier.blame, earlier.message, known=earlier.known)
+            raise ConformanceError(result)
+        return True
+
+    @functools.cached_property
+    def _finished(self) -> dict[Key, Record]:
+        sent = map(Record.from_json, self._briefing.get("finished", ()))
+        return {record.key: record for record in self._config.stash.get(FINISHED, sent)}
+
+    def _note_and_group(self, items: list[pytest.Item]) -> None:
         """Note each case before any is deselected, and put tests that share an export together."""
         cases = {case_id(item, cell.target) for item, cell in _with_cells(items)}
         self._config.stash[COLLECTED_CASES] = cases
@@ -110,7 +157,7 @@ class Running:
             export_key=_export_key(item, cell) if matrix.shares_exports else None,
             warm=not settings.cold,
         )
-        defaults = {"timeout": settings.timeout, "artifacts": settings.artifacts}
+        defaults = {"timeout": settings.timeout, "artifacts": self._artifacts}
         conform = Conform(cell, defaults, template)
         item.stash[_CASE] = _Case(case, cell, expectations, conform)
         with preserved_random_state():
@@ -126,7 +173,7 @@ class Running:
             error = call.excinfo.value if call.excinfo else None
             if isinstance(error, pytest.skip.Exception) and call.when != "teardown":
                 case = case_id(function, cell.target)
-                _attach(report, Record(case, cell.target, Verdict.SKIPPED, message=str(error)))
+                self._attach(report, Record(case, cell.target, Verdict.SKIPPED, message=str(error)))
             elif call.when == "call" and _CASE in item.stash:
                 self._judge(function, report, error)
                 del item.stash[_CASE]  # It holds the exported models.
@@ -134,6 +181,13 @@ class Running:
 
     def pytest_sessionfinish(self) -> None:
         stop_worker()
+
+    def _attach(self, report: pytest.TestReport, record: Record) -> dict[str, Any]:
+        """As plain data on the report, which is how it reaches the controller from a worker."""
+        plan = self._plan and dataclasses.asdict(self._plan)
+        attachment: dict[str, Any] = {"record": record.to_json(), "plan": plan}
+        report.onnxconform = attachment  # type: ignore[attr-defined]
+        return attachment
 
     def _judge(
         self, item: pytest.Function, report: pytest.TestReport, error: BaseException | None
@@ -150,10 +204,17 @@ class Running:
         )
         if assessment.symptom:
             record = dataclasses.replace(record, known=True, blame=assessment.symptom.blame)
+        if record.failed:
+            record = dataclasses.replace(record, repeat=repeat_command(item, record.target))
         remark = _remark(assessment, record)
-        _attach(report, record, assessment, remark)
+        attachment = self._attach(report, record)
+        if assessment.acceptable and assessment.standing in (Standing.CHANGED, Standing.FIXED):
+            where = f"{record.case} on {record.target}"
+            attachment["drift"] = f"{assessment.standing}: {where}: {remark}"
         if isinstance(error, ConformanceError):
-            report.longrepr = f"{error.result}\nrepeat: {repeat_command(item, record.target)}"
+            report.longrepr = f"{error.result}\nrepeat: {record.repeat}"
+            if error.result.bundle and self._briefing.get("remote"):
+                attachment["bundle"] = packed(error.result.bundle)
         if assessment.acceptable or self._settings.record:
             if record.failed:
                 report.outcome, report.wasxfail = "skipped", remark or "recorded"
@@ -199,20 +260,3 @@ def _remark(assessment: Assessment, record: Record) -> str:
         f"the baseline ({entry.place}) expects {entry.symptom.verdict} matching "
         f"{entry.symptom.pattern!r}, but it is {record.verdict}: {headline(record.message)}"
     )
-
-
-def _attach(
-    report: pytest.TestReport,
-    record: Record,
-    assessment: Assessment | None = None,
-    remark: str = "",
-) -> None:
-    """As plain data on the report, which is how it reaches the controller from an xdist worker."""
-    attachment: dict[str, Any] = {"record": record.to_json()}
-    if (
-        assessment
-        and assessment.acceptable
-        and assessment.standing in (Standing.CHANGED, Standing.FIXED)
-    ):
-        attachment["drift"] = f"{assessment.standing}: {record.case} on {record.target}: {remark}"
-    report.onnxconform = attachment  # type: ignore[attr-defined]

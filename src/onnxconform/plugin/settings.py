@@ -3,22 +3,52 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from onnxconform.core.errors import UsageError, printable
+from onnxconform.core.errors import UsageError, printable, unknown_name
 from onnxconform.harness.options import parse_seconds
-from onnxconform.plugin.matrix import Matrix
+from onnxconform.plugin.matrix import Matrix, comma_separated
 from onnxconform.plugin.options import OPTIONS
+from onnxconform.plugin.sharding import Shard
 from onnxconform.results.baseline import Baseline
 from onnxconform.results.recording import read_for_recording
 
 _DEFAULT_TIMEOUT = 120.0
+_DEFAULT_SAMPLES = 3
+DTYPES = (
+    *("float32", "float64", "float16", "bfloat16", "complex64", "complex128"),
+    *("int64", "int32", "int16", "int8", "uint8", "bool"),
+)
+BRIEFING = "onnxconform"
+"""The key under which the controller tells an xdist worker what only it can know."""
 _SETTINGS = pytest.StashKey["Settings"]()
+
+
+@dataclass(frozen=True)
+class Sweep:
+    dtypes: tuple[str, ...]
+    samples: int | None
+    """Of each operator; None for all."""
+
+    @classmethod
+    def from_options(cls, values: Mapping[str, Any]) -> Sweep | None:
+        written = values["samples"]
+        if not values["sweep"]:
+            if written or values["dtype"]:
+                raise UsageError("dtype and samples are options of the sweep; ask for that too")
+            return None
+        if written and written != "all" and not (written.isdecimal() and int(written)):
+            raise UsageError(f"samples must be a number above 0, or all, not {written!r}")
+        dtypes = tuple(dict.fromkeys(comma_separated(values["dtype"]))) or ("float32",)
+        for dtype in dtypes:
+            if dtype not in DTYPES:
+                raise unknown_name("dtype", dtype, DTYPES)
+        return cls(dtypes, None if written == "all" else int(written or _DEFAULT_SAMPLES))
 
 
 @dataclass(frozen=True)
@@ -31,6 +61,9 @@ class Settings:
     artifacts: Path | None
     timeout: float
     cold: bool
+    resume: bool
+    shard: Shard
+    sweep: Sweep | None
 
     @classmethod
     def of(cls, config: pytest.Config) -> Settings:
@@ -55,8 +88,13 @@ class Settings:
         )
         if artifacts and artifacts.exists() and not artifacts.is_dir():
             raise UsageError(f"{artifacts} is not a folder, so bundles cannot go there")
-        baselines = [read_for_recording(record)] if record else []
-        baselines += [Baseline.read(path) for path in paths["baseline"] if path != record]
+        if values["resume"] and not results:
+            raise UsageError("to resume, name the results file too")
+        if briefing := briefing_of(config):
+            baselines = [Baseline.parse(text, Path(path)) for path, text in briefing["baselines"]]
+        else:
+            baselines = [read_for_recording(record)] if record else []
+            baselines += [Baseline.read(path) for path in paths["baseline"] if path != record]
         return cls(
             matrix=Matrix.from_options(values),
             baselines=() if values["no-baseline"] else tuple(baselines),
@@ -66,7 +104,16 @@ class Settings:
             artifacts=artifacts,
             timeout=parse_seconds(values["timeout"]) if values["timeout"] else _DEFAULT_TIMEOUT,
             cold=values["cold"],
+            resume=values["resume"],
+            shard=Shard.parse(values["shard"]) if values["shard"] else Shard(),
+            sweep=Sweep.from_options(values),
         )
+
+
+def briefing_of(config: pytest.Config) -> dict[str, Any]:
+    """Empty but in a worker."""
+    briefing: dict[str, Any] = getattr(config, "workerinput", {}).get(BRIEFING, {})
+    return briefing
 
 
 @contextlib.contextmanager

@@ -24,6 +24,8 @@ ENTRY_HEADER = re.compile(r"\s*\[\[\s*known\s*\]\]")
 class Baseline:
     entries: tuple[Entry, ...] = ()
     recorded_with: tuple[Mapping[str, str], ...] = ()
+    source: tuple[str, str] = ("", "")
+    """Its path and its text."""
 
     @classmethod
     def read(cls, path: Path) -> Baseline:
@@ -47,7 +49,7 @@ class Baseline:
             if key != "format" and not _is_list_of_tables(value):
                 raise UsageError(f"{place}: {key} must be a list of tables, as in [[{key}]]")
         entries = tuple(_entries(document.get("known", []), lines, path))
-        return cls(entries, tuple(document.get("recorded_with", ())))
+        return cls(entries, tuple(document.get("recorded_with", ())), (str(path), text))
 
     @functools.cached_property
     def is_current(self) -> bool:

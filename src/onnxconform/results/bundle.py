@@ -21,7 +21,7 @@ from onnxconform.graph.testdata import DataSet, write_test_data
 from onnxconform.graph.values import grouped_for
 from onnxconform.results.folders import drafting, foreign_file, write_meta
 
-_REPORT_FILE = "report.md"
+REPORT_FILE = "report.md"
 _LONGEST_NAME = 100
 
 
@@ -46,7 +46,7 @@ def write_bundle(
     replace: bool,
 ) -> Path:
     """Write a folder under `parent`, whole or not at all. With `replace`, over an earlier run's."""
-    folder = _free_folder(parent, title, replace)
+    folder = free_folder(parent, title, replace=replace)
     replay = ""
     with drafting(folder) as draft:
         if exhibit and exhibit.model:
@@ -55,12 +55,12 @@ def write_bundle(
             write_test_data(draft, exhibit.model, [DataSet(exhibit.inputs, outputs)])
             replay = shlex.join(["onnxconform", "replay", str(folder)])
         meta = _meta(title, result, exhibit, command or replay)
-        (draft / _REPORT_FILE).write_text(_report(meta, result, replay), encoding="utf-8")
+        (draft / REPORT_FILE).write_text(_report(meta, result, replay), encoding="utf-8")
         write_meta(draft, meta)
     return folder
 
 
-def _free_folder(parent: Path, title: str, replace: bool) -> Path:
+def free_folder(parent: Path, title: str, *, replace: bool) -> Path:
     name = re.sub(r"[^\w.+@-]+", "_", title, flags=re.ASCII).strip("._-") or "model"
     if len(name) > _LONGEST_NAME:
         name = f"{name[:_LONGEST_NAME]}-{zlib.crc32(title.encode()):08x}"

@@ -36,7 +36,7 @@ def drafting(folder: Path) -> Iterator[Path]:
 
 def write_meta(folder: Path, meta: Mapping[str, Any]) -> None:
     """Last of all, since it lists the other files so that they can be told from the user's."""
-    files = {name: _digest(folder / name) for name in _files_in(folder)}
+    files = {name: _digest(folder / name) for name in files_in(folder)}
     text = json.dumps({"format": FORMAT, **meta, "files": files}, indent=2)
     (folder / META_FILE).write_text(text + "\n", encoding="utf-8")
 
@@ -64,14 +64,14 @@ def foreign_file(folder: Path, **identity: Any) -> str | None:
         return META_FILE
     own = meta.get("files")
     if not isinstance(own, dict) or not identity.items() <= meta.items():
-        return next(_files_in(folder), None)
-    for name in _files_in(folder):
+        return next(files_in(folder), None)
+    for name in files_in(folder):
         if name != META_FILE and (name not in own or own[name] != _digest(folder / name)):
             return name
     return None
 
 
-def _files_in(folder: Path) -> Iterator[str]:
+def files_in(folder: Path) -> Iterator[str]:
     found = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
     return (path.relative_to(folder).as_posix() for path in found)
 

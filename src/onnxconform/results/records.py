@@ -1,19 +1,17 @@
-"""The results file: JSON Lines, a header and then one record per case and target."""
+"""The result of one case on one target, as it is kept."""
 
 from __future__ import annotations
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Blame, Verdict
 from onnxconform.core.target import Target
-from onnxconform.core.versions import environment
-from onnxconform.results.formats import FORMAT
+
+Key = tuple[str, Target]
+_TEXTS = ("case", "exporter", "initializers", "backend", "provider", "message")
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,17 @@ class Record:
     known: bool = False
     seconds: float = 0.0
     message: str = ""
+    repeat: str = ""
+    """For a failure, a shell command that runs it again."""
+
+    @property
+    def key(self) -> Key:
+        return self.case, self.target
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it is a failure that no baseline expects."""
+        return self.failed and not self.known
 
     @property
     def failed(self) -> bool:
@@ -45,10 +54,14 @@ class Record:
             "known": self.known,
             "seconds": round(self.seconds, 4),
             "message": self.message,
+            **({"repeat": self.repeat} if self.repeat else {}),
         }
 
     @classmethod
     def from_json(cls, line: Mapping[str, Any]) -> Record:
+        texts = (*(line[name] for name in _TEXTS), *line["passes"], line.get("repeat", ""))
+        if not all(isinstance(text, str) for text in texts) or type(line["opset"]) is not int:
+            raise TypeError("a field has the wrong type")
         target = {field.name: line[field.name] for field in dataclasses.fields(Target)}
         target["passes"] = tuple(target["passes"])
         return cls(
@@ -56,39 +69,8 @@ class Record:
             target=Target(**target),
             verdict=Verdict(line["verdict"]),
             blame=Blame(line["blame"]) if line["blame"] else None,
-            known=line["known"],
+            known=line["known"] is True,
             seconds=line["seconds"],
             message=line["message"],
+            repeat=line.get("repeat", ""),
         )
-
-
-class ResultsWriter:
-    """Each line is flushed as it is written, so a run that is killed loses nothing finished."""
-
-    def __init__(self, path: Path, command: str) -> None:
-        try:
-            _require_replaceable(path)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("w", encoding="utf-8", newline="\n")
-        except OSError as error:
-            raise UsageError(f"cannot write results to {path}: {error.strerror}") from error
-        self._write({"format": FORMAT, **environment(), "command": command})
-
-    def add(self, record: Record) -> None:
-        self._write(record.to_json())
-
-    def close(self) -> None:
-        self._file.close()
-
-    def _write(self, line: Mapping[str, Any]) -> None:
-        self._file.write(json.dumps(line) + "\n")
-        self._file.flush()
-
-
-def _require_replaceable(path: Path) -> None:
-    """A slip such as `--results baseline.toml` must not cost the user that file."""
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(64)
-        if start and not start.startswith(b'{"format":'):
-            raise UsageError(f"{path} exists and is not a results file; it was left as it is")

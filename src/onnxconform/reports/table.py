@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import shutil
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -14,10 +15,14 @@ from rich.text import Text
 from onnxconform.core.errors import printable
 from onnxconform.core.result import Verdict
 from onnxconform.core.target import Target
+from onnxconform.reports.summary import SCOREBOARD_COLUMNS, scoreboard
 from onnxconform.results.records import Record
 
+_LEAST_WIDTH = 120
 
-def verdict_table(records: Iterable[Record], width: int) -> str:
+
+def verdict_tables(records: Sequence[Record]) -> str:
+    """By target and class; and after a sweep, its operators."""
     groups: defaultdict[Target, defaultdict[str, list[Record]]] = defaultdict(
         lambda: defaultdict(list)
     )
@@ -28,10 +33,14 @@ def verdict_table(records: Iterable[Record], width: int) -> str:
         for target, by_topic in sorted(groups.items())
         for index, topic in enumerate(sorted(by_topic))
     ]
-    return plain_table(("target", "class", "pass", "skipped", "known", "new"), rows, width)
+    tables = [plain_table(("target", "class", "pass", "skipped", "known", "new"), rows)]
+    if operators := scoreboard(records):
+        tables.append(plain_table(("operators", *SCOREBOARD_COLUMNS), operators))
+    return "\n\n".join(tables)
 
 
-def plain_table(headings: Sequence[str], rows: Iterable[Sequence[str]], width: int) -> str:
+def plain_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    width = max(shutil.get_terminal_size().columns, _LEAST_WIDTH)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for heading in headings:
         table.add_column(heading, overflow="fold")
@@ -47,7 +56,7 @@ def plain_table(headings: Sequence[str], rows: Iterable[Sequence[str]], width: i
 def _counts(records: Sequence[Record]) -> tuple[str, ...]:
     verdicts = Counter(record.verdict for record in records)
     known = Counter(record.verdict for record in records if record.failed and record.known)
-    new = Counter(record.verdict for record in records if record.failed and not record.known)
+    new = Counter(record.verdict for record in records if record.is_new)
     return (
         str(verdicts[Verdict.PASS]),
         str(verdicts[Verdict.SKIPPED] or ""),

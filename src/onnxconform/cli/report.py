@@ -1,0 +1,40 @@
+"""`onnxconform report`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from onnxconform.core.errors import UsageError, printable
+from onnxconform.core.files import replace_text
+from onnxconform.reports.html import page
+from onnxconform.reports.markdown import markdown
+from onnxconform.reports.merging import Run
+from onnxconform.reports.summary import in_one_line
+from onnxconform.reports.table import verdict_tables
+from onnxconform.results.journal import is_results_file
+
+
+def main(arguments: argparse.Namespace) -> int:
+    run = Run.read(arguments.results)
+    for path, render in ((arguments.html, page), (arguments.markdown, markdown)):
+        if path:
+            _write(path, render(run))
+    if run.records:
+        print(verdict_tables(run.records), end="\n\n")
+    lines = [run.stack, in_one_line(run.records), *(f"warning: {each}" for each in run.warnings)]
+    print(printable("\n".join(lines)))
+    return 1 if run.gaps or any(record.is_new for record in run.records) else 0
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        # `report --html *.jsonl` must not cost the user the first of those.
+        if path.is_file() and is_results_file(path):
+            raise UsageError(f"{path} is a results file, and was left as it is")
+        if path.exists() and not path.is_file():  # Such as /dev/stdout.
+            path.write_text(text, encoding="utf-8")
+        else:
+            replace_text(path, text)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error

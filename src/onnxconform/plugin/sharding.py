@@ -1,0 +1,41 @@
+"""One share of a run, chosen in the same way on every machine."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import pytest
+
+from onnxconform.core.errors import UsageError
+from onnxconform.results.journal import Plan
+from onnxconform.results.records import Key
+
+
+@dataclass(frozen=True)
+class Shard:
+    number: int = 1
+    count: int = 1
+
+    @classmethod
+    def parse(cls, written: str) -> Shard:
+        parts = re.fullmatch(r"\s*([0-9]{1,6})\s*/\s*([0-9]{1,6})\s*", written)
+        if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
+            raise UsageError(f"unknown shard {written!r}; write 2/8 for the second of eight")
+        return cls(int(parts[1]), int(parts[2]))
+
+    def take(
+        self, items: list[pytest.Item], keys: Mapping[pytest.Item, Key]
+    ) -> tuple[list[pytest.Item], Plan]:
+        """Exports are dealt out in turn, target by target, so slow topics are spread evenly."""
+        # A test that does not use `conform` has no key, but still belongs to exactly one shard.
+        units = {item: ("", item.nodeid) for item in items}
+        units |= {item: (str(target.exported), case) for item, (case, target) in keys.items()}
+        own = set(sorted(set(units.values()))[self.number - 1 :: self.count])
+        taken = [item for item in items if units[item] in own]
+        everything = "\n".join(sorted({f"{case} {target}" for case, target in keys.values()}))
+        selection = hashlib.sha256(everything.encode(errors="replace")).hexdigest()[:16]
+        results = len({keys[item] for item in taken if item in keys})
+        return taken, Plan(selection, self.number, self.count, results)

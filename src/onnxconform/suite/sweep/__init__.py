@@ -1,0 +1,1 @@
+"""Every operator for which PyTorch ships sample inputs. It runs only with `--onnx-sweep`."""

@@ -1,0 +1,75 @@
+import pytest
+from runs import MARKUP, record, write
+
+from onnxconform.cli import main
+
+
+def diff(capsys, *arguments):
+    status = main(["diff", *arguments])
+    return status, "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "heading"),
+    [
+        ("pass", "pass", "No result differs"),
+        ("pass", "unsupported", "Regressions (1)"),
+        ("unsupported", "mismatch", "Regressions (1)"),
+        ("mismatch", "pass", "Fixes (1)"),
+        ("mismatch", "unsupported", "Changed failures (1)"),
+        ("crash", "crash", "No result differs"),
+        ("pass", None, "Vanished or now skipped (1)"),
+        ("mismatch", "skipped", "Vanished or now skipped (1)"),
+        (None, "crash", "Failures that had not been checked (1)"),
+        ("skipped", "pass", "No result differs"),
+    ],
+)
+def test_each_change_has_its_heading(tmp_path, capsys, old, new, heading):
+    files = [
+        write(tmp_path / name, record("same"), *([record("case", verdict)] if verdict else []))
+        for name, verdict in (("old", old), ("new", new))
+    ]
+    status, out = diff(capsys, *files)
+    assert out.startswith(heading)
+    assert status == heading.startswith("Regressions")
+
+
+@pytest.mark.parametrize(
+    ("message", "changed"), [("KeyError: node_7 at /tmp/b/x.py", False), ("TypeError: no", True)]
+)
+def test_a_failure_changes_with_its_error_and_not_with_its_numbers(
+    tmp_path, capsys, message, changed
+):
+    old = write(tmp_path / "old", record("a", "export_error", message="KeyError: node_3 at /tmp/a"))
+    new = write(tmp_path / "new", record("a", "export_error", message=message))
+    assert ("Changed failures" in diff(capsys, old, new)[1]) == changed
+
+
+def test_like_changes_are_one_entry_and_stay_text(tmp_path, capsys):
+    old = write(tmp_path / "old", *(record("a", opset=n) for n in (17, 18, 19)))
+    new = [record("a", "mismatch", opset=n, message=MARKUP) for n in (17, 18, 19)]
+    _, out = diff(capsys, old, write(tmp_path / "new", *new))
+    assert "  a: pass -> mismatch on dynamo-opset17-19\n" in out
+    assert "[bold red]rich[/]" in out
+    assert "\x1b" not in out
+
+
+def test_two_exporters_of_one_run_at_the_opsets_they_share(tmp_path, capsys):
+    run = write(
+        tmp_path / "r",
+        *(record(case, exporter="torchscript", opset=n) for case in "ab" for n in (9, 20)),
+        record("a", "unsupported"),
+        record("b"),
+    )
+    status, out = diff(capsys, run, "--from", "torchscript", "--to", "dynamo")
+    assert status == 1
+    assert out.splitlines()[:2] == ["Regressions (1)", "  a: pass -> unsupported on dynamo-opset20"]
+    assert "Vanished" not in out
+    assert diff(capsys, run, "--from", "dynamo", "--to", "torchscript")[0] == 0
+    assert "did you mean 'dynamo'" in diff(capsys, run, "--from=torchscript", "--to=dinamo")[1]
+    assert diff(capsys, run)[0] == 2
+
+
+def test_runs_with_nothing_in_common_are_not_called_equal(tmp_path, capsys):
+    old, new = write(tmp_path / "old", record("a")), write(tmp_path / "new", record("a", opset=18))
+    assert diff(capsys, old, new)[0] == 2
