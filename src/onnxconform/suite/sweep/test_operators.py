@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 
+from onnxconform.core.errors import UsageError
 from onnxconform.plugin.settings import Settings
 from onnxconform.pytorch.tree import tensors_in
 from onnxconform.suite.support import Conform, Function
@@ -31,10 +32,12 @@ def first_output_and_forms(function: Function) -> Function:
 @pytest.mark.onnx_sweep
 class TestSweep:
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        sweep = Settings.of(metafunc.config).sweep
-        chosen = (
-            [s for dtype in sweep.dtypes for s in samples(dtype, sweep.samples)] if sweep else []
-        )
+        chosen: list[Sample] = []
+        if sweep := Settings.of(metafunc.config).sweep:
+            try:
+                chosen = [each for dtype in sweep.dtypes for each in samples(dtype, sweep.samples)]
+            except UsageError as error:
+                pytest.fail(str(error), pytrace=False)
         metafunc.parametrize("sample", chosen, ids=[sample.id for sample in chosen])
 
     def test_operator(self, conform: Conform, sample: Sample) -> None:
