@@ -41,7 +41,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "conform" in metafunc.fixturenames:
-        _running(metafunc.config).parametrize(metafunc)
+        _running(metafunc.config).collecting.parametrize(metafunc)
 
 
 @pytest.fixture

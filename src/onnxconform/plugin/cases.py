@@ -4,14 +4,30 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import pytest
 
 from onnxconform.core.target import Target
+from onnxconform.plugin.matrix import Cell
 
 _SUITE = "onnxconform.suite."
 # Where a class sets one of these itself, the option is not needed, and its name may not import.
 _CLASS_ATTRIBUTES = {"exporter": "exporter", "backend": "backend", "pass": "passes"}
+
+
+def with_cells(items: Iterable[pytest.Item]) -> Iterator[tuple[pytest.Function, Cell]]:
+    """The tests that have a target."""
+    for item in items:
+        cell = getattr(getattr(item, "callspec", None), "params", {}).get("conform")
+        if isinstance(item, pytest.Function) and isinstance(cell, Cell):
+            yield item, cell
+
+
+def export_key(item: pytest.Function, target: Target) -> str:
+    """The same for tests that differ only in where the model runs."""
+    return item.nodeid.replace(id_of(target), id_of(target.exported))
 
 
 def case_id(item: pytest.Function, target: Target) -> str:
@@ -53,7 +69,7 @@ def repeat_command(item: pytest.Function, target: Target) -> str:
     if module.startswith(_SUITE):
         where = ["--pyargs", f"{module}::{test}"]
     else:
-        where = [f"{os.path.relpath(item.path, item.config.invocation_params.dir)}::{test}"]
+        where = [f"{_path_from(item.config.invocation_params.dir, item.path)}::{test}"]
     flags = (
         f"--onnx-{name}={value}"
         for name, value in target_options(target)
@@ -64,3 +80,8 @@ def repeat_command(item: pytest.Function, target: Target) -> str:
         dtype = item.callspec.params["sample"].dtype  # type: ignore[attr-defined]
         sweep = ["--onnx-sweep", f"--onnx-dtype={dtype}", "--onnx-samples=all"]
     return shlex.join(["pytest", *where, *flags, *sweep, "--onnx-no-baseline"])
+
+
+def _path_from(folder: Path, file: Path) -> str:
+    # On Windows no relative path leads to another drive.
+    return os.path.relpath(file, folder) if file.drive == folder.drive else str(file)

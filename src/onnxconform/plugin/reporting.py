@@ -14,8 +14,9 @@ import pytest
 from onnxconform.core.errors import UsageError, printable
 from onnxconform.core.result import Verdict
 from onnxconform.core.versions import STACK, installed
+from onnxconform.plugin.collecting import CASES_KEY, COLLECTED_CASES, NO_TARGET
 from onnxconform.plugin.parcels import unpack
-from onnxconform.plugin.running import CASES_KEY, COLLECTED_CASES, FINISHED, NO_TARGET
+from onnxconform.plugin.running import FINISHED
 from onnxconform.plugin.settings import BRIEFING, Settings, ending_on_usage_error
 from onnxconform.reports.table import verdict_tables
 from onnxconform.results.journal import Plan, ResultsWriter, read_to_resume

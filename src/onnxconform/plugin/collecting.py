@@ -1,0 +1,69 @@
+"""Which tests run, on which targets and in what order."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Generator
+
+import pytest
+
+from onnxconform.core.errors import UsageError
+from onnxconform.plugin.cases import case_id, export_key, with_cells
+from onnxconform.plugin.matrix import Cell
+from onnxconform.plugin.settings import Settings
+from onnxconform.results.journal import Plan
+from onnxconform.results.records import Key
+
+CASES_KEY = "onnxconform_cases"
+NO_TARGET = "none of the selected opsets is among this test's"
+COLLECTED_CASES = pytest.StashKey[set[str]]()
+PLAN = pytest.StashKey[Plan]()
+
+
+class Collecting:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config = config
+        self._settings = settings
+        self._cells: dict[type | None, list[Cell]] = {}
+
+    def parametrize(self, metafunc: pytest.Metafunc) -> None:
+        if metafunc.cls not in self._cells:
+            matrix = self._settings.matrix
+            try:
+                dataclasses.replace(matrix, opsets=None).for_class(metafunc.cls).require_opsets()
+                self._cells[metafunc.cls] = matrix.for_class(metafunc.cls).cells()
+            except UsageError as error:
+                pytest.fail(f"{metafunc.definition.nodeid}: {error}", pytrace=False)
+        cells = self._cells[metafunc.cls]
+        left_out = pytest.mark.skip(reason=NO_TARGET)
+        parameters = [pytest.param(cell, id=str(cell.target)) for cell in cells]
+        parameters = parameters or [pytest.param(None, id="no-target", marks=left_out)]
+        metafunc.parametrize("conform", parameters, indirect=True)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(
+        self, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        if not self._settings.sweep:
+            items[:] = [item for item in items if not item.get_closest_marker("onnx_sweep")]
+        self._note_and_group(items)
+        yield
+        keys: dict[pytest.Item, Key] = {
+            item: (case_id(item, cell.target), cell.target) for item, cell in with_cells(items)
+        }
+        taken, self._config.stash[PLAN] = self._settings.shard.take(items, keys)
+        if others := set(items).difference(taken):
+            self._config.hook.pytest_deselected(items=[item for item in items if item in others])
+            items[:] = taken
+
+    def _note_and_group(self, items: list[pytest.Item]) -> None:
+        """Note each case before any is deselected, and put tests that share an export together."""
+        cases = {case_id(item, cell.target) for item, cell in with_cells(items)}
+        self._config.stash[COLLECTED_CASES] = cases
+        getattr(self._config, "workeroutput", {})[CASES_KEY] = sorted(cases)
+        keys: dict[object, object] = {
+            item: export_key(item, cell.target) for item, cell in with_cells(items)
+        }
+        first: dict[object, int] = {}
+        places = {item: first.setdefault(keys.get(item, item), n) for n, item in enumerate(items)}
+        items.sort(key=places.__getitem__)
