@@ -116,6 +116,12 @@ def test_the_reference_alone_does_not_settle_what_becomes_of_infinity():
     assert (result.verdict, result.blame) == ("mismatch", "unknown")
 
 
+def test_nor_where_a_nan_ranks():
+    result = oc.check(torch.argmax, torch.tensor([1.0, torch.nan, 2.0]), exporter="torchscript")
+    assert (result.verdict, result.blame) == ("mismatch", "unknown")
+    assert "on reference: right" in result.evidence
+
+
 def test_conflicting_evidence_gives_no_blame():
     # onnxruntime refuses this graph, rightly; the reference evaluator runs it.
     args = (torch.zeros(2), torch.tensor([1]), torch.tensor([3.0, 6.0]))

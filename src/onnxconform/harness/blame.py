@@ -113,7 +113,8 @@ class _Inquiry:
         failure = self._failure
         if not isinstance(failure, SampleFailure) or failure.verdict is not Verdict.MISMATCH:
             return False
-        if not all(np.isfinite(widen(miss.expected)).all() for miss in failure.misses):
+        nan_goes_in = any(tensor.isnan().any() for tensor in failure.sample.tensors)
+        if nan_goes_in or not all(np.isfinite(widen(m.expected)).all() for m in failure.misses):
             self.evidence.append("but ONNX seldom says what becomes of NaN and infinities")
             return False
         try:
@@ -146,7 +147,10 @@ class _Inquiry:
     def _second_opinions(self, model: StoredModel) -> dict[str, Failure | None]:
         own = self._trial.backend
         witnesses = [Backend.resolve("onnxruntime")]
-        if gap := reference.blind_spot(model.proto):
+        failure = self._failure
+        # Its blind spots change values, so it can still speak to a count, a dtype or a shape.
+        by_form = failure.verdict is Verdict.MISMATCH and not getattr(failure, "misses", ())
+        if not by_form and (gap := reference.blind_spot(model.proto)):
             self.evidence.append(f"reference is not asked, since {gap}")
         else:
             witnesses.append(Backend.resolve("reference"))
