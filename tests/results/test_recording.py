@@ -1,6 +1,7 @@
 import codecs
 import itertools
 import pathlib
+import re
 import tempfile
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from onnxconform import Blame, Verdict
 from onnxconform.core.target import Target
 from onnxconform.results.baseline import Baseline
+from onnxconform.results.patterns import pattern_for
 from onnxconform.results.recording import record_baseline
 from onnxconform.results.records import Record
 
@@ -164,3 +166,17 @@ def test_after_any_runs_the_baseline_holds_the_latest_verdict_of_each(history):
             latest |= {key: verdict for key, verdict in run.items() if verdict != "skipped"}
             recorded = {key: entry.symptom.verdict for key, entry in known(path).items()}
             assert recorded == {key: v for key, v in latest.items() if v != "pass"}
+
+
+@pytest.mark.parametrize(
+    "preamble",
+    [
+        f"Status Message: /{'deep/' * 20}reshape_helper.h:91 onnxruntime::Reshape(const Shape&) ",
+        f"/{'deep/' * 30}model.py: ",
+        f"{'strict inference objects: ' * 4}[ShapeInferenceError] Inference error(s): ",
+    ],
+)
+def test_a_long_preamble_does_not_make_a_pattern_that_matches_any_error(preamble):
+    pattern = pattern_for(f"{preamble}cannot reshape 4 values")
+    assert re.search(pattern, f"{preamble}cannot reshape 12 values")
+    assert not re.search(pattern, f"{preamble}out of memory")

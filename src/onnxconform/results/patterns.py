@@ -9,6 +9,11 @@ from onnxconform.core.errors import headline
 _LONGEST_PATTERN = 100
 # What differs between runs of one failure: paths, addresses, counts and numbered names.
 _INCIDENTAL = re.compile(r"""(?<![\w/])(?:[A-Z]:)?[/\\][^\s'",)]+|0x[0-9a-f]+|(?<![A-Za-z\d])\d+""")
+# What onnx and onnxruntime put before the cause, down to a C++ file, line and signature.
+_PREAMBLE = re.compile(
+    r".*(Status Message: |\[ONNXRuntimeError\] : \d+ : |Inference error\(s\): )"
+    r"(\S+:\d+ [^(]*::[^(]*\(.*?\) (const )?)?"
+)
 
 
 def pattern_for(message: str) -> str:
@@ -16,8 +21,14 @@ def pattern_for(message: str) -> str:
     if kind := re.search(r"(values|dtype|shape|count) differs?\b", line):
         return kind[0]
     if len(line) > _LONGEST_PATTERN:
-        # The runtime's own preamble says little; and half a word would not match a number.
-        line = re.sub(r".*(Status Message: |\[ONNXRuntimeError\] : \d+ : )", "", line)
-        line = line[:_LONGEST_PATTERN].rsplit(" ", 1)[0] if len(line) > _LONGEST_PATTERN else line
-    parts = (re.sub(r"([\\.^$*+?()\[\]{}|])", r"\\\1", part) for part in _INCIDENTAL.split(line))
+        line = _PREAMBLE.sub("", line) or line
+    parts = (re.sub(r"([\\.^$*+?()\[\]{}|])", r"\\\1", part) for part in _lasting_parts(line))
     return re.sub(r"[^ -~]", ".", ".+".join(parts)).removeprefix(".+").strip()
+
+
+def _lasting_parts(line: str) -> list[str]:
+    """Shortened once the details are out, or one long path would leave nothing to match."""
+    words = _INCIDENTAL.sub("\0", line)
+    if len(words) > _LONGEST_PATTERN:
+        words = words[:_LONGEST_PATTERN].rsplit(" ", 1)[0]
+    return words.split("\0")
