@@ -19,6 +19,11 @@ def sample(operator, function, *args, **kwargs):
     return opinfo.Sample(operator, "float32", "", function, args, kwargs, False)
 
 
+def batch_norm(training):
+    args = (torch.randn(2, 3), None, None, torch.zeros(3), torch.ones(3), training, 0.1, 1e-5)
+    return sample("native_batch_norm", torch.native_batch_norm, *args)
+
+
 def test_samples_have_distinct_ids_and_a_larger_choice_holds_the_smaller():
     few, more = ([each.id for each in opinfo.samples("float32", most)] for most in (1, 3))
     assert len(set(more)) == len(more) > len(few) > 600
@@ -43,7 +48,9 @@ TIED, DISTINCT = torch.tensor([2.0, -1.0, 2.0]), torch.tensor([2.0, -1.0, 3.0])
         (sample("linalg.svd", torch.linalg.svd, torch.eye(2)), Specified.SHAPES),
         (sample("byte", torch.Tensor.byte, TIED), Specified.SHAPES),
         (sample("byte", torch.Tensor.byte, TIED.abs()), Specified.EVERYTHING),
-        (sample("sort", torch.sort, TIED), Specified.FIRST_OUTPUT),
+        (sample("sort", torch.sort, TIED), Specified.FIRST_OUTPUT_AND_SHAPES),
+        (batch_norm(training=False), Specified.FIRST_OUTPUT),
+        (batch_norm(training=True), Specified.EVERYTHING),
         (sample("sort", torch.sort, TIED, stable=True), Specified.EVERYTHING),
         (sample("sort", torch.sort, DISTINCT), Specified.EVERYTHING),
         (sample("argsort", torch.argsort, TIED), Specified.SHAPES),

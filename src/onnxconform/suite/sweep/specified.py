@@ -25,10 +25,13 @@ _DECOMPOSITIONS = {
 _RESIZING = {"resize_", "resize_as_"}
 # They return values, then the index of any element that has each.
 _ANY_OF_EQUALS = {"sort", "topk", "kthvalue", "median", "nanmedian", "mode", "cummax", "cummin"}
+# Outside training, the statistics that they also return are empty on some devices only.
+_BATCH_NORMS = {"native_batch_norm", "_native_batch_norm_legit"}
 
 
 class Specified(Enum):
     EVERYTHING = auto()
+    FIRST_OUTPUT_AND_SHAPES = auto()
     FIRST_OUTPUT = auto()
     SHAPES = auto()
 
@@ -57,7 +60,7 @@ def what_is_specified(sample: Sample) -> Specified:
     copy, state = with_plain_tensors(sample), torch.get_rng_state()
     try:
         with warnings.catch_warnings(action="ignore"), Irregularities() as irregularities:
-            flat_outputs(sample.function(*copy.args, **copy.kwargs), {})
+            outputs = flat_outputs(sample.function(*copy.args, **copy.kwargs), {})
     except UsageError as error:
         raise Inexpressible(headline(str(error))) from error
     except Exception as error:
@@ -71,9 +74,11 @@ def what_is_specified(sample: Sample) -> Specified:
         or (sample.operator == "unique" and sample.kwargs.get("sorted") is False)
     ):
         return Specified.SHAPES
+    if sample.operator in _BATCH_NORMS and not outputs[-1].value.size:
+        return Specified.FIRST_OUTPUT
     if _has_ties(sample):
         if sample.operator in _ANY_OF_EQUALS:
-            return Specified.FIRST_OUTPUT
+            return Specified.FIRST_OUTPUT_AND_SHAPES
         if sample.operator == "argsort":
             return Specified.SHAPES
     return Specified.EVERYTHING

@@ -19,6 +19,10 @@ from onnxconform.suite.sweep.specified import (
 )
 
 
+def first_output(function: Function) -> Function:
+    return lambda *args, **kwargs: tensors_in(function(*args, **kwargs))[0]
+
+
 def first_output_and_forms(function: Function) -> Function:
     """The other outputs are zeroed, which leaves their dtypes and shapes to be compared."""
 
@@ -48,6 +52,8 @@ class TestSweep:
             pytest.skip(f"ONNX cannot express it: {reason}")
         function = sample.function
         if specified is Specified.FIRST_OUTPUT:
+            function = first_output(function)
+        elif specified is Specified.FIRST_OUTPUT_AND_SHAPES:
             function = first_output_and_forms(function)
         check = conform.draw if specified is Specified.SHAPES else conform
         # No probes: the samples keep to each operator's domain, and generated inputs would not.
