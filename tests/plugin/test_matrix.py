@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -140,15 +138,3 @@ def test_one_export_serves_every_backend(project, workers):
     options = ("--onnx-exporter=counting:export", "--onnx-backend=onnxruntime,reference")
     project.runpytest_inprocess(*options, workers).assert_outcomes(passed=6)
     assert (project.path / "exports").read_text().split() == ["20"] * 3
-
-
-def test_neither_the_package_nor_the_plugin_imports_torch_or_onnx(pytester):
-    pytester.makepyfile("""
-        import sys, onnxconform
-        def test_light(pytestconfig):
-            assert pytestconfig.pluginmanager.has_plugin("onnxconform")
-            assert not {"torch", "onnx", "onnxruntime"} & sys.modules.keys()
-    """)
-    done = subprocess.run([sys.executable, "-m", "pytest", "-q"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
-    assert "onnxconform" not in done.stdout

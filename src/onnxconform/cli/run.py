@@ -14,10 +14,13 @@ from onnxconform.core.machine import usable_cores
 from onnxconform.plugin.options import OPTIONS
 
 _PACKAGE = Path(__file__).parents[1]
+# For `--lf`. pytest would put it in the installed package, or mix it with the project's own.
+_CACHE = ".onnxconform_cache"
 
 
 def main(arguments: argparse.Namespace) -> int:
-    workers = arguments.workers or str(usable_cores())
+    without_xdist = any(argument.endswith("no:xdist") for argument in arguments.extra)
+    workers = arguments.workers or str(1 if without_xdist else usable_cores())
     if not workers.isdecimal() and workers not in ("auto", "logical"):
         raise UsageError(f"-n takes a number of processes, not {workers!r}")
     if any(argument.partition("=")[0] == "--tx" for argument in arguments.extra):
@@ -33,6 +36,7 @@ def main(arguments: argparse.Namespace) -> int:
     command = [
         f"--config-file={_PACKAGE / 'cli' / 'pytest.ini'}",
         *(f"--rootdir={_PACKAGE / 'suite'}", f"--confcutdir={_PACKAGE}", "--pyargs", *tier),
+        f"--override-ini=cache_dir={Path.cwd() / _CACHE}",
         *spreading,
         *_plugin_flags(arguments),
         *arguments.extra,
