@@ -40,7 +40,10 @@ def page() -> str:
         if entry.symptom.verdict is Verdict.MISMATCH
         if Target.backend in entry.targets.get("backend", [Target.backend])
     ]
-    versions = ", ".join(f"{name} {v}" for name, v in baselines[0].recorded_with[0].items())
+    stacks = baselines[0].recorded_with
+    versions = "; ".join(
+        f"{name} {', '.join(dict.fromkeys(stack[name] for stack in stacks))}" for name in stacks[0]
+    )
     of_exporters = [entry for entry in entries if not _is_of_the_runtime(entry)]
     sections = {
         "The TorchScript exporter": _rows(of_exporters, ["torchscript"]),
@@ -80,6 +83,7 @@ def _rows(entries: list[Entry], exporters: list[str]) -> Iterator[str]:
         )
         if len(affected) < len(exporters):
             listed += f", from {affected[0]}"
+        listed += "".join(f", on {name} {allowed}" for name, allowed in entry.versions.items())
         cells = parts.groupdict() | {"opsets": listed}
         if entry.symptom.blame in (Blame.OPTIMIZER, Blame.RUNTIME_OPTIMIZER):
             cells["condition"] += " (*optimizer*)"

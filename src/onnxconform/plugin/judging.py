@@ -112,7 +112,8 @@ def _remark(assessment: Assessment, record: Record) -> str:
     if assessment.standing is Standing.KNOWN:
         return f"known {record.verdict}: {entry.reason}"
     if assessment.standing is Standing.FIXED:
-        return f"this known failure now passes: remove this entry ({entry.place})"
+        advice = ": remove this entry" * assessment.expectation.current
+        return f"this known failure now passes{advice} ({entry.place})"
     return (
         f"the baseline ({entry.place}) expects {entry.symptom.verdict} matching "
         f"{entry.symptom.pattern!r}, but it is {record.verdict}: {headline(record.message)}"
