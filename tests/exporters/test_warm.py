@@ -3,6 +3,7 @@ import importlib
 
 import pytest
 import torch
+from old_torch import fails_on_torch_29
 from onnxscript import opset18 as op
 from torch import randn
 
@@ -56,6 +57,7 @@ def test_torch_is_left_as_it_was_found(torchs_functions):
     assert gc.isenabled()
 
 
+@fails_on_torch_29("it passes over this translation")
 def test_a_custom_translation_counts_for_its_own_export_only():
     def negation(x):
         return op.Neg(x)
@@ -99,6 +101,7 @@ def test_it_switches_itself_off_on_a_torch_that_it_does_not_know(monkeypatch):
     assert "the warm path is off, since it does not recognise torch" in result.notes[0]
 
 
+@fails_on_torch_29("it cannot export a GRU with a dynamic length")
 def test_a_verdict_does_not_depend_on_earlier_exports():
     options = {"dynamic_axes": {"input": [0]}}
     first, second = (oc.check(torch.nn.GRU(2, 2), randn(3, 2, 2), **options) for _ in range(2))

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from old_torch import ON_TORCH_29
 
 SAMPLE = (
     "test_folds_arithmetic or test_index_put_accumulates_duplicates or test_default_state"
@@ -15,7 +16,8 @@ SAMPLE = (
 @pytest.mark.parametrize(
     ("selection", "at_least"),
     [
-        pytest.param(SAMPLE, 17, id="sample"),
+        # torch 2.9 exports no RNN with a dynamic length.
+        pytest.param(SAMPLE, 15 if ON_TORCH_29 else 17, id="sample"),
         pytest.param("", 1200, id="all", marks=pytest.mark.extended),
     ],
 )

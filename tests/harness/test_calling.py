@@ -8,6 +8,7 @@ import types
 import broken
 import pytest
 import torch
+from old_torch import fails_on_torch_29
 from torch import nn, randn
 from torch.utils import _pytree as pytree
 
@@ -74,7 +75,9 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_form(form, exporter):
+def test_form(form, exporter, request):
+    if exporter == "dynamo" and form in ("nested", "named tuple", "input as output"):
+        request.applymarker(fails_on_torch_29("it renames an input that is also an output"))
     assert oc.run_model_test(*FORMS[form](), exporter=exporter).ok
 
 
@@ -163,12 +166,19 @@ def test_a_mismatch_names_the_output_by_its_path():
     assert result.message.startswith('out["logits"][0].first: 3 of 3 values differ')
 
 
-def test_the_wrapper_does_not_stop_the_exporter_from_falling_back_on_strict_tracing():
+@pytest.mark.parametrize(
+    "holder",
+    [
+        pytest.param(lambda x: collections.namedtuple("Held", "values")(x), id="named tuple"),
+        pytest.param(Batch, marks=fails_on_torch_29("it cannot trace a dataclass's copy")),
+    ],
+)
+def test_the_wrapper_does_not_stop_the_exporter_from_falling_back_on_strict_tracing(holder):
     class Model(nn.Module):
         def forward(self, pair, batch):
             return {"sum": Pair(pair.first + batch["k"][0].values, None)}
 
-    call = Call.of(Model(), (Pair(randn(2), 1), {"k": [Batch(randn(2))]}))
+    call = Call.of(Model(), (Pair(randn(2), 1), {"k": [holder(randn(2))]}))
     flat = FlatModule.around(Model(), call, ["a", "b"])
     program = torch.export.export(flat, tuple(call.tensors), strict=True)
     assert torch.equal(program.module()(*call.tensors)[0], sum(call.tensors))

@@ -79,7 +79,7 @@ def _open(node: Any) -> _Container | None:
 
 def _open_sequence(node: Any) -> _Container:
     kind = type(node)
-    if hasattr(kind, "_fields"):
+    if hasattr(node, "_fields"):
         return _Container(_attribute_keys(kind._fields), list(node), lambda new: kind(*new))
     fields = getattr(kind, "__match_args__", ())  # As the results of `topk` and `max` have.
     keys = _attribute_keys(fields) if len(fields) == len(node) else _index_keys(node)

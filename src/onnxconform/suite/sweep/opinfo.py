@@ -72,7 +72,8 @@ def _samples_of(operator: Any, dtype: str) -> Iterator[Sample]:
         form = " ".join(f"{leaf.path}={_form_of(leaf.value)}" for leaf in leaves((args, kwargs)))
         seen[form] += 1
         digest = hashlib.sha256(f"{name} {dtype} {form} {seen[form]}".encode()).hexdigest()[:6]
-        uninitialised = operator.has_nondeterministic_output
+        # torch 2.9 does not say.
+        uninitialised = getattr(operator, "has_nondeterministic_output", "empty" in name)
         yield Sample(name, dtype, digest, function, args, kwargs, uninitialised)
 
 
