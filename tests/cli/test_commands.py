@@ -58,11 +58,10 @@ def test_a_users_function_runs_the_suite_through_a_crash_and_a_hang(pytester, wo
 def test_pytests_own_options_reach_it(pytester):
     options = ["run", "--exporter=torchscript", "--opset=17", "--no-baseline", "-k", "test_narrow"]
     first = onnxconform(pytester, *options, "-p", "no:xdist", "-W", "error").parseoutcomes()
+    again = onnxconform(pytester, *options, "--lf", "-n1").parseoutcomes()
     assert first["passed"]
-    assert onnxconform(pytester, *options, "--lf", "-n1").parseoutcomes().keys() <= {
-        "failed",
-        "deselected",
-    }
+    assert first["failed"] == again["failed"] == 1
+    assert "passed" not in again
 
 
 def test_the_command_in_a_bundle_repeats_the_failure(pytester):
