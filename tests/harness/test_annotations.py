@@ -253,7 +253,7 @@ def test_they_work_through_conform_and_export_testcase(project, exporter):
                 return oc.as_output("extra", x.sin()).cos()
 
         def test_it(conform, tmp_path):
-            oc.export_testcase(model, torch.randn(3), tmp_path, exporter=conform.exporter)
+            oc.export_testcase(model, torch.randn(3), tmp_path, exporter=conform.target.exporter)
             for found in conform(model, torch.randn(3)).model, onnx.load(tmp_path / "model.onnx"):
                 assert oc.graph.annotations(oc.graph.only_node(found, "Sin")) == {"a": 1}
                 assert found.graph.node[0].name == "Anchor_0_start"

@@ -10,7 +10,6 @@ import onnx
 
 from onnxconform.core.result import Result
 from onnxconform.core.tolerance import Array
-from onnxconform.exporters.interface import Exporter
 from onnxconform.harness.api import require_pass
 from onnxconform.harness.job import Aim, Job
 from onnxconform.harness.options import Options
@@ -23,7 +22,6 @@ class Conform:
 
     def __init__(self, cell: Cell, defaults: Mapping[str, Any], template: Job) -> None:
         self.target = cell.target
-        self.exporter: Exporter = cell.exporter
         self._defaults = {**cell.options, **defaults}
         self._template = template
         self._results: list[Result] = []

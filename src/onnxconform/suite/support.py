@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import onnx
 import pytest
 import torch
 from torch import Tensor, nn
@@ -17,9 +18,13 @@ from onnxconform.harness.marks import max_opset, min_opset, needs
 from onnxconform.plugin.fixture import Conform
 
 __all__ = [
+    "IMAGE_AXES",
+    "Build",
     "Conform",
     "Function",
     "Holding",
+    "cube",
+    "distinct",
     "each",
     "judging_values",
     "max_opset",
@@ -28,10 +33,13 @@ __all__ = [
     "scripted",
     "since",
     "trained",
+    "verified",
 ]
 
+Build = Callable[[], nn.Module]
 Function = Callable[..., Any]
 Module = TypeVar("Module", bound=nn.Module)
+IMAGE_AXES = {"x": {0: "batch", 2: "height", 3: "width"}}
 
 
 def each(names: str, /, **variants: Any) -> pytest.MarkDecorator:
@@ -48,6 +56,23 @@ def each(names: str, /, **variants: Any) -> pytest.MarkDecorator:
 def since(opset: int, variant: Any) -> Any:
     """A variant for `each` that ONNX cannot express before this opset."""
     return _Marked(variant, (min_opset(opset),))
+
+
+def cube() -> Tensor:
+    return torch.randn(3, 4, 5)
+
+
+def distinct(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """No two values alike, since the order of ties is unspecified."""
+    count = torch.Size(shape).numel()
+    return (torch.randperm(count).reshape(shape) - count // 2).to(dtype)
+
+
+def verified(conform: Conform, model: Any, args: Any, **options: Any) -> onnx.ModelProto:
+    """The exported model, once its outputs have been found right."""
+    exported = conform(model, args, **options).model
+    assert exported is not None
+    return exported
 
 
 def scripted(module: Function) -> Any:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from math import inf, nan
 from typing import Any
 
 import torch
 from torch import Tensor, nn, randn, tensor
 
-from onnxconform.suite.support import Conform, Function, each, min_opset, since
-
-Build = Callable[[], nn.Module]
+from onnxconform.suite.support import Build, Conform, Function, each, min_opset, since
 
 
 def ramp(dtype: torch.dtype = torch.float32) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from onnxconform import graph
 from onnxconform.model_defs import make_rnn
-from onnxconform.suite.support import Conform, Function, Holding, each, min_opset, needs
+from onnxconform.suite.support import Conform, Function, Holding, each, min_opset, needs, verified
 
 
 def assert_folds(conform: Conform, model: nn.Module, x: Tensor, operator: str) -> onnx.ModelProto:
@@ -24,8 +24,7 @@ def assert_folds(conform: Conform, model: nn.Module, x: Tensor, operator: str) -
     unfolded = conform.export(model, x, do_constant_folding=False, passes=(), **plain)
     if not set(alternatives) & set(graph.operators(unfolded)):
         graph.assert_has(unfolded, *alternatives)
-    folded = conform(model, x, **plain).model
-    assert folded is not None
+    folded = verified(conform, model, x, **plain)
     graph.assert_lacks(folded, *alternatives)
     return folded
 
@@ -91,15 +90,15 @@ class TestConstantFolding:
     @min_opset(9)
     def test_folds_shape_of_buffer(self, conform: Conform) -> None:
         model = Holding(torch.randn(5, 2), lambda x, held: x + held.shape[0])
-        folded = conform(model, torch.randn(3), keep_initializers_as_inputs=False).model
-        assert folded is not None
+        folded = verified(conform, model, torch.randn(3), keep_initializers_as_inputs=False)
         graph.assert_lacks(folded, "Shape")
 
     @needs("folding")
     @min_opset(9)
     def test_keeps_shape_of_dynamic_input(self, conform: Conform) -> None:
-        folded = conform(lambda x: x + x.shape[0], torch.randn(3), dynamic_axes={"x": [0]}).model
-        assert folded is not None
+        folded = verified(
+            conform, lambda x: x + x.shape[0], torch.randn(3), dynamic_axes={"x": [0]}
+        )
         graph.assert_has(folded, "Shape")
 
     @each("cell", lstm="lstm", gru="gru")

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn, randn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import weight_norm
 
-from onnxconform.suite.support import Conform, Function, each, min_opset
-
-Build = Callable[[], nn.Module]
-IMAGE_AXES = {"x": {0: "batch", 2: "height", 3: "width"}}
+from onnxconform.suite.support import IMAGE_AXES, Build, Conform, Function, each, min_opset
 
 
 def signal() -> Tensor:

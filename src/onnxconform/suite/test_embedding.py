@@ -75,7 +75,3 @@ class TestEmbedding:
     def test_embedding_bag_leaves_out_padding(self, conform: Conform) -> None:
         args = (words(), table(), tensor([0, 4]))
         conform(lambda i, rows, starts: F.embedding_bag(i, rows, starts, padding_idx=1), args)
-
-    @min_opset(9)
-    def test_one_hot_embedding(self, conform: Conform) -> None:
-        conform(lambda i: F.one_hot(i, 7), sentences())

@@ -15,7 +15,7 @@ from torch import Tensor, nn, randn, tensor
 
 from onnxconform import graph
 from onnxconform.graph.reading import declared_shape, opset_of
-from onnxconform.suite.support import Conform, Function, each, needs, trained
+from onnxconform.suite.support import Conform, Function, each, needs, trained, verified
 
 Export = Callable[..., onnx.ModelProto]
 THIS_FILE = Path(__file__).name.encode()
@@ -123,8 +123,7 @@ class TestExporterBehavior:
     def test_dynamic_axes_are_declared_as_asked(self, conform: Conform) -> None:
         axes = {0: "batch", 2: "time"}
         options: dict[str, Any] = {"output_names": ["y"], "dynamic_axes": {"x": axes, "y": axes}}
-        model = conform(lambda x: x.tanh(), randn(2, 3, 4), **options).model
-        assert model is not None
+        model = verified(conform, lambda x: x.tanh(), randn(2, 3, 4), **options)
         for value in (model.graph.input[0], model.graph.output[0]):
             shape = declared_shape(value)
             assert shape == ["batch", 3, "time"], f"{value.name} is declared with shape {shape}"
@@ -139,8 +138,7 @@ class TestExporterBehavior:
 
     def test_opset_as_asked(self, conform: Conform) -> None:
         """The form of ReduceMean changes at opset 18, so relabelling the model will not do."""
-        model = conform(lambda x: x.mean(1), randn(2, 3, 4)).model
-        assert model is not None
+        model = verified(conform, lambda x: x.mean(1), randn(2, 3, 4))
         assert opset_of(model) == conform.target.opset
 
     @each("as_inputs", as_inputs=True, as_constants=False)
@@ -150,8 +148,7 @@ class TestExporterBehavior:
     @each("dtype", float=torch.float32, integer=torch.int64)
     def test_parameter_is_an_initializer(self, conform: Conform, dtype: torch.dtype) -> None:
         weight = nn.Parameter(tensor([3, -5, 7], dtype=dtype), requires_grad=False)
-        model = conform(lambda x: x * weight, torch.arange(3, dtype=dtype)).model
-        assert model is not None
+        model = verified(conform, lambda x: x * weight, torch.arange(3, dtype=dtype))
         assert len(model.graph.initializer) == 1, "the parameter should be the one initializer"
         graph.assert_constant(model, weight.numpy())
 

@@ -22,6 +22,11 @@ ATEN = "org.pytorch.aten"
 each_unmapped = each("name", digamma="digamma", erfinv="erfinv", lgamma="lgamma")
 
 
+class ListOfTensors(torch.nn.Module):
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [x.relu()]
+
+
 def exported_as(conform: Conform, export_type: str, model: Any, args: Any) -> onnx.ModelProto:
     chosen = getattr(torch.onnx.OperatorExportTypes, export_type)
     return conform.export(model, args, export_options={"operator_export_type": chosen})
@@ -146,8 +151,3 @@ class TestFallthrough:
             (randn(2, 3), randn(2, 3)),
             export_options={"custom_translation_table": table},
         )
-
-
-class ListOfTensors(torch.nn.Module):
-    def forward(self, x: Tensor) -> list[Tensor]:
-        return [x.relu()]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, randn, tensor
 
-from onnxconform.suite.support import Conform, Function, each, min_opset, since
+from onnxconform.suite.support import Conform, Function, cube, each, min_opset, since
 
 each_axis = each("axis", first=0, middle=1, negative=-1)
 each_dtype = each(
@@ -19,10 +19,6 @@ each_dtype = each(
     uint8=torch.uint8,
     bool=torch.bool,
 )
-
-
-def cube() -> Tensor:
-    return randn(3, 4, 5)
 
 
 def counting(dtype: torch.dtype, *shape: int) -> Tensor:

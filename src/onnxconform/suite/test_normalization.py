@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn, randn
 from torch.nn import functional as F
 
-from onnxconform.suite.support import Conform, Function, each, needs, trained
+from onnxconform.suite.support import Build, Conform, Function, each, needs, trained
 
-Build = Callable[[], nn.Module]
 EPS = 0.5
 
 

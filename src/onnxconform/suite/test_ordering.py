@@ -7,13 +7,16 @@ from math import inf, nan
 import torch
 from torch import Tensor, nn, randn, tensor
 
-from onnxconform.suite.support import Conform, Function, each, min_opset, needs, scripted, since
-
-
-def distinct(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """No two values alike, since the order of ties is unspecified."""
-    count = torch.Size(shape).numel()
-    return (torch.randperm(count).reshape(shape) - count // 2).to(dtype)
+from onnxconform.suite.support import (
+    Conform,
+    Function,
+    distinct,
+    each,
+    min_opset,
+    needs,
+    scripted,
+    since,
+)
 
 
 def repeating() -> Tensor:

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor, randn, tensor
 from torch.nn import functional as F
 
-from onnxconform.suite.support import Conform, Function, each, min_opset, since
+from onnxconform.suite.support import (
+    IMAGE_AXES,
+    Conform,
+    Function,
+    distinct,
+    each,
+    min_opset,
+    since,
+)
 
 
 def volume() -> Tensor:
@@ -17,12 +25,6 @@ def volume() -> Tensor:
 
 def image() -> Tensor:
     return randn(2, 3, 7, 10)
-
-
-def distinct(*shape: int) -> Tensor:
-    """No ties, for which it is unspecified whose index is given."""
-    count = torch.Size(shape).numel()
-    return torch.randperm(count).reshape(shape) - count / 2
 
 
 class TestPooling:
@@ -128,7 +130,7 @@ class TestPooling:
         global_max=lambda x: F.adaptive_max_pool2d(x, 1),
     )
     def test_pool_of_dynamic_size(self, conform: Conform, pool: Function) -> None:
-        conform(pool, image(), dynamic_axes={"x": {0: "batch", 2: "height", 3: "width"}})
+        conform(pool, image(), dynamic_axes=IMAGE_AXES)
 
     def test_lp_pool(self, conform: Conform) -> None:
         conform(lambda x: F.lp_pool2d(x, 4, (2, 3), stride=(3, 2)), image())

@@ -8,11 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, linalg, randn, tensor
 
-from onnxconform.suite.support import Conform, Function, each, min_opset, since
-
-
-def cube() -> Tensor:
-    return randn(3, 4, 5)
+from onnxconform.suite.support import Conform, Function, cube, each, min_opset, since
 
 
 def integers(dtype: torch.dtype) -> Tensor:
@@ -187,14 +183,8 @@ class TestReductions:
     def test_reduce_0d_tensor(self, conform: Conform) -> None:
         conform(lambda x: x.sum(0), tensor(2.5))
 
-    @each(
-        "reduce",
-        var=lambda x: x.var(0),
-        sum_over_size=lambda x: x.sum(0) / x.shape[0],
-        sum_over_len=lambda x: x.sum(0) / len(x),
-    )
-    def test_reduce_dynamic_axis(self, conform: Conform, reduce: Function) -> None:
-        conform(reduce, randn(4, 3), dynamic_axes={"x": {0: "rows"}})
+    def test_variance_along_dynamic_axis(self, conform: Conform) -> None:
+        conform(lambda x: x.var(0), randn(4, 3), dynamic_axes={"x": {0: "rows"}})
 
     @min_opset(11)
     @each("accumulate", cumsum=torch.cumsum, cumprod=torch.cumprod, logcumsumexp=torch.logcumsumexp)

@@ -8,10 +8,18 @@ import torch
 from torch import Tensor, nn, randn, tensor
 from torch.nn import functional as F
 
-from onnxconform.suite.support import Conform, Function, each, min_opset, needs, scripted, since
+from onnxconform.suite.support import (
+    IMAGE_AXES,
+    Conform,
+    Function,
+    each,
+    min_opset,
+    needs,
+    scripted,
+    since,
+)
 
 Arguments = dict[str, Any]
-IMAGE_AXES = {"x": {0: "batch", 2: "height", 3: "width"}}
 
 
 def image() -> Tensor:

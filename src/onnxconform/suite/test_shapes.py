@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor, randn, tensor
+from torch import randn, tensor
 from torch.nn import functional
 
-from onnxconform.suite.support import Conform, Function, each, min_opset, since
-
-
-def cube() -> Tensor:
-    return randn(3, 4, 5)
+from onnxconform.suite.support import Conform, Function, cube, each, min_opset, since
 
 
 class TestShapes:

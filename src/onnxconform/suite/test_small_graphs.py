@@ -9,19 +9,13 @@ import torch
 from torch import Tensor, nn, randn
 
 from onnxconform import graph
-from onnxconform.suite.support import Conform, needs, trained
+from onnxconform.suite.support import Conform, needs, trained, verified
 
 CHAIN = ["Add", "Mul", "Tanh", "Sigmoid", "Neg"]
 
 
 def chain(x: Tensor, y: Tensor) -> Tensor:
     return -((x + y) * x).tanh().sigmoid()
-
-
-def verified(conform: Conform, model: Any, args: Any, **options: Any) -> onnx.ModelProto:
-    exported = conform(model, args, **options).model
-    assert exported is not None
-    return exported
 
 
 def assert_operators(model: onnx.ModelProto, expected: list[str], *ignored: str) -> None:
