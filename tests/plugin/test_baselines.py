@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from onnxconform.cli import main
+
 TS = "--onnx-exporter=torchscript"
 ENTRY = """
 format = 1
@@ -13,8 +15,21 @@ blame = "exporter"
 error = "{error}"
 reason = "The shift does not wrap."
 """
+LENIENT = """
+format = 1
+[[known]]
+cases = ["*"]
+verdict = "{}"
+strict = false
+reason = "Not written yet."
+"""
 OTHER_VERSIONS = 'recorded_with = [{ torch = "1.0" }]'
-MODELS = {"right": "x.roll(1, 0)", "wrong": "x.roll(7, 0)", "refused": "x.digamma()"}
+MODELS = {
+    "right": "x.roll(1, 0)",
+    "wrong": "x.roll(7, 0)",
+    "refused": "x.digamma()",
+    "frozen": "x * 2 if x.sum() > 0 else x",
+}
 
 
 def write(project, model, verdict="mismatch", error="values differ", header=""):
@@ -75,6 +90,53 @@ def test_an_entry_for_no_case_is_reported_but_not_one_that_is_deselected(project
     run(project).stdout.fnmatch_lines(["*line 3: 'test_mine::test_roll' matches no case*"])
 
 
+def test_a_report_is_red_where_the_run_was_for_an_entry_that_must_go(project):
+    write(project, "right")
+    run(project, "--onnx-results=r.jsonl").stdout.fnmatch_lines(["*| 1 now passing"])
+    assert main(["report", "r.jsonl", "--markdown=r.md"]) == 1
+    assert "entries must go: test_mine::test_roll" in (project.path / "r.md").read_text()
+    result = project.runpytest_inprocess(TS, "--onnx-record=known.toml", "--onnx-results=r.jsonl")
+    result.stdout.fnmatch_lines(["recorded *known.toml: 0 added, 1 removed"])
+    assert main(["report", "r.jsonl"]) == 0
+
+
+def test_under_a_pass_an_entry_without_passes_is_about_the_export(project):
+    write(project, "wrong")
+    run(project, "--onnx-pass=broken:keep").assert_outcomes(xfailed=1)
+    result = run(project, "--onnx-pass=broken:negate")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["mismatch (blame: optimizer): against the model before the*"])
+    run(project, "--onnx-pass=broken:negate", "--onnx-record=known.toml")
+    run(project, "--onnx-pass=broken:negate").assert_outcomes(xfailed=1)
+    run(project).assert_outcomes(xfailed=1)
+    assert (project.path / "known.toml").read_text().count("The shift does not wrap.") == 1
+
+
+def test_recording_under_a_pass_keeps_the_exporters_entry(project):
+    write(project, "right")
+    assert run(project, "--onnx-pass=broken:keep", "--onnx-record=known.toml").ret == 0
+    assert "The shift does not wrap." in (project.path / "known.toml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("model", "outcome"), [("right", "passed"), ("refused", "xfailed"), ("wrong", "failed")]
+)
+def test_an_entry_that_is_not_strict_only_allows_its_failure(project, model, outcome):
+    write(project, model)
+    project.makefile(".toml", known=LENIENT.format("unsupported"))
+    run(project).assert_outcomes(**{outcome: 1})
+    run(project, "--onnx-record=known.toml")
+    assert 'cases = ["*"]\n' in (project.path / "known.toml").read_text()
+
+
+def test_a_failure_recorded_on_a_probe_does_not_cover_one_on_the_example(project):
+    write(project, "frozen")
+    project.runpytest_inprocess(TS, "--onnx-record=new.toml")
+    project.runpytest_inprocess(TS, "--onnx-baseline=new.toml").assert_outcomes(xfailed=1)
+    write(project, "wrong")
+    project.runpytest_inprocess(TS, "--onnx-baseline=new.toml").assert_outcomes(failed=1)
+
+
 def test_recording_makes_the_next_run_green(project):
     for model, outcome in (("wrong", "xfailed"), ("refused", "xfailed"), ("right", "passed")):
         write(project, model)
@@ -120,6 +182,15 @@ class TestShipped:
         outcome, output = self.outcome(project, "passes = [broken.negate]")
         assert outcome == "failed"
         assert "mismatch (blame: optimizer): against the model before the passes" in output
+
+    def test_a_missing_kernel_is_not_put_down_to_them(self, project):
+        outcome, output = self.outcome(project, "backend = broken.declines")
+        assert outcome == "failed"
+        assert "no_kernel (blame: runtime)" in output
+
+    def test_an_entry_that_is_not_strict_does_not_displace_them(self, project):
+        project.makefile(".toml", known=LENIENT.format("no_kernel"))
+        assert self.outcome(project, "pass", "--onnx-baseline=known.toml")[0] == "xfailed"
 
     def test_they_can_be_ignored(self, project):
         assert self.outcome(project, "pass", "--onnx-no-baseline")[0] == "failed"

@@ -24,7 +24,7 @@ def main(arguments: argparse.Namespace) -> int:
         print(verdict_tables(run.records), end="\n\n")
     lines = [run.stack, in_one_line(run.records), *(f"warning: {each}" for each in run.warnings)]
     print(printable("\n".join(lines)))
-    return 1 if run.gaps or any(record.is_new for record in run.records) else 0
+    return 1 if run.gaps or any(record.is_new or record.stale for record in run.records) else 0
 
 
 def _write(path: Path, text: str) -> None:

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
     from onnxconform.core.tolerance import Array
 
+EXAMPLE_PASSED = "the example itself passed"
+"""In the message of each failure on another input."""
+
 
 class Verdict(StrEnum):
     PASS = "pass"

@@ -11,6 +11,7 @@ import onnx
 import torch
 
 from onnxconform.core.errors import UsageError, describe
+from onnxconform.core.result import EXAMPLE_PASSED
 from onnxconform.core.tolerance import Array, is_inexact, largest_magnitude
 from onnxconform.graph.reading import declared_shape, fed_inputs
 from onnxconform.harness.samples import Sample, tensors_like
@@ -166,7 +167,7 @@ def is_out_of_domain(trial: Trial, probe: Sample) -> bool:
 
 
 def describe_probe(trial: Trial, probe: Sample) -> str:
-    lines = [f"the input was generated ({probe.label}); the example itself passed"]
+    lines = [f"the input was generated ({probe.label}); {EXAMPLE_PASSED}"]
     for name, tensor in zip(trial.input_names, probe.tensors, strict=True):
         values = np.array2string(to_numpy(tensor), threshold=24, edgeitems=2, separator=", ")
         lines.append(f"  {name}: {tuple(tensor.shape)} = {' '.join(values.split())}")

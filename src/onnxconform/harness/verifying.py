@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from onnxconform.backends.interface import Backend, Session
 from onnxconform.core.compare import Miss, compare, describe_misses
-from onnxconform.core.result import Blame, Failure, Verdict
+from onnxconform.core.result import EXAMPLE_PASSED, Blame, Failure, Verdict
 from onnxconform.core.tolerance import Array
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.validity import checked
@@ -110,7 +110,7 @@ class Verification:
             if sample.generated:
                 failure.message += "\n" + describe_probe(self._trial, sample)
             else:
-                failure.message += f"\nthe input was {sample.label}; the example itself passed"
+                failure.message += f"\nthe input was {sample.label}; {EXAMPLE_PASSED}"
             raise
 
     def _judge(self, sample: Sample, actual: list[Array]) -> None:

@@ -74,6 +74,8 @@ class Judging:
             record = dataclasses.replace(record, known=True, blame=assessment.symptom.blame)
         if record.failed:
             record = dataclasses.replace(record, repeat=repeat_command(item, record.target))
+        elif not (assessment.acceptable or self._settings.record):
+            record = dataclasses.replace(record, stale=True)
         remark = _remark(assessment, record)
         attachment = self._attach(report, record)
         if assessment.acceptable and assessment.standing in (Standing.CHANGED, Standing.FIXED):
@@ -114,7 +116,9 @@ def _remark(assessment: Assessment, record: Record) -> str:
     if assessment.standing is Standing.FIXED:
         advice = ": remove this entry" * assessment.expectation.current
         return f"this known failure now passes{advice} ({entry.place})"
+    pattern = entry.symptom.pattern
+    expected = f"{entry.symptom.verdict} matching {pattern!r}" if pattern else entry.symptom.verdict
     return (
-        f"the baseline ({entry.place}) expects {entry.symptom.verdict} matching "
-        f"{entry.symptom.pattern!r}, but it is {record.verdict}: {headline(record.message)}"
+        f"the baseline ({entry.place}) expects {expected}, "
+        f"but it is {record.verdict}: {headline(record.message)}"
     )

@@ -105,8 +105,8 @@ class Reporting:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
         if (path := self._settings.record) and self._records:
             try:
-                record_baseline(path, self._records, self._cases)
-                self._closing_lines.append(f"recorded {path}")
+                added, removed = record_baseline(path, self._records, self._cases)
+                self._closing_lines.append(f"recorded {path}: {added} added, {removed} removed")
             except (OSError, ValueError) as error:
                 self._closing_lines.append(f"cannot record {path}: {error}")
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR

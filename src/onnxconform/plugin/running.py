@@ -60,8 +60,6 @@ class Running:
         case = case_id(item, cell.target)
         family = cell.family if settings.use_shipped_baselines else None
         expectations = expectations_of(case, cell.target, settings.baselines, family)
-        symptoms = tuple(symptom for e in expectations for symptom in e.symptoms)
-        before_passes = bool(cell.target.passes) and any(e.shipped for e in expectations)
         matrix = settings.matrix.for_class(item.cls)
         template = Job(
             None,
@@ -70,8 +68,10 @@ class Running:
             Options(),
             title=f"{case}-{cell.target}",
             command=repeat_command(item, cell.target),
-            known=() if before_passes else symptoms,
-            known_before_passes=symptoms if before_passes else (),
+            known=tuple(s for e in expectations if not e.before_passes for s in e.symptoms),
+            known_before_passes=tuple(
+                s for e in expectations if e.before_passes for s in e.symptoms
+            ),
             export_key=export_key(item, cell.target) if matrix.shares_exports else None,
             warm=not settings.cold,
         )

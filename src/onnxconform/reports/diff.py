@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from onnxconform.core.errors import UsageError, headline, printable, unknown_name
-from onnxconform.core.result import Verdict
+from onnxconform.core.result import EXAMPLE_PASSED, Verdict
 from onnxconform.core.target import Target, format_opsets
 from onnxconform.results.patterns import pattern_for
 from onnxconform.results.records import Key, Record
@@ -112,6 +112,7 @@ def _lines(changes: Sequence[Change]) -> Iterator[str]:
         for word, side in (("was", group[0].old), ("now", group[0].new)):
             if side and side.failed:
                 reason = headline(side.message)[:_LONGEST_REASON]
+                reason += f" ({EXAMPLE_PASSED})" * (EXAMPLE_PASSED in side.message)
                 yield f"      {word} (blame: {side.blame}): {reason}"
 
 

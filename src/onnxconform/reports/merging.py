@@ -12,6 +12,7 @@ from onnxconform.results.journal import ResultsFile
 from onnxconform.results.records import Key, Record
 
 _MOST_SHARDS_NAMED = 20
+_MOST_CASES_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ class Run:
         remarks = []
         if disputed:
             remarks.append(f"{len(disputed)} results were given two verdicts; the later counts")
+        if stale := sorted({record.case for record in latest.values() if record.stale}):
+            named = ", ".join(stale[:_MOST_CASES_NAMED]) + " and more" * bool(
+                stale[_MOST_CASES_NAMED:]
+            )
+            remarks.append(f"known failures now pass, so their entries must go: {named}")
         gaps = [*(gap for file in files for gap in _gaps_in(file)), *_missing_shards(files)]
         return cls([latest[key] for key in sorted(latest)], _versions(files), gaps, remarks)
 

@@ -57,11 +57,12 @@ def _counts(records: Sequence[Record]) -> tuple[str, ...]:
     verdicts = Counter(record.verdict for record in records)
     known = Counter(record.verdict for record in records if record.failed and record.known)
     new = Counter(record.verdict for record in records if record.is_new)
+    stale = sum(record.stale for record in records)
     return (
         str(verdicts[Verdict.PASS]),
         str(verdicts[Verdict.SKIPPED] or ""),
         _list(known),
-        _list(new),
+        ", ".join(filter(None, (_list(new), f"{stale} now passing" if stale else ""))),
     )
 
 

@@ -28,7 +28,16 @@ TARGET_KEYS = {
     "backend": "backend",
     "provider": "provider",
 }
-_KEYS = ("cases", *TARGET_KEYS.values(), "verdict", "blame", "error", "reason", "versions")
+_KEYS = (
+    "cases",
+    *TARGET_KEYS.values(),
+    "verdict",
+    "blame",
+    "error",
+    "reason",
+    "versions",
+    "strict",
+)
 
 
 class EntryError(UsageError):
@@ -48,6 +57,8 @@ class Entry:
     symptom: Symptom
     reason: str
     versions: Mapping[str, SpecifierSet]
+    strict: bool
+    """Whether its cases must fail in this way, or only may."""
     place: str
     """File and line."""
 
@@ -66,9 +77,12 @@ class Entry:
         targets = {
             field: _target_values(table, key) for field, key in TARGET_KEYS.items() if key in table
         }
+        targets.setdefault("passes", frozenset([()]))
+        if not isinstance(strict := table.get("strict", True), bool):
+            raise EntryError("strict", f"strict must be true or false, not {strict!r}")
         symptom = Symptom(verdict, _pattern(table), blame)
-        reason = _text(table, "reason")
-        return cls(_texts(table, "cases"), targets, symptom, reason, _versions(table), place)
+        cases, reason = _texts(table, "cases"), _text(table, "reason")
+        return cls(cases, targets, symptom, reason, _versions(table), strict, place)
 
     def names(self, case: str) -> bool:
         wanted, excepted = _compiled(self.cases)

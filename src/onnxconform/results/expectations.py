@@ -29,11 +29,12 @@ class Standing(StrEnum):
 class Expectation:
     entry: Entry
     symptoms: tuple[Symptom, ...]
-    shipped: bool
     current: bool
     """Whether its file was recorded with the installed versions."""
-    borrowed: bool = False
-    """Whether it is about a target like this one, rather than this one: it may not hold here."""
+    binding: bool
+    """Whether the case must fail so. An entry about a like target may not hold on this one."""
+    before_passes: bool
+    """Whether it is about the model that the target's passes are given."""
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,28 @@ def expectations_of(
     case: str, target: Target, own: Sequence[Baseline], family: str | None
 ) -> list[Expectation]:
     """The user's entries, or else those shipped for `family`, the built-in exporter it extends."""
-    found = [
-        Expectation(entry, (entry.symptom,), shipped=False, current=baseline.is_current)
-        for baseline in own
-        for entry in baseline.entries
-        if entry.applies_to(case, target)
-    ]
-    return found or (list(_shipped(case, target, family)) if family else [])
+    found = list(_own(case, target, own, before_passes=False))
+    if target.passes and not _has_strict(found):
+        found += _own(case, dataclasses.replace(target, passes=()), own, before_passes=True)
+    if family and not _has_strict(found):
+        found += _shipped(case, target, family)
+    return found
+
+
+def _has_strict(expectations: Sequence[Expectation]) -> bool:
+    return any(expectation.entry.strict for expectation in expectations)
+
+
+def _own(
+    case: str, target: Target, baselines: Sequence[Baseline], *, before_passes: bool
+) -> Iterator[Expectation]:
+    for baseline in baselines:
+        for entry in baseline.entries:
+            if entry.applies_to(case, target):
+                binding = entry.strict and not before_passes
+                yield Expectation(
+                    entry, (entry.symptom,), baseline.is_current, binding, before_passes
+                )
 
 
 def _shipped(case: str, target: Target, family: str) -> Iterator[Expectation]:
@@ -66,10 +82,13 @@ def _shipped(case: str, target: Target, family: str) -> Iterator[Expectation]:
         of_the_graph = entry.symptom.blame in _FAULTS_OF_THE_GRAPH
         if not entry.applies_to(case, at_home if of_the_graph else plain):
             continue
-        borrowed = (at_home if of_the_graph else plain) != target
+        binding = (at_home if of_the_graph else plain) == target
         if of_the_graph and plain != at_home and entry.symptom.verdict in _RUN_VERDICTS:
-            symptoms = tuple(Symptom(v, "", entry.symptom.blame) for v in _RUN_VERDICTS)
-        yield Expectation(entry, symptoms, True, baseline.is_current, borrowed)
+            # A graph that gave wrong values can be run, so a missing kernel is not its fault.
+            runs = entry.symptom.verdict is Verdict.MISMATCH
+            verdicts = (v for v in _RUN_VERDICTS if not (runs and v is Verdict.NO_KERNEL))
+            symptoms = tuple(Symptom(verdict, "", entry.symptom.blame) for verdict in verdicts)
+        yield Expectation(entry, symptoms, baseline.is_current, binding, bool(target.passes))
 
 
 def assess(
@@ -86,7 +105,7 @@ def assess(
             for symptom in expectation.symptoms:
                 if symptom.matches(verdict, message):
                     return Assessment(Standing.KNOWN, True, expectation, symptom)
-    binding = next((e for e in expectations if not e.borrowed), None)
+    binding = next((e for e in expectations if e.binding), None)
     if binding is None or verdict is Verdict.SKIPPED:
         return Assessment(Standing.NEW, False) if failed else Assessment(Standing.AS_EXPECTED, True)
     # On other versions a known failure may well change or go, but silent wrong numbers are news.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from onnxconform.core.errors import headline
+from onnxconform.core.result import EXAMPLE_PASSED
 
 _LONGEST_PATTERN = 100
 # What differs between runs of one failure: paths, addresses, counts and numbered names.
@@ -19,7 +20,8 @@ _PREAMBLE = re.compile(
 def pattern_for(message: str) -> str:
     line = headline(message)
     if kind := re.search(r"(values|dtype|shape|count) differs?\b", line):
-        return kind[0]
+        # Or an export that is wrong on some inputs could go wrong on all, unnoticed.
+        return f"(?s){kind[0]}.*{EXAMPLE_PASSED}" if EXAMPLE_PASSED in message else kind[0]
     if len(line) > _LONGEST_PATTERN:
         line = _PREAMBLE.sub("", line) or line
     parts = (re.sub(r"([\\.^$*+?()\[\]{}|])", r"\\\1", part) for part in _lasting_parts(line))

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
@@ -34,6 +34,13 @@ Box = dict[str, frozenset[Any]]
 """Every combination of these values of a target's fields."""
 
 
+class Changes(NamedTuple):
+    """How many results a baseline gained and lost."""
+
+    added: int
+    removed: int
+
+
 @dataclass
 class _Group:
     """Results that have one symptom and one reason, and are to be written as entries."""
@@ -56,7 +63,7 @@ def read_for_recording(path: Path) -> Baseline:
     return baseline
 
 
-def record_baseline(path: Path, records: Sequence[Record], cases: Collection[str]) -> None:
+def record_baseline(path: Path, records: Sequence[Record], cases: Collection[str]) -> Changes:
     """`records` are what the run covered, and `cases` all that it collected."""
     baseline = read_for_recording(path)
     head, blocks = split(_text_or_new(path))
@@ -71,19 +78,20 @@ def record_baseline(path: Path, records: Sequence[Record], cases: Collection[str
         if not any(_explains(entry, record) for entry in baseline.entries)
     }
     texts = []
-    outdated = False
+    added, removed = len(unexplained), 0
     for entry, block in zip(baseline.entries, blocks, strict=True):
         table = block.table
-        group, had_stale = _revised(entry, table, by_case, unexplained)
-        outdated |= had_stale
+        group, stale = _revised(entry, table, by_case, unexplained)
+        removed += stale
         texts.append(
             block.text(_rewritten(entry, table, group, cases) if group.targets else [table])
         )
     texts += [entry_text(table) for group in _grouped(unexplained) for table in _tables(group)]
     head.setdefault("format", FORMAT)
-    _set_versions(head, baseline, only_these=outdated)
+    _set_versions(head, baseline, only_these=bool(removed))
     parts = (text.strip("\n") for text in (tomlkit.dumps(head), *texts))
     _write_like(path, "\n\n".join(filter(None, parts)) + "\n")
+    return Changes(added, removed)
 
 
 def _text_or_new(path: Path) -> str:
@@ -119,21 +127,22 @@ def _has_symptom(entry: Entry, record: Record) -> bool:
 
 def _revised(
     entry: Entry, table: Table, by_case: Mapping[str, list[Record]], unexplained: set[Record]
-) -> tuple[_Group, bool]:
-    """The new targets of each case of the entry that gains or loses any; and if one lost any."""
+) -> tuple[_Group, int]:
+    """The new targets of each case of the entry that gains or loses any; and how many are lost."""
     group = _Group({key: value for key, value in table.unwrap().items() if key != "cases"})
-    had_stale = False
-    for case in filter(entry.names, by_case) if entry.fits_installed_versions else ():
-        records = by_case[case]
+    lost = 0
+    revisable = entry.strict and entry.fits_installed_versions
+    for case in filter(entry.names, by_case) if revisable else ():
+        records = [r for r in by_case[case] if r.target.passes in entry.targets["passes"]]
         covered = [record for record in records if entry.covers(record.target)]
         stale = {record.target for record in covered if not _has_symptom(entry, record)}
         gained = {r for r in records if r in unexplained and _has_symptom(entry, r)}
         if stale or gained:
-            had_stale |= bool(stale)
+            lost += len(stale)
             unexplained -= gained
             targets = _listed_targets(entry, [record.target for record in covered or records])
             group.targets[case] = (targets - stale) | {record.target for record in gained}
-    return group, had_stale
+    return group, lost
 
 
 def _listed_targets(entry: Entry, seen: Sequence[Target]) -> set[Target]:

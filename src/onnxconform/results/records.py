@@ -25,6 +25,8 @@ class Record:
     message: str = ""
     repeat: str = ""
     """For a failure, a shell command that runs it again."""
+    stale: bool = False
+    """Whether it is a pass that failed the run, since a baseline expects a failure."""
 
     @property
     def key(self) -> Key:
@@ -55,6 +57,7 @@ class Record:
             "seconds": round(self.seconds, 4),
             "message": self.message,
             **({"repeat": self.repeat} if self.repeat else {}),
+            **({"stale": True} if self.stale else {}),
         }
 
     @classmethod
@@ -73,4 +76,5 @@ class Record:
             seconds=line["seconds"],
             message=line["message"],
             repeat=line.get("repeat", ""),
+            stale=line.get("stale") is True,
         )
