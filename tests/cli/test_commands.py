@@ -33,6 +33,30 @@ def rolled():
 def nothing():
     pass
 """
+NAMED = """
+import onnxconform as oc
+
+class Edge(oc.TorchScriptExporter):
+    name = "edge"
+"""
+TALKATIVE = """
+import onnx.reference
+
+def load(request):
+    operator = request.model.graph.node[0].op_type
+    if operator == "Log":
+        print("loading", operator)
+        breakpoint()
+    return lambda feeds: onnx.reference.ReferenceEvaluator(request.model).run(None, feeds)
+"""
+NODES = """
+import broken
+from onnxconform import suite
+
+class TestMine(suite.TestNodes):
+    backend = broken.backend_with_sigmoid_for_tanh
+    opsets = (11,)
+"""
 
 
 def onnxconform(pytester, *arguments):
@@ -129,3 +153,44 @@ def test_check_prints_a_row_for_each_target(project, capsys):
         ]
     )
     assert list(project.path.glob("out/*torchscript-opset18/model.onnx"))
+
+
+def test_a_run_ends_with_case_ids_that_select_those_cases(pytester):
+    pytester.makepyfile(mine=NAMED)
+    case = "TestIndexing::test_narrow[negative_start_to_the_end]"
+    result = onnxconform(
+        pytester, "run", "--exporter=mine:Edge", "--no-baseline", "-n1", "-k", case
+    )
+    result.stdout.fnmatch_lines(["* / 1 selected", "New failures:"])
+    assert f"  mismatch (blame: exporter): {case} on edge-opset20" in result.outlines
+    [repeat] = (line for line in result.outlines if line.startswith("repeat: "))
+    pytester.run(sys.executable, "-m", *shlex.split(repeat)[1:]).assert_outcomes(failed=1)
+
+
+def test_without_isolation_a_backend_can_print_and_stop_in_the_debugger(pytester):
+    pytester.makepyfile(mine=TALKATIVE)
+    command = ["run", "--backend=mine:load", "--no-isolation", "-s", "-k", "TestNodes::test_log"]
+    result = pytester.run(sys.executable, "-m", "onnxconform", *command, stdin=b"p 6 * 7\nc\n")
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["*loading Log", "*(Pdb) 42"])
+
+
+def test_a_wrong_single_node_is_the_runtimes_fault_though_the_reference_errs_alike(project):
+    project.makepyfile(test_mine=NODES)
+    result = project.runpytest_inprocess("-k", "TestNodes::test_softmax[first]")
+    result.stdout.fnmatch_lines(["mismatch (blame: runtime)*", "*reference: wrong in the same way"])
+
+
+def test_check_takes_a_file_in_a_package_and_keyword_arguments(project):
+    project.makepyfile(
+        **{
+            "zoo/__init__": "",
+            "zoo/nets": "def scaled(x, *, by): return x * by",
+            "zoo/builds": """
+                import torch
+                from .nets import scaled
+                def build(): return scaled, torch.ones(2), {"by": torch.ones(2)}
+            """,
+        }
+    )
+    assert main(["check", "zoo/builds.py:build", "--exporter=torchscript"]) == 0

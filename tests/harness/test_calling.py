@@ -182,3 +182,23 @@ def test_the_wrapper_does_not_stop_the_exporter_from_falling_back_on_strict_trac
     flat = FlatModule.around(Model(), call, ["a", "b"])
     program = torch.export.export(flat, tuple(call.tensors), strict=True)
     assert torch.equal(program.module()(*call.tensors)[0], sum(call.tensors))
+
+
+def test_further_inputs_may_name_every_argument():
+    def model(x, *, mask):
+        return x * mask
+
+    example = (model, randn(3), {"mask": randn(3)})
+    options = {"exporter": "torchscript", "dynamic_axes": {"x": {0: "n"}, "mask": {0: "n"}}}
+    longer = {"mask": randn(9), "x": randn(9)}
+    assert oc.check(*example, test_with_inputs=[longer], **options).ok
+    with pytest.raises(oc.UsageError, match="as a dict with the keys x, mask"):
+        oc.check(*example, test_with_inputs=[(randn(9), {"mask": randn(9)})], **options)
+
+
+def test_a_further_input_may_be_the_one_dict_that_the_model_takes():
+    def model(x):
+        return x["x"] * 2
+
+    options = {"exporter": "torchscript", "test_with_inputs": [{"x": randn(3)}]}
+    assert oc.check(model, ({"x": randn(3)},), **options).ok

@@ -128,3 +128,35 @@ def test_conflicting_evidence_gives_no_blame():
     result = oc.check(lambda x, i, v: x.scatter(0, i, v), args, exporter="torchscript")
     assert (result.verdict, result.blame) == ("runtime_error", "unknown")
     assert "on reference: right" in result.evidence
+
+
+@pytest.mark.parametrize("role", ["exporter", "passes", "backend"])
+def test_an_error_in_the_users_code_comes_with_its_line(role):
+    result = oc.check(torch.exp, randn(3), **{"exporter": "torchscript", role: broken.raises})
+    assert 'in raises\n    raise KeyError("lost")' in result.message
+
+
+def test_so_does_one_that_the_model_meets_deep_in_torch():
+    layer = nn.Linear(2, 2)
+    with pytest.raises(oc.UsageError, match=r"(?s)cannot be multiplied.*test_diagnosis\.py"):
+        oc.check(lambda x: layer(x), randn(3))
+
+
+def test_a_submodule_that_tracing_dropped_is_named():
+    class Clip(nn.Module):
+        def forward(self, x):
+            return x / x.abs().max() if x.abs().max() > 10 else x
+
+    model = nn.Sequential(nn.Linear(3, 3), Clip(), nn.Linear(3, 2))
+    x = randn(2, 3)
+    result = oc.check(model, x, test_with_inputs=[x * 100], exporter="torchscript")
+    assert result.location.startswith("submodule 1 (Clip), which left no node")
+
+
+def test_a_slip_shared_with_the_reference_alone_is_not_put_on_the_exporter():
+    # onnxruntime has no Gemm for integers, and the reference scales them by a float.
+    a, b = torch.tensor([[2**60 + 1]]), torch.tensor([[3]])
+    backend = broken.backend_with_sigmoid_for_tanh
+    result = oc.check(torch.mm, (a, b), exporter="torchscript", backend=backend)
+    assert "on reference: wrong in the same way" in result.evidence
+    assert (result.verdict, result.blame) == ("mismatch", "unknown")

@@ -131,3 +131,36 @@ def test_probes_outside_the_models_domain_are_dropped():
 )
 def test_no_alarm_where_a_probe_leads_to_what_pytorch_leaves_open(model):
     assert oc.run_model_test(model, torch.linspace(-0.0, 1, 40) ** 2, exporter="torchscript").ok
+
+
+def windowed(limit):
+    return lambda x: (x[-limit:] if x.shape[0] > limit else x * 2).sum(0)
+
+
+@pytest.mark.parametrize(
+    "model", [windowed(64), lambda x: x * min(x.size(0), 64)], ids=["if", "min"]
+)
+def test_a_probe_goes_past_a_number_that_the_model_compares_a_size_with(model):
+    result = traced(model, randn(5, 2), dynamic_axes={"x": {0: "n"}})
+    assert (result.verdict, result.blame) == ("mismatch", "exporter")
+    assert "(n=65)" in result.message
+    assert "give it a range" in result.message
+    assert str(traced(model, randn(5, 2), dynamic_shapes=({0: Dim("n", max=64)},))) == "pass"
+
+
+def test_so_it_does_under_dynamo_which_narrows_the_axis_without_a_word():
+    assert not oc.check(windowed(8), randn(5, 2), dynamic_axes={"x": [0]}).ok
+
+
+def test_a_limit_that_the_model_enforces_is_no_alarm():
+    def model(x):
+        assert x.shape[0] <= 64
+        return x * 2
+
+    assert str(traced(model, randn(5), dynamic_axes={"x": [0]})) == "pass"
+
+
+@pytest.mark.parametrize(("limit", "width"), [(4096, 2), (512, 20_000)])
+def test_a_limit_too_far_to_probe_is_noted(limit, width):
+    [note] = traced(windowed(limit), randn(5, width), dynamic_axes={"x": [0]}).notes
+    assert f"with {limit}, and no probe goes that far" in note

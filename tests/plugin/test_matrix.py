@@ -138,3 +138,14 @@ def test_one_export_serves_every_backend(project, workers):
     options = ("--onnx-exporter=counting:export", "--onnx-backend=onnxruntime,reference")
     project.runpytest_inprocess(*options, workers).assert_outcomes(passed=6)
     assert (project.path / "exports").read_text().split() == ["20"] * 3
+
+
+def test_a_mistake_in_a_call_is_not_buried_under_our_frames(project):
+    project.makepyfile("""
+        import torch
+        def test_a(conform):
+            conform(lambda x: x + 1, torch.ones(2), dynamic_axes={"y": [0]})
+    """)
+    result = project.runpytest_inprocess(TS)
+    result.stdout.fnmatch_lines(["E *UsageError: unknown dynamic_axes key 'y'*"])
+    result.stdout.no_fnmatch_line("*onnxconform/harness/*")

@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 
@@ -51,7 +52,7 @@ def test_it_holds_the_generated_input_that_failed(tmp_path, capsys):
 def test_a_crash_leaves_a_bundle_too(tmp_path):
     result = failing(tmp_path, passes=[], backend=lambda request: broken.segfault, isolate=True)
     assert result.verdict == "crash"
-    assert main(["replay", str(result.bundle)]) == 0
+    assert main(["replay", str(result.bundle), "--backend=onnxruntime"]) == 0
 
 
 def test_replay_imports_no_torch_and_takes_any_backend(tmp_path):
@@ -59,7 +60,9 @@ def test_replay_imports_no_torch_and_takes_any_backend(tmp_path):
     result = oc.check(
         torch.tanh, randn(3), exporter="torchscript", backend=backend, artifacts=tmp_path
     )
-    assert main(["replay", str(result.bundle), "--backend", f"broken:{backend.__name__}"]) == 1
+    command = json.loads((result.bundle / "meta.json").read_text())["command"]
+    assert main(shlex.split(command)[1:]) == 1
+    assert main(["replay", str(result.bundle)]) == 2
     program = "import sys; sys.modules['torch'] = None; import onnxconform.__main__"
     command = [sys.executable, "-c", program, "replay", result.bundle, "--backend", "reference"]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -15,6 +15,7 @@ import onnx
 from onnxconform.backends.onnx_api import OnnxApiBackend, follows_onnx_api
 from onnxconform.backends.providers import Provider, ProviderSpec, parse_providers
 from onnxconform.core.errors import Unsupported, UsageError, causes, describe
+from onnxconform.core.frames import with_origin
 from onnxconform.core.loading import load_named, name_of
 from onnxconform.core.quiet import quiet
 from onnxconform.core.result import Failure, Verdict
@@ -78,7 +79,7 @@ class Backend:
         except UsageError:
             raise
         except Exception as error:
-            failure = _failure(error, f"{self.name} cannot load the model")
+            failure = _failure(error, self.name, "load")
             # The scratch folder will be gone, and has another name in every run.
             failure.message = failure.message.replace(str(model.path), "model.onnx")
             raise failure from error
@@ -115,7 +116,7 @@ class Session:
                 raise TypeError(f"it returned a {type(returned).__name__}, not a list of arrays")
             return [_copied(output) for output in returned]
         except Exception as error:
-            raise _failure(error, f"{self.backend_name} cannot run the model") from error
+            raise _failure(error, self.backend_name, "run") from error
 
 
 def _copied(value: Any) -> Value:
@@ -124,7 +125,8 @@ def _copied(value: Any) -> Value:
     return None if value is None else np.array(value, order="C")
 
 
-def _failure(error: Exception, context: str) -> Failure:
+def _failure(error: Exception, backend: str, action: str) -> Failure:
     declined = any(isinstance(link, Unsupported | NotImplementedError) for link in causes(error))
     verdict = Verdict.NO_KERNEL if declined else Verdict.RUNTIME_ERROR
-    return Failure(verdict, f"{context}: {describe(error)}")
+    cause = describe(error) if declined or backend in BUILT_IN else with_origin(error)
+    return Failure(verdict, f"{backend} cannot {action} the model: {cause}")

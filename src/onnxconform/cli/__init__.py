@@ -58,13 +58,16 @@ def _parser() -> argparse.ArgumentParser:
     check = command("check", "Check one model on each target.", (*MATRIX_OPTIONS, *CHECK_OPTIONS))
     check.add_argument(
         "builder",
-        metavar="FILE.py:FUNCTION",
-        help="returns (model, args), or a dict of run_model_test's arguments",
+        metavar="BUILDER",
+        help="file.py:function or module:function, which returns (model, args), "
+        "(model, args, kwargs), or a dict of run_model_test's arguments",
     )
 
     replay = command("replay", "Run a failure's bundle, or other ONNX test data.", ())
     replay.add_argument("folder", metavar="FOLDER")
-    replay.add_argument("--backend", metavar="NAME", help="by default the one that failed")
+    replay.add_argument(
+        "--backend", metavar="NAME", help="by default the one that failed, if built in"
+    )
     replay.add_argument("--provider", action="append", metavar="NAME")
     replay.add_argument("--no-optimize", action="store_true", help="run the graph as it is")
 

@@ -17,7 +17,6 @@ from onnxconform.core.target import Target
 from onnxconform.harness.job import Job
 from onnxconform.harness.options import Options, parse_seconds
 from onnxconform.harness.running import run_job
-from onnxconform.plugin.cases import target_options
 from onnxconform.plugin.matrix import Matrix
 from onnxconform.plugin.options import MATRIX_OPTIONS
 from onnxconform.pytorch.state import seed_from
@@ -45,7 +44,7 @@ def main(arguments: argparse.Namespace) -> int:
         options = {**built, **cell.options, **overrides}
         if "providers" in built and not given["provider"]:
             options["providers"] = built["providers"]
-        flags = (f"--{name}={value}" for name, value in target_options(cell.target))
+        flags = (f"--{name}={value}" for name, value in cell.flags)
         job = Job(
             model,
             args,
@@ -55,6 +54,7 @@ def main(arguments: argparse.Namespace) -> int:
             command=shlex.join(["onnxconform", "check", arguments.builder, *flags]),
             export_key=str(cell.target.exported) if matrix.shares_exports else None,
             warm=not arguments.onnx_cold,
+            debugging=arguments.onnx_no_isolation,
         )
         results[cell.target] = dataclasses.replace(run_job(job), model=None)
     _print(results)
@@ -72,8 +72,8 @@ def _build(reference: str) -> dict[str, Any]:
         raise UsageError(f"{reference} raises {headline(describe(error))}") from error
     if isinstance(built, Mapping) and "model" in built:
         return dict(built)
-    if isinstance(built, tuple | list) and len(built) == 2:
-        return {"model": built[0], "args": built[1]}
+    if isinstance(built, tuple | list) and len(built) in (2, 3):
+        return dict(zip(("model", "args", "kwargs"), built, strict=False))
     raise UsageError(f"{reference} must return (model, args), or a dict with the key 'model'")
 
 

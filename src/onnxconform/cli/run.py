@@ -20,7 +20,8 @@ _CACHE = ".onnxconform_cache"
 
 def main(arguments: argparse.Namespace) -> int:
     without_xdist = any(argument.endswith("no:xdist") for argument in arguments.extra)
-    workers = arguments.workers or str(1 if without_xdist else usable_cores())
+    alone = without_xdist or arguments.onnx_no_isolation
+    workers = arguments.workers or str(1 if alone else usable_cores())
     if not workers.isdecimal() and workers not in ("auto", "logical"):
         raise UsageError(f"-n takes a number of processes, not {workers!r}")
     if any(argument.partition("=")[0] == "--tx" for argument in arguments.extra):

@@ -28,7 +28,8 @@ def load_named(kind: str, name: str, built_in: Mapping[str, str]) -> Any:
         return load_object(":".join(filter(None, (entry_point.module, entry_point.attr))))
     if "." in name:
         return load_object(name)
-    raise unknown_name(kind, name, [*built_in, *sorted(entry_points.names)])
+    problem = unknown_name(kind, name, [*built_in, *sorted(entry_points.names)])
+    raise UsageError(f"{problem} (your own is written module:attr)")
 
 
 def load_object(reference: str) -> Any:
@@ -86,6 +87,8 @@ def _import(name: str) -> ModuleType:
 
 def _import_file(file: Path) -> ModuleType:
     file = file.resolve(strict=True)
+    if module := _import_from_package(file):
+        return module
     _search_also(file.parent)
     for name in (file.stem, f"{file.stem}_{zlib.crc32(bytes(file)):x}"):
         if name not in sys.modules:
@@ -93,6 +96,19 @@ def _import_file(file: Path) -> ModuleType:
         if getattr(sys.modules[name], "__file__", None) == str(file):
             break
     return sys.modules[name]
+
+
+def _import_from_package(file: Path) -> ModuleType | None:
+    """Under its full name, so that its own imports work; None if that leads to another file."""
+    root = next((p for p in file.parents if not (p / "__init__.py").exists()), file.parent)
+    parts = file.relative_to(root).with_suffix("").parts
+    if len(parts) == 1 or not all(map(str.isidentifier, parts)):
+        return None
+    _search_also(root)
+    package = importlib.util.find_spec(parts[0])
+    if package is None or Path(package.origin or "").resolve().parent != root / parts[0]:
+        return None
+    return importlib.import_module(".".join(parts).removesuffix(".__init__"))
 
 
 def _search_also(folder: Path) -> None:

@@ -14,6 +14,7 @@ from onnxconform.core.compare import agree
 from onnxconform.core.errors import UsageError, headline
 from onnxconform.core.result import Blame, Failure, Result, Verdict
 from onnxconform.core.tolerance import widen
+from onnxconform.exporters.single_node import SingleNode
 from onnxconform.graph.reading import STANDARD_DOMAINS, nodes
 from onnxconform.graph.storage import StoredModel
 from onnxconform.harness.exporting import export
@@ -99,12 +100,17 @@ class _Inquiry:
     def _runtime_or_graph(self, opinions: dict[str, Failure | None], plain: Failure) -> Blame:
         right = [name for name, opinion in opinions.items() if opinion is None]
         alike = any(self._fails_alike(opinion, plain) for opinion in opinions.values())
-        if right and not alike:
+        # A single node's expected values are worked out from the specification: no export is wrong.
+        by_specification = isinstance(self._trial.exporter, SingleNode) and not self._trial.passes
+        if right and (by_specification or not alike):
             self._sound_backend = Backend.resolve(right[0])
             doubtful = right == ["reference"] and not self._reference_can_vouch()
             return Blame.UNKNOWN if doubtful else Blame.RUNTIME
-        if right:
+        if right or by_specification:
             return Blame.UNKNOWN
+        if "onnxruntime" in opinions and isinstance(plain, SampleFailure) and plain.misses:
+            # A young backend may well share a slip with the reference, as both lean on NumPy.
+            alike = self._fails_alike(opinions["onnxruntime"], plain)
         author = self._author_of_the_graph()
         return author if alike or author is Blame.OPTIMIZER else Blame.UNKNOWN
 

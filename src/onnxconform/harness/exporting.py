@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import traceback
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from onnxconform.core.errors import causes, describe
+from onnxconform.core.errors import describe
+from onnxconform.core.frames import with_origin
 from onnxconform.core.result import Blame, Failure, Verdict
 from onnxconform.exporters.dispatcher import as_first_export
 from onnxconform.exporters.dynamo import DynamoExporter
@@ -100,6 +100,4 @@ def _behaviour_digest(trial: Trial) -> str:
 def export_failure(error: BaseException) -> Failure:
     if is_refusal(error):
         return Failure(Verdict.UNSUPPORTED, describe(error), Blame.EXPORTER)
-    *_, root = causes(error)
-    frames = traceback.format_tb(root.__traceback__, limit=-2)
-    return Failure(Verdict.EXPORT_ERROR, "\n".join([describe(error), "".join(frames).rstrip()]))
+    return Failure(Verdict.EXPORT_ERROR, with_origin(error))

@@ -45,6 +45,8 @@ class Job:
     optimize: bool = True
     """Whether the backend may rewrite the graph."""
     diagnose: bool = True
+    debugging: bool = False
+    """Run in this process and let it print, whatever the options say."""
     deliver_to: Path | None = None
     """An empty folder for the model and its test data, if it passes."""
 

@@ -30,11 +30,14 @@ def first_wrong_submodule(trial: Trial, model: StoredModel, sample: Sample) -> s
     if not calls or not any(path.startswith(prefix) for path in filter(None, paths)):
         return ""
     values = _Values(trial, model, sample, calls)
+    vanished = None
     for call in calls:
         # TorchScript tells a submodule's later calls apart by a numbered suffix.
         inside = re.compile(rf"{re.escape(prefix + call.path)}(_\d+)?(\.|$)")
         own = [node for node, path in zip(nodes, paths, strict=True) if inside.match(path)]
         made = [name for node in own for name in node.output]
+        if not own and not values.has_all(call.outputs):
+            vanished = vanished or call
         if not values.wrong_among(made, call.outputs):
             continue
         taken = [name for node in own for name in node.input if name not in made]
@@ -42,9 +45,13 @@ def first_wrong_submodule(trial: Trial, model: StoredModel, sample: Sample) -> s
             caller = call.path.rpartition(".")[0].rstrip("0123456789.")
             forward = f"the forward of {caller}" if caller else "the model's own forward"
             return _describe(f"{forward}, before submodule {call.path}", values.behind(wrong_input))
-        return _describe(f"submodule {call.path} ({call.kind})", own)
+        place = f"submodule {call.path} ({call.kind})"
+        if vanished and not values.has_all(call.inputs):
+            place = f"submodule {vanished.path} ({vanished.kind}), which left no node, or {place}"
+        return _describe(place, own)
     wrong = values.behind(*(value.name for value in model.proto.graph.output))
-    return _describe("the model's own forward, after its submodules", wrong) if wrong else ""
+    when = ", after its submodules" * values.has_all(calls[-1].outputs)
+    return _describe(f"the model's own forward{when}", wrong) if wrong else ""
 
 
 class _Values:
@@ -62,11 +69,14 @@ class _Values:
         self._onnx = feeds | dict(zip(names, computed, strict=True))
         self._eager = [value for call in calls for value in (*call.inputs, *call.outputs)]
 
+    def has_all(self, wanted: Sequence[Array]) -> bool:
+        return all(any(_alike(value, other) for other in self._onnx.values()) for value in wanted)
+
     def wrong_among(self, names: Sequence[str], wanted: Sequence[Array]) -> str | None:
         """The last of these values that has the form of a wanted one which the graph lacks."""
         for value in wanted:
             candidates = [n for n in names if n in self._onnx and _same_form(self._onnx[n], value)]
-            if not candidates or any(_alike(value, other) for other in self._onnx.values()):
+            if not candidates or self.has_all([value]):
                 continue
             # A node fused with the next submodule's rightly computes what that one returns.
             if not self._is_right(candidates[-1]):

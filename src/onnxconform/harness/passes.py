@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 
 from onnxconform.core.errors import Unsupported, UsageError, describe
+from onnxconform.core.frames import with_origin
 from onnxconform.core.loading import load_object, name_of
 from onnxconform.core.result import Failure, Verdict
 from onnxconform.graph.storage import StoredModel
@@ -34,8 +35,7 @@ class Pass:
         try:
             return StoredModel.of(self.function(model.whole_copy()), scratch)
         except (Exception, SystemExit) as error:
-            verdict = (
-                Verdict.UNSUPPORTED if isinstance(error, Unsupported) else Verdict.EXPORT_ERROR
-            )
-            message = f"pass {self.name} failed: {describe(error)}"
-            raise PassFailure(verdict, message) from error
+            declined = isinstance(error, Unsupported)
+            verdict = Verdict.UNSUPPORTED if declined else Verdict.EXPORT_ERROR
+            cause = describe(error) if declined else with_origin(error)
+            raise PassFailure(verdict, f"pass {self.name} failed: {cause}") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -18,13 +19,17 @@ from onnxconform.harness.samples import Sample, tensors_like
 from onnxconform.harness.trial import Trial
 from onnxconform.pytorch.arrays import to_numpy
 from onnxconform.pytorch.axes import DynamicAxis
-from onnxconform.pytorch.watching import Irregularities
+from onnxconform.pytorch.watching import Irregularities, SizeLimits
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 AxisGroup = list[DynamicAxis]
 
 _OWN_PROBES = 4
 _SCALE = 8
+_STEP = 3
+# A probe past a limit in the model's code stays this small, so that it cannot exhaust memory.
+_LONGEST_AXIS = 1025
+_MOST_ELEMENTS = 1 << 22
 
 
 class Probes:
@@ -94,6 +99,27 @@ class Probes:
             for group in groups
             if group[0].name not in varied
         ]
+        if groups:
+            yield from self._past_limits(groups)
+
+    def _past_limits(self, groups: list[AxisGroup]) -> Iterator[Sample]:
+        """Sizes that take the other way at a test like `x.shape[1] > 64`."""
+        limits = sorted(_size_limits(self._trial))
+        elements = sum(tensor.numel() for tensor in self._inputs.values())
+        for group in groups:
+            axis, now = group[0], self._size_of(group)
+            size = axis.size_from(now)
+            for limit in (limit for tested, limit in limits if tested == size):
+                beyond = _value_for(axis, limit) + 1
+                if beyond <= now + _STEP or any(beyond > member.most for member in group):
+                    continue
+                if beyond > _LONGEST_AXIS or elements * beyond > _MOST_ELEMENTS * max(now, 1):
+                    self.notes.append(
+                        f"the model compares a size like that of {axis.name!r} with {limit}, "
+                        "and no probe goes that far; if it may be larger, use test_with_inputs"
+                    )
+                elif sample := self._resized([group], [beyond]):
+                    yield sample
 
     def _size_plans(
         self, groups: list[AxisGroup]
@@ -102,16 +128,14 @@ class Probes:
         for moved in [[group] for group in groups] + [groups] * (len(groups) > 1):
             now = [self._size_of(group) for group in moved]
             least = [int(max(1, *(axis.least for axis in group))) for group in moved]
-            larger = [[n + 3 for n in now], [2 * n for n in now], [n + 1 for n in now]]
+            larger = [[n + _STEP for n in now], [2 * n for n in now], [n + 1 for n in now]]
             yield moved, larger
             yield moved, [least, [n // 2 for n in now], [n - 1 for n in now]]
 
     def _size_of(self, group: AxisGroup) -> int:
         """The value that the group's name has in the example."""
         axis = group[0]
-        size = self._inputs[axis.input_name].shape[axis.axis]
-        slope = axis.size_from(1) - axis.size_from(0)
-        return (size - axis.size_from(0)) // slope
+        return _value_for(axis, self._inputs[axis.input_name].shape[axis.axis])
 
     def _resized(self, groups: Sequence[AxisGroup], values: Sequence[int]) -> Sample | None:
         inputs = dict(self._inputs)
@@ -171,7 +195,14 @@ def describe_probe(trial: Trial, probe: Sample) -> str:
     for name, tensor in zip(trial.input_names, probe.tensors, strict=True):
         values = np.array2string(to_numpy(tensor), threshold=24, edgeitems=2, separator=", ")
         lines.append(f"  {name}: {tuple(tensor.shape)} = {' '.join(values.split())}")
-    if not callable(trial.options.probe):
+    if callable(trial.options.probe):
+        return "\n".join(lines)
+    if any(a.shape != b.shape for a, b in zip(probe.tensors, trial.example.tensors, strict=True)):
+        lines.append(
+            "if the model is not meant for this size, leave the axis static, "
+            "or give it a range with torch.export.Dim in dynamic_shapes"
+        )
+    else:
         lines.append(
             'if the model is not meant for it, pass probe="shapes" (the example\'s values only), '
             "a function rng -> args, or probe=False"
@@ -193,6 +224,21 @@ def _axis_groups(axes: Sequence[DynamicAxis], model: onnx.ModelProto) -> list[Ax
         members = [member for _, group in joined for member in group]
         groups.append((names.union(*(taken for taken, _ in joined)), [*members, axis]))
     return [members for _, members in groups]
+
+
+def _value_for(axis: DynamicAxis, size: int) -> int:
+    """The largest value of the axis's name at which it is no longer than `size`."""
+    slope = axis.size_from(1) - axis.size_from(0)
+    return (size - axis.size_from(0)) // slope
+
+
+def _size_limits(trial: Trial) -> set[tuple[int, int]]:
+    model, call = trial.subject.copy(trial.example.tensors)
+    watcher = SizeLimits()
+    # A model that cannot be watched to its end has still shown the limits before that.
+    with contextlib.suppress(Exception), watcher:
+        trial.subject.run_copy(model, call)
+    return watcher.seen
 
 
 def _takes_new_values(tensor: torch.Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import tempfile
 import threading
@@ -42,10 +43,10 @@ class _Latest:
 def run_job(job: Job) -> Result:
     latest = _Latest()
     with _one_at_a_time:
-        if job.options.isolate or job.options.timeout:
+        if (job.options.isolate or job.options.timeout) and not job.debugging:
             return _run_isolated(job, latest)
         with tempfile.TemporaryDirectory(prefix="onnxconform-", ignore_cleanup_errors=True) as home:
-            with quiet():
+            with contextlib.nullcontext() if job.debugging else quiet():
                 result = conduct(job, Path(home), latest)
             return _with_bundle(job, result, latest.exhibit)
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from onnxconform.core.compare import Output
-from onnxconform.core.errors import UsageError, describe
+from onnxconform.core.errors import UsageError
+from onnxconform.core.frames import with_origin
 from onnxconform.core.tolerance import Array
 from onnxconform.pytorch.call import Call
 from onnxconform.pytorch.subject import Subject
@@ -41,19 +42,19 @@ def given_sample(subject: Subject, label: str, tensors: list[torch.Tensor]) -> S
     except UsageError:
         raise
     except Exception as error:
-        raise UsageError(f"the model itself raises on {label}: {describe(error)}") from error
+        raise UsageError(f"the model itself raises on {label}: {with_origin(error)}") from error
 
 
 def tensors_like(example: Call, args: Any, label: str) -> list[torch.Tensor]:
     """The tensors of further arguments, which must be fit for the example's graph."""
-    if isinstance(args, Mapping) and not example.args:
-        ordered = {name: args[name] for name in (*example.kwargs, *args) if name in args}
-        call = Call((), ordered, tuple(ordered))
+    if isinstance(args, Mapping) and not _is_the_one_argument(example, args):
+        call = Call((), dict(args), tuple(map(str, args)))
     else:
         positional = tuple(args) if type(args) in (tuple, list) else (args,)
         if len(positional) != len(example.args):
             raise UsageError(
-                f"{label} has {len(positional)} arguments, and the example {len(example.args)}"
+                f"{label} has {len(positional)} arguments, and the example {len(example.args)}; "
+                f"write it like args, or as a dict with the keys {', '.join(example.names)}"
             )
         call = Call(positional, example.kwargs, example.names)
     given = {leaf.path: leaf.value for leaf in call.leaves}
@@ -67,6 +68,14 @@ def tensors_like(example: Call, args: Any, label: str) -> list[torch.Tensor]:
                 f"as {_fixed_part(value)}"
             )
     return [given[leaf.path] for leaf in example.tensor_leaves]
+
+
+def _is_the_one_argument(example: Call, given: Mapping[Any, Any]) -> bool:
+    """Rather than all the arguments, by name."""
+    sole = example.args[0] if len(example.args) == 1 else None
+    if not isinstance(sole, Mapping):
+        return False
+    return given.keys() == sole.keys() or given.keys() != set(example.names)
 
 
 def _fixed_part(value: Any) -> str:

@@ -7,6 +7,7 @@ brought in by the first `--onnx-*` option, test that asks for `conform`, or resu
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
@@ -24,6 +25,7 @@ _MARKS = (
     "onnx_needs(feature): skip for exporters that do not declare this feature",
     "onnx_sweep: collect only with --onnx-sweep",
 )
+_SWEEP = Path(__file__).parents[1] / "suite" / "sweep"
 _RUNNING = "onnxconform-running"
 _REPORTING = "onnxconform-reporting"
 
@@ -37,6 +39,13 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", mark)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Lookout(config))
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """A sweep that is collected and then dropped would put pytest's counts out by one."""
+    if collection_path == _SWEEP:
+        return not (config.getoption("onnx_sweep") or config.getini("onnx_sweep")) or None
+    return None
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -68,9 +77,7 @@ class _Lookout:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        if options.any_given(self._config) or any(
-            "onnxconform.suite" in a for a in self._config.args
-        ):
+        if options.any_given(self._config) or options.names_the_suite(self._config):
             self._start()
 
     def pytest_collection_finish(self) -> None:

@@ -13,7 +13,7 @@ from onnxconform.core.target import Target
 from onnxconform.plugin.matrix import Cell
 
 _SUITE = "onnxconform.suite."
-# Where a class sets one of these itself, the option is not needed, and its name may not import.
+# Where a class sets one of these itself, the option is not needed.
 _CLASS_ATTRIBUTES = {"exporter": "exporter", "backend": "backend", "pass": "passes"}
 
 
@@ -53,17 +53,7 @@ def id_of(target: Target) -> str:
     return str(target).encode("unicode_escape").decode("ascii")
 
 
-def target_options(target: Target) -> list[tuple[str, str]]:
-    """The names and values of the options that select this target alone."""
-    options = [("exporter", target.exporter), ("opset", str(target.opset))]
-    options += [("pass", name) for name in target.passes]
-    for name in ("initializers", "backend", "provider"):
-        if getattr(target, name) != getattr(Target, name):
-            options.append((name, getattr(target, name)))
-    return options
-
-
-def repeat_command(item: pytest.Function, target: Target) -> str:
+def repeat_command(item: pytest.Function, cell: Cell) -> str:
     module = item.cls.__module__ if item.cls else ""
     test = item.nodeid.partition("::")[2]
     if module.startswith(_SUITE):
@@ -72,7 +62,7 @@ def repeat_command(item: pytest.Function, target: Target) -> str:
         where = [f"{_path_from(item.config.invocation_params.dir, item.path)}::{test}"]
     flags = (
         f"--onnx-{name}={value}"
-        for name, value in target_options(target)
+        for name, value in cell.flags
         if getattr(item.cls, _CLASS_ATTRIBUTES.get(name, ""), None) is None
     )
     sweep = []

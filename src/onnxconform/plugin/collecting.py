@@ -58,7 +58,10 @@ class Collecting:
 
     def _note_and_group(self, items: list[pytest.Item]) -> None:
         """Note each case before any is deselected, and put tests that share an export together."""
-        cases = {case_id(item, cell.target) for item, cell in with_cells(items)}
+        cases = set()
+        for item, cell in with_cells(items):
+            cases.add(case := case_id(item, cell.target))
+            item.extra_keyword_matches.add(case)  # So that -k takes what a baseline says.
         self._config.stash[COLLECTED_CASES] = cases
         getattr(self._config, "workeroutput", {})[CASES_KEY] = sorted(cases)
         keys: dict[object, object] = {

@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx
 
+from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Result
 from onnxconform.core.tolerance import Array
 from onnxconform.harness.api import require_pass
@@ -69,14 +70,17 @@ class Conform:
         if options.get("isolate") is False:
             options.setdefault("timeout", None)
         key = self._template.export_key
-        job = dataclasses.replace(
-            self._template,
-            model=model,
-            args=args,
-            kwargs=kwargs,
-            options=Options.parse(self._defaults | options),
-            aim=aim,
-            export_key=key and f"{key} {len(self._results)}",
-        )
-        self._results.append(run_job(job))
+        try:
+            job = dataclasses.replace(
+                self._template,
+                model=model,
+                args=args,
+                kwargs=kwargs,
+                options=Options.parse(self._defaults | options),
+                aim=aim,
+                export_key=key and f"{key} {len(self._results)}",
+            )
+            self._results.append(run_job(job))
+        except UsageError as error:
+            raise error.with_traceback(None) from error.__cause__  # Our frames would bury it.
         return require_pass(self._results[-1])

@@ -14,6 +14,7 @@ from onnxconform.core.result import Blame, Verdict
 from onnxconform.plugin.cases import case_id, repeat_command, with_cells
 from onnxconform.plugin.collecting import PLAN
 from onnxconform.plugin.fixture import Conform
+from onnxconform.plugin.matrix import Cell
 from onnxconform.plugin.parcels import packed
 from onnxconform.plugin.settings import Settings, briefing_of
 from onnxconform.results.expectations import Assessment, Expectation, Standing, assess
@@ -46,7 +47,7 @@ class Judging:
                 case = case_id(function, cell.target)
                 self._attach(report, Record(case, cell.target, Verdict.SKIPPED, message=str(error)))
             elif call.when == "call" and CASE in item.stash:
-                self._judge(function, report, error)
+                self._judge(function, cell, report, error)
                 del item.stash[CASE]  # It holds the exported models.
         return report
 
@@ -58,7 +59,11 @@ class Judging:
         return attachment
 
     def _judge(
-        self, item: pytest.Function, report: pytest.TestReport, error: BaseException | None
+        self,
+        item: pytest.Function,
+        cell: Cell,
+        report: pytest.TestReport,
+        error: BaseException | None,
     ) -> None:
         case = item.stash[CASE]
         record = _record_of(case, error, report.duration)
@@ -73,7 +78,7 @@ class Judging:
         if assessment.symptom:
             record = dataclasses.replace(record, known=True, blame=assessment.symptom.blame)
         if record.failed:
-            record = dataclasses.replace(record, repeat=repeat_command(item, record.target))
+            record = dataclasses.replace(record, repeat=repeat_command(item, cell))
         elif not (assessment.acceptable or self._settings.record):
             record = dataclasses.replace(record, stale=True)
         remark = _remark(assessment, record)

@@ -37,6 +37,17 @@ class Cell:
         families = (TorchScriptExporter, DynamoExporter, SingleNode)
         return next((cls.name for cls in families if isinstance(self.exporter, cls)), None)
 
+    @property
+    def flags(self) -> list[tuple[str, str]]:
+        """The options that select this target alone, but for what was not given by name."""
+        target, options = self.target, self.options
+        flags = [("exporter", options["exporter"]), ("opset", str(target.opset))]
+        flags += [("pass", spec) for spec in options["passes"]]
+        for name in ("initializers", "backend", "provider"):
+            if getattr(target, name) != getattr(Target, name):
+                flags.append((name, options.get(name, getattr(target, name))))
+        return [(name, value) for name, value in flags if isinstance(value, str)]
+
 
 @dataclass(frozen=True)
 class Matrix:

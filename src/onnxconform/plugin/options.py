@@ -41,6 +41,7 @@ MATRIX_OPTIONS = (
 CHECK_OPTIONS = (
     Option("artifacts", "text", "DIR", "write a bundle here for each new failure"),
     Option("timeout", "text", "SECONDS", "the limit for one check"),
+    Option("no-isolation", "flag", "", "run checks in this process, for print and breakpoint"),
     Option("cold", "flag", "", "do not reuse the dynamo exporter's set-up between exports"),
 )
 RUN_OPTIONS = (
@@ -71,3 +72,7 @@ def register(parser: pytest.Parser) -> None:
 
 def any_given(config: pytest.Config) -> bool:
     return any(config.getoption(option.key) or config.getini(option.key) for option in OPTIONS)
+
+
+def names_the_suite(config: pytest.Config) -> bool:
+    return any("onnxconform.suite" in argument for argument in config.args)

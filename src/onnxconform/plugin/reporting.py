@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import shlex
 import textwrap
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,10 +15,11 @@ from onnxconform.core.errors import UsageError, printable
 from onnxconform.core.result import Verdict
 from onnxconform.core.versions import STACK, installed
 from onnxconform.plugin.collecting import CASES_KEY, COLLECTED_CASES, NO_TARGET
+from onnxconform.plugin.options import names_the_suite
 from onnxconform.plugin.parcels import unpack
 from onnxconform.plugin.running import FINISHED
 from onnxconform.plugin.settings import BRIEFING, Settings, ending_on_usage_error
-from onnxconform.reports.table import verdict_tables
+from onnxconform.reports.table import new_failures, verdict_tables
 from onnxconform.results.journal import Plan, ResultsWriter, read_to_resume
 from onnxconform.results.recording import record_baseline
 from onnxconform.results.records import Record
@@ -51,6 +52,10 @@ class Reporting:
     def pytest_report_header(self) -> list[str]:
         versions = ", ".join(f"{name} {version}" for name, version in installed(*STACK).items())
         lines = [versions, *self._settings.matrix.description()]
+        if not names_the_suite(self._config):
+            lines[-1] += "; unless a test class says otherwise"
+        if baselines := self._settings.baselines:
+            lines.append("known failures: " + ", ".join(each.source[0] for each in baselines))
         if (shard := self._settings.shard).count > 1:
             lines.append(f"shard {shard.number} of {shard.count}")
         if self._finished:
@@ -121,7 +126,7 @@ class Reporting:
                     "\nOn versions that the baseline was not recorded with:",
                     *sorted(self._drift),
                 ]
-            lines += self._unmatched_entries()
+            lines += [*new_failures(self._records), *self._unmatched_entries()]
         for line in (*lines, *self._closing_lines):
             terminalreporter.write_line(printable(line))
 
@@ -139,11 +144,15 @@ class Reporting:
 
     def _commonest_notes(self) -> Iterator[str]:
         passes = (record for record in self._records if record.verdict is Verdict.PASS)
-        notes = Counter(note for record in passes for note in record.message.splitlines())
-        if notes:
-            yield "\nNotes on passes" + " (the commonest)" * (len(notes) > _NOTES_SHOWN) + ":"
-        for note, count in notes.most_common(_NOTES_SHOWN):
-            yield f"{count:6} x {textwrap.shorten(note, _WIDTH)}"
+        cases_by_note: defaultdict[str, list[str]] = defaultdict(list)
+        for record in passes:
+            for note in record.message.splitlines():
+                cases_by_note[note].append(record.case)
+        commonest = sorted(cases_by_note.items(), key=lambda pair: -len(pair[1]))
+        if commonest:
+            yield "\nNotes on passes" + " (the commonest)" * (len(commonest) > _NOTES_SHOWN) + ":"
+        for note, cases in commonest[:_NOTES_SHOWN]:
+            yield f"{len(cases):6} x {textwrap.shorten(note, _WIDTH)}\n{'':9}as in {min(cases)}"
 
     def _unmatched_entries(self) -> Iterator[str]:
         narrowed = any("::" in arg for arg in self._config.args) or self._config.getoption(

@@ -67,13 +67,14 @@ class Running:
             None,
             Options(),
             title=f"{case}-{cell.target}",
-            command=repeat_command(item, cell.target),
+            command=repeat_command(item, cell),
             known=tuple(s for e in expectations if not e.before_passes for s in e.symptoms),
             known_before_passes=tuple(
                 s for e in expectations if e.before_passes for s in e.symptoms
             ),
             export_key=export_key(item, cell.target) if matrix.shares_exports else None,
             warm=not settings.cold,
+            debugging=not settings.isolated,
         )
         defaults = {"timeout": settings.timeout, "artifacts": self._artifacts}
         conform = Conform(cell, defaults, template)

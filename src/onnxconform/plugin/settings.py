@@ -60,6 +60,7 @@ class Settings:
     results: Path | None
     artifacts: Path | None
     timeout: float
+    isolated: bool
     cold: bool
     resume: bool
     shard: Shard
@@ -103,6 +104,7 @@ class Settings:
             results=results,
             artifacts=artifacts,
             timeout=parse_seconds(values["timeout"]) if values["timeout"] else _DEFAULT_TIMEOUT,
+            isolated=not values["no-isolation"],
             cold=values["cold"],
             resume=values["resume"],
             shard=Shard.parse(values["shard"]) if values["shard"] else Shard(),

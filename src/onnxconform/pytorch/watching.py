@@ -1,4 +1,4 @@
-"""Watching an eager run for results that PyTorch leaves unspecified."""
+"""Watching an eager run for results that PyTorch leaves unspecified, and for tests of sizes."""
 
 from __future__ import annotations
 
@@ -59,6 +59,41 @@ class FirstOfTies(_Watcher):
             return func(*args, **kwargs)
         self.used = True
         return _stable_topk(*args, **kwargs)
+
+
+class SizeLimits(_Watcher):
+    """Collects in `seen` each size and the number that Python code has compared it with."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[tuple[int, int]] = set()
+
+    def call(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if isinstance(result, torch.Size):
+            return torch.Size([_Size(size, self.seen) for size in result])
+        return _Size(result, self.seen) if name == "size" else result
+
+
+def _noting(comparison: Callable[[int, Any], bool]) -> Callable[[_Size, Any], bool]:
+    def compare(size: _Size, other: Any) -> bool:
+        if type(other) is int:
+            size.seen.add((int(size), other))
+        return comparison(size, other)
+
+    return compare
+
+
+class _Size(int):
+    seen: set[tuple[int, int]]
+
+    def __new__(cls, value: int, seen: set[tuple[int, int]]) -> _Size:
+        size = super().__new__(cls, value)
+        size.seen = seen
+        return size
+
+    __lt__, __le__ = _noting(int.__lt__), _noting(int.__le__)
+    __gt__, __ge__ = _noting(int.__gt__), _noting(int.__ge__)
 
 
 def _stable_topk(

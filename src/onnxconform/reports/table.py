@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
 from rich.console import Console
@@ -19,6 +19,7 @@ from onnxconform.reports.summary import SCOREBOARD_COLUMNS, scoreboard
 from onnxconform.results.records import Record
 
 _LEAST_WIDTH = 120
+_MOST_FAILURES_LISTED = 25
 
 
 def verdict_tables(records: Sequence[Record]) -> str:
@@ -39,11 +40,26 @@ def verdict_tables(records: Sequence[Record]) -> str:
     return "\n\n".join(tables)
 
 
+def new_failures(records: Iterable[Record]) -> Iterator[str]:
+    """By case id, and with wrong values first, since a long log would bury them."""
+    new = [record for record in records if record.is_new]
+    new.sort(key=lambda record: (record.verdict is not Verdict.MISMATCH, record.key))
+    if new:
+        yield "\nNew failures:"
+    for record in new[:_MOST_FAILURES_LISTED]:
+        yield f"  {record.verdict} (blame: {record.blame}): {record.case} on {record.target}"
+    if left_out := len(new[_MOST_FAILURES_LISTED:]):
+        yield f"  and {left_out:,} more"
+
+
 def plain_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     width = max(shutil.get_terminal_size().columns, _LEAST_WIDTH)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for heading in headings:
         table.add_column(heading, overflow="fold")
+    rows = list(rows)
+    # The first column has names, which are not to be broken.
+    table.columns[0].no_wrap = all(len(row[0]) <= width // 2 for row in rows)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))  # As Text, so it is not markup.
     # An ASCII stream has rich draw the rule with hyphens, which every terminal and log can show.

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxconform.backends.interface import BUILT_IN
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import headline
 from onnxconform.core.result import Result
@@ -53,7 +54,9 @@ def write_bundle(
             arrays = [output.value for output in exhibit.expected]
             outputs = grouped_for(exhibit.model.proto.graph, arrays)
             write_test_data(draft, exhibit.model, [DataSet(exhibit.inputs, outputs)])
-            replay = shlex.join(["onnxconform", "replay", str(folder)])
+            backend = exhibit.target["backend"]
+            named = [] if backend in BUILT_IN else [f"--backend={backend}"]
+            replay = shlex.join(["onnxconform", "replay", str(folder), *named])
         meta = _meta(title, result, exhibit, command or replay)
         (draft / REPORT_FILE).write_text(_report(meta, result, replay), encoding="utf-8")
         write_meta(draft, meta)
@@ -104,8 +107,8 @@ def _report(meta: dict[str, Any], result: Result, replay: str) -> str:
         sections += ["## To repeat it", _code_block("\n".join(commands))]
     if replay:
         sections.append(
-            "`model.onnx` is the exported model. `test_data_set_0` holds its inputs, and the "
-            "outputs that eager PyTorch gives for them."
+            "`model.onnx` is the model. `test_data_set_0` holds its inputs, and the outputs "
+            "that are expected for them."
         )
     return "\n\n".join(sections) + "\n"
 

@@ -32,7 +32,7 @@ def replay(
     if not data_sets:
         raise UsageError(f"{folder} has no test_data_set_0")
     try:
-        backend = _backend(meta.get("target", {}), backend_name, providers)
+        backend = _backend(meta, backend_name, providers)
         tolerance = Tolerance(**meta.get("tolerance", {})) if meta else _onnx_tolerance(folder)
         expectations = [_described(data.outputs, meta.get("outputs")) for data in data_sets]
     except (TypeError, AttributeError) as error:
@@ -61,10 +61,14 @@ def _onnx_tolerance(folder: Path) -> Tolerance:
         raise UsageError(f"cannot read {file}: {error}") from error
 
 
-def _backend(recorded: dict[str, Any], name: str | None, providers: ProviderSpec) -> Backend:
+def _backend(meta: dict[str, Any], name: str | None, providers: ProviderSpec) -> Backend:
+    target = meta.get("target", {})
+    recorded = target.get("backend")
+    if name is None and recorded in BUILT_IN:
+        return Backend.resolve(recorded, providers or target.get("providers"))
     # A bundle may come from a stranger, so no code is imported on its word.
-    if name is None and recorded.get("backend") in BUILT_IN:
-        return Backend.resolve(recorded["backend"], providers or recorded.get("providers"))
+    if name is None and recorded and meta.get("blame"):
+        raise UsageError(f"this failed on the backend {recorded!r}; name one with --backend")
     return Backend.resolve(name or "onnxruntime", providers)
 
 
