@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import pytest
@@ -6,6 +7,21 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
+
+LIST_CASES = """
+import sys, pytest, torch
+
+def refuse(*args, **kwargs):
+    raise AssertionError("a model is built during collection")
+
+class Lister:
+    def pytest_collection_finish(self, session):
+        from onnxconform.plugin.collecting import COLLECTED_CASES
+        print("", *(f"case {case}" for case in session.config.stash[COLLECTED_CASES]), sep="\\n")
+
+torch.nn.Module.__init__ = refuse
+sys.exit(pytest.main(["--collect-only", "-qq", "--pyargs", "onnxconform.suite"], [Lister()]))
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -36,3 +52,13 @@ def project(pytester, monkeypatch):
     monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot", ForgetsOnlyTheProject)
     monkeypatch.setattr(pytester._sys_modules_snapshot, "restore", ForgetsOnlyTheProject().restore)
     return pytester
+
+
+@pytest.fixture(scope="session")
+def shipped_cases(tmp_path_factory):
+    command = [sys.executable, "-c", LIST_CASES]
+    done = subprocess.run(
+        command, capture_output=True, text=True, cwd=tmp_path_factory.mktemp("cwd")
+    )
+    assert done.returncode == 0, done.stdout
+    return {line[5:] for line in done.stdout.splitlines() if line.startswith("case ")}

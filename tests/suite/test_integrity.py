@@ -2,10 +2,6 @@ import collections
 import importlib
 import inspect
 import pkgutil
-import subprocess
-import sys
-
-import pytest
 
 from onnxconform import suite
 from onnxconform.results.baseline import shipped_baselines
@@ -22,30 +18,6 @@ TOPICS = [
     for name, cls in inspect.getmembers(module, inspect.isclass)
     if name.startswith("Test") and cls.__module__ == module.__name__
 ]
-LIST_CASES = """
-import sys, pytest, torch
-
-def refuse(*args, **kwargs):
-    raise AssertionError("a model is built during collection")
-
-class Lister:
-    def pytest_collection_finish(self, session):
-        from onnxconform.plugin.collecting import COLLECTED_CASES
-        print("", *(f"case {case}" for case in session.config.stash[COLLECTED_CASES]), sep="\\n")
-
-torch.nn.Module.__init__ = refuse
-sys.exit(pytest.main(["--collect-only", "-qq", "--pyargs", "onnxconform.suite"], [Lister()]))
-"""
-
-
-@pytest.fixture(scope="module")
-def cases(tmp_path_factory):
-    command = [sys.executable, "-c", LIST_CASES]
-    done = subprocess.run(
-        command, capture_output=True, text=True, cwd=tmp_path_factory.mktemp("cwd")
-    )
-    assert done.returncode == 0, done.stdout
-    return {line[5:] for line in done.stdout.splitlines() if line.startswith("case ")}
 
 
 def test_the_umbrella_class_hides_no_case():
@@ -58,13 +30,15 @@ def test_the_umbrella_class_hides_no_case():
     assert not hasattr(suite.TestAll, "pytestmark")
 
 
-def test_the_rnn_matrix_is_whole(cases):
-    assert sum(case.startswith("TestRNN::test_rnn_matrix[") for case in cases) == 192
+def test_the_rnn_matrix_is_whole(shipped_cases):
+    assert sum(case.startswith("TestRNN::test_rnn_matrix[") for case in shipped_cases) == 192
 
 
-def test_every_shipped_entry_names_cases_and_explains_itself(cases):
+def test_every_shipped_entry_names_cases_and_explains_itself(shipped_cases):
     for baseline in shipped_baselines():
-        assert [(entry.place, written) for entry, written in baseline.unmatched(cases)] == []
+        assert [
+            (entry.place, written) for entry, written in baseline.unmatched(shipped_cases)
+        ] == []
         for entry in baseline.entries:
             assert entry.reason != UNEXPLAINED, entry.place
             assert entry.symptom.pattern, entry.place
