@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import shlex
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from typing import Any
 from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.loading import load_object
 from onnxconform.core.result import Result
+from onnxconform.core.shell import command_line
 from onnxconform.core.target import Target
 from onnxconform.harness.job import Job
 from onnxconform.harness.options import Options, parse_seconds
@@ -51,7 +51,7 @@ def main(arguments: argparse.Namespace) -> int:
             kwargs,
             Options.parse(options),
             title=f"{arguments.builder}-{cell.target}",
-            command=shlex.join(["onnxconform", "check", arguments.builder, *flags]),
+            command=command_line(["onnxconform", "check", arguments.builder, *flags]),
             export_key=str(cell.target.exported) if matrix.shares_exports else None,
             warm=not arguments.onnx_cold,
             debugging=arguments.onnx_no_isolation,

@@ -87,9 +87,9 @@ def _import(name: str) -> ModuleType:
 
 def _import_file(file: Path) -> ModuleType:
     file = file.resolve(strict=True)
+    _search_also(file.parent)
     if module := _import_from_package(file):
         return module
-    _search_also(file.parent)
     for name in (file.stem, f"{file.stem}_{zlib.crc32(bytes(file)):x}"):
         if name not in sys.modules:
             return import_as(name, file)

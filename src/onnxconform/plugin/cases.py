@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import pytest
 
+from onnxconform.core.shell import command_line
 from onnxconform.core.target import Target
 from onnxconform.plugin.matrix import Cell
 
@@ -69,7 +69,7 @@ def repeat_command(item: pytest.Function, cell: Cell) -> str:
     if item.get_closest_marker("onnx_sweep"):
         dtype = item.callspec.params["sample"].dtype  # type: ignore[attr-defined]
         sweep = ["--onnx-sweep", f"--onnx-dtype={dtype}", "--onnx-samples=all"]
-    return shlex.join(["pytest", *where, *flags, *sweep, "--onnx-no-baseline"])
+    return command_line(["pytest", *where, *flags, *sweep, "--onnx-no-baseline"])
 
 
 def _path_from(folder: Path, file: Path) -> str:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import base64
-import shlex
 import shutil
 from pathlib import Path
 from typing import Any
 
+from onnxconform.core.shell import quoted
 from onnxconform.results.bundle import REPORT_FILE, free_folder
 from onnxconform.results.folders import META_FILE, drafting, files_in, read_meta, write_meta
 
@@ -30,9 +30,7 @@ def unpack(parcel: dict[str, Any], parent: Path) -> Path:
             if not file.is_relative_to(draft.resolve()):
                 raise OSError(f"the worker sent a file from outside its bundle: {name}")
             if name == REPORT_FILE:
-                there, here = (
-                    shlex.quote(str(path)).encode() for path in (parcel["folder"], folder)
-                )
+                there, here = (quoted(str(path)).encode() for path in (parcel["folder"], folder))
                 content = content.replace(there, here)
             if name != META_FILE:
                 file.parent.mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import shlex
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import pytest
 
 from onnxconform.core.errors import UsageError, printable
 from onnxconform.core.result import Verdict
+from onnxconform.core.shell import command_line
 from onnxconform.core.versions import STACK, installed
 from onnxconform.plugin.collecting import CASES_KEY, COLLECTED_CASES, NO_TARGET
 from onnxconform.plugin.options import names_the_suite
@@ -41,7 +41,7 @@ class Reporting:
             self._settings = Settings.of(config)
             self._settings.matrix.require_usable()
             if self._settings.results and not config.option.collectonly:
-                command = shlex.join(["pytest", *map(str, config.invocation_params.args)])
+                command = command_line(["pytest", *map(str, config.invocation_params.args)])
                 path = self._settings.results
                 earlier = read_to_resume(path) if self._settings.resume else None
                 self._results = ResultsWriter(path, command, earlier)

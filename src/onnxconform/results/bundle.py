@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import re
-import shlex
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from onnxconform.backends.interface import BUILT_IN
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import headline
 from onnxconform.core.result import Result
+from onnxconform.core.shell import command_line
 from onnxconform.core.tolerance import Array, Tolerance
 from onnxconform.core.versions import environment
 from onnxconform.graph.storage import StoredModel
@@ -56,7 +56,7 @@ def write_bundle(
             write_test_data(draft, exhibit.model, [DataSet(exhibit.inputs, outputs)])
             backend = exhibit.target["backend"]
             named = [] if backend in BUILT_IN else [f"--backend={backend}"]
-            replay = shlex.join(["onnxconform", "replay", str(folder), *named])
+            replay = command_line(["onnxconform", "replay", str(folder), *named])
         meta = _meta(title, result, exhibit, command or replay)
         (draft / REPORT_FILE).write_text(_report(meta, result, replay), encoding="utf-8")
         write_meta(draft, meta)
