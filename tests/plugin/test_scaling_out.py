@@ -150,6 +150,7 @@ def test_a_remote_worker_gets_the_baseline_and_sends_results_and_bundles(pyteste
         format = 1
         [[known]]
         cases = "TestIndexing::test_slice[open_stop]"
+        passes = ["mine:negate"]
         verdict = "mismatch"
         reason = "It is negated."
         """,
