@@ -38,9 +38,8 @@ class Run:
         if disputed:
             remarks.append(f"{len(disputed)} results were given two verdicts; the later counts")
         if stale := sorted({record.case for record in latest.values() if record.stale}):
-            named = ", ".join(stale[:_MOST_CASES_NAMED]) + " and more" * bool(
-                stale[_MOST_CASES_NAMED:]
-            )
+            more = " and more" if len(stale) > _MOST_CASES_NAMED else ""
+            named = ", ".join(stale[:_MOST_CASES_NAMED]) + more
             remarks.append(f"known failures now pass, so their entries must go: {named}")
         gaps = [*(gap for file in files for gap in _gaps_in(file)), *_missing_shards(files)]
         return cls([latest[key] for key in sorted(latest)], _versions(files), gaps, remarks)
