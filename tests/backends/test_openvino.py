@@ -58,6 +58,13 @@ def test_a_fault_that_the_reference_shares_is_still_the_runtimes():
 
 
 @as_recorded
+def test_a_habit_with_nan_that_onnxruntime_shares_is_not_the_exporters_fault():
+    result = check(torch.nn.MaxPool1d(2), torch.tensor([[[torch.nan, 1.0, 2.0, torch.nan]]]))
+    assert (result.verdict, result.blame) == ("mismatch", "unknown")
+    assert "on onnxruntime: wrong in the same way" in result.evidence
+
+
+@as_recorded
 def test_a_missing_kernel_is_the_runtimes_unless_onnx_has_none_either():
     missing = check(torch.linalg.det, torch.eye(2))
     assert (missing.verdict, missing.blame) == ("no_kernel", "runtime")

@@ -110,7 +110,9 @@ class _Inquiry:
             return Blame.UNKNOWN
         if "onnxruntime" in opinions and isinstance(plain, SampleFailure) and plain.misses:
             # A young backend may well share a slip with the reference, as both lean on NumPy.
-            alike = self._fails_alike(opinions["onnxruntime"], plain)
+            # And where ONNX leaves NaN open, two runtimes may share a habit: then all must agree.
+            witnesses = list(opinions) if self._nan_goes_in() else ["onnxruntime"]
+            alike = all(self._fails_alike(opinions[name], plain) for name in witnesses)
         author = self._author_of_the_graph()
         return author if alike or author is Blame.OPTIMIZER else Blame.UNKNOWN
 
@@ -119,8 +121,8 @@ class _Inquiry:
         failure = self._failure
         if not isinstance(failure, SampleFailure) or failure.verdict is not Verdict.MISMATCH:
             return False
-        nan_goes_in = any(tensor.isnan().any() for tensor in failure.sample.tensors)
-        if nan_goes_in or not all(np.isfinite(widen(m.expected)).all() for m in failure.misses):
+        finite = all(np.isfinite(widen(miss.expected)).all() for miss in failure.misses)
+        if self._nan_goes_in() or not finite:
             self.evidence.append("but ONNX seldom says what becomes of NaN and infinities")
             return False
         try:
@@ -131,6 +133,9 @@ class _Inquiry:
             self._record("on reference, with the other inputs", other)
             return False
         return True
+
+    def _nan_goes_in(self) -> bool:
+        return any(tensor.isnan().any() for tensor in self._sample.tensors)
 
     def _author_of_the_graph(self) -> Blame:
         """The graph is wrong: find the last step before which it was right."""
