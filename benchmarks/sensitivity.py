@@ -31,9 +31,9 @@ from second_chance import caught_by_the_suite
 
 from onnxconform.backends.interface import Backend
 from onnxconform.core.compare import Output, compare
+from onnxconform.core.failure import Failure
 from onnxconform.core.machine import usable_cores
 from onnxconform.core.quiet import quiet
-from onnxconform.core.result import Failure
 from onnxconform.core.tolerance import Tolerance
 from onnxconform.graph import operators
 from onnxconform.graph.storage import StoredModel

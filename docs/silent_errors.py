@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from onnxconform.core.result import Blame, Verdict
 from onnxconform.core.target import Target, format_opsets
+from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.exporters.interface import resolve_exporter
 from onnxconform.results.baseline import shipped_baselines
 from onnxconform.results.entry import Entry
@@ -37,7 +37,7 @@ def page() -> str:
         entry
         for baseline in baselines
         for entry in baseline.entries
-        if entry.symptom.verdict is Verdict.MISMATCH
+        if entry.failure.verdict is Verdict.MISMATCH
         if Target.backend in entry.targets.get("backend", [Target.backend])
     ]
     stacks = baselines[0].recorded_with
@@ -65,7 +65,7 @@ def page() -> str:
 
 def _is_of_the_runtime(entry: Entry) -> bool:
     """Where ONNX leaves a result open nobody is to blame, but the runtime decides it."""
-    blame = entry.symptom.blame
+    blame = entry.failure.blame
     return blame in _RUNTIME or (blame is Blame.UNKNOWN and "backend" in entry.targets)
 
 
@@ -85,7 +85,7 @@ def _rows(entries: list[Entry], exporters: list[str]) -> Iterator[str]:
             listed += f", from {affected[0]}"
         listed += "".join(f", on {name} {allowed}" for name, allowed in entry.versions.items())
         cells = parts.groupdict() | {"opsets": listed}
-        if entry.symptom.blame in (Blame.OPTIMIZER, Blame.RUNTIME_OPTIMIZER):
+        if entry.failure.blame in (Blame.OPTIMIZER, Blame.RUNTIME_OPTIMIZER):
             cells["condition"] += " (*optimizer*)"
         yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells.values()) + " |"
 

@@ -1,7 +1,7 @@
 """Results files, written by hand."""
 
-from onnxconform.core.result import Blame, Verdict
 from onnxconform.core.target import Target
+from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.results.journal import Plan, ResultsWriter
 from onnxconform.results.records import Record
 

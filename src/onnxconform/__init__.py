@@ -7,16 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from onnxconform import graph
-    from onnxconform.backends.interface import BackendRequest
-    from onnxconform.backends.nodes import random_inputs, run_node
-    from onnxconform.core.errors import ConformanceError, Unsupported, UsageError
-    from onnxconform.core.result import Blame, Result, Verdict
+    from onnxconform.api.checks import check, export_testcase, run_model_test
+    from onnxconform.api.comparing import compare
+    from onnxconform.api.marks import max_opset, min_opset
+    from onnxconform.api.nodes import random_inputs, run_node
+    from onnxconform.api.testcase import TestCase, for_opsets
+    from onnxconform.api.verifying import verify
+    from onnxconform.backends.request import BackendRequest
+    from onnxconform.core.errors import Unsupported, UsageError
+    from onnxconform.core.result import ConformanceError, Result
+    from onnxconform.core.verdicts import Blame, Verdict
     from onnxconform.exporters.dynamo import DynamoExporter
     from onnxconform.exporters.interface import Exporter, ExportRequest
     from onnxconform.exporters.torchscript import TorchScriptExporter
-    from onnxconform.harness.api import check, export_testcase, run_model_test
-    from onnxconform.harness.marks import max_opset, min_opset
-    from onnxconform.harness.testcase import TestCase, for_opsets
+    from onnxconform.plugin.fixture import Conform
     from onnxconform.pytorch.annotations import (
         annotate,
         apply_annotation,
@@ -27,6 +31,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BackendRequest",
     "Blame",
+    "Conform",
     "ConformanceError",
     "DynamoExporter",
     "ExportRequest",
@@ -41,6 +46,7 @@ __all__ = [
     "apply_annotation",
     "as_output",
     "check",
+    "compare",
     "export_testcase",
     "for_opsets",
     "graph",
@@ -50,20 +56,25 @@ __all__ = [
     "run_model_test",
     "run_node",
     "scoped_anchor",
+    "verify",
 ]
 
 # Every pytest run in the environment imports this package, so nothing is imported until it is used.
 _HOMES = {
-    "backends.interface": ("BackendRequest",),
-    "backends.nodes": ("random_inputs", "run_node"),
-    "core.errors": ("ConformanceError", "Unsupported", "UsageError"),
-    "core.result": ("Blame", "Result", "Verdict"),
+    "api.checks": ("check", "export_testcase", "run_model_test"),
+    "api.comparing": ("compare",),
+    "api.marks": ("max_opset", "min_opset"),
+    "api.nodes": ("random_inputs", "run_node"),
+    "api.testcase": ("TestCase", "for_opsets"),
+    "api.verifying": ("verify",),
+    "backends.request": ("BackendRequest",),
+    "core.errors": ("Unsupported", "UsageError"),
+    "core.result": ("ConformanceError", "Result"),
+    "core.verdicts": ("Blame", "Verdict"),
     "exporters.dynamo": ("DynamoExporter",),
     "exporters.interface": ("Exporter", "ExportRequest"),
     "exporters.torchscript": ("TorchScriptExporter",),
-    "harness.api": ("check", "export_testcase", "run_model_test"),
-    "harness.marks": ("max_opset", "min_opset"),
-    "harness.testcase": ("TestCase", "for_opsets"),
+    "plugin.fixture": ("Conform",),
     "pytorch.annotations": ("annotate", "apply_annotation", "as_output", "scoped_anchor"),
 }
 

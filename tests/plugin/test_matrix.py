@@ -148,4 +148,4 @@ def test_a_mistake_in_a_call_is_not_buried_under_our_frames(project):
     """)
     result = project.runpytest_inprocess(TS)
     result.stdout.fnmatch_lines(["E *UsageError: unknown dynamic_axes key 'y'*"])
-    result.stdout.no_fnmatch_line("*onnxconform/harness/*")
+    result.stdout.no_fnmatch_line("*onnxconform/api/*")

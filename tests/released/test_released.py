@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import onnxconform as oc
+from onnxconform.api.keywords import Options
 from onnxconform.cli import main
 from onnxconform.core.target import Target
-from onnxconform.harness.options import Options
 from onnxconform.plugin.options import OPTIONS
 from onnxconform.results.baseline import Baseline
 from onnxconform.results.journal import ResultsFile
@@ -46,7 +46,7 @@ def test_its_baseline_means_what_it_did(release):
     recorded, written = Baseline.read(release / "known.toml").entries
     [failure] = (r for r in ResultsFile.read(release / "results.jsonl").records if r.failed)
     assert recorded.applies_to(failure.case, failure.target)
-    assert recorded.symptom.matches(failure.verdict, failure.message)
+    assert recorded.failure.matches(failure.verdict, failure.message)
     target = Target("dynamo", 18, ("onnxslim:slim",))
     assert written.applies_to("TestOrdering::test_unique[rows]", target)
     assert not written.applies_to("TestOrdering::test_unique[consecutive]", target)

@@ -137,7 +137,7 @@ def test_a_recorded_pattern_matches_its_own_message(message):
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "known.toml")
         record_baseline(path, [result("T::b", TARGETS[0], message=message)], CASES)
-        assert known(path)["T::b", TARGETS[0]].symptom.matches(Verdict.EXPORT_ERROR, message)
+        assert known(path)["T::b", TARGETS[0]].failure.matches(Verdict.EXPORT_ERROR, message)
 
 
 def test_a_pattern_leaves_out_what_varies_and_keeps_what_does_not(tmp_path):
@@ -145,7 +145,7 @@ def test_a_pattern_leaves_out_what_varies_and_keeps_what_does_not(tmp_path):
     record_baseline(
         path, [result("T::b", TARGETS[0], message=message.format(1, "a", "int32"))], CASES
     )
-    matches = known(path)["T::b", TARGETS[0]].symptom.matches
+    matches = known(path)["T::b", TARGETS[0]].failure.matches
     assert matches(Verdict.EXPORT_ERROR, message.format(25, "bc", "int32"))
     assert not matches(Verdict.EXPORT_ERROR, message.format(1, "a", "int64"))
 
@@ -164,7 +164,7 @@ def test_after_any_runs_the_baseline_holds_the_latest_verdict_of_each(history):
         for run in history:
             record_baseline(path, [result(*key, verdict) for key, verdict in run.items()], CASES)
             latest |= {key: verdict for key, verdict in run.items() if verdict != "skipped"}
-            recorded = {key: entry.symptom.verdict for key, entry in known(path).items()}
+            recorded = {key: entry.failure.verdict for key, entry in known(path).items()}
             assert recorded == {key: v for key, v in latest.items() if v != "pass"}
 
 

@@ -41,4 +41,4 @@ def test_every_shipped_entry_names_cases_and_explains_itself(shipped_cases):
         ] == []
         for entry in baseline.entries:
             assert entry.reason != UNEXPLAINED, entry.place
-            assert entry.symptom.pattern, entry.place
+            assert entry.failure.pattern, entry.place

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,17 +15,16 @@ import onnx
 
 from onnxconform.backends.onnx_api import OnnxApiBackend, follows_onnx_api
 from onnxconform.backends.providers import Provider, ProviderSpec, parse_providers
-from onnxconform.core.errors import Unsupported, UsageError, causes, describe
+from onnxconform.backends.request import BackendRequest, Feeds, Runner
+from onnxconform.core.errors import Unsupported, UsageError, causes, describe, kind_of
+from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.frames import with_origin
 from onnxconform.core.loading import load_named, name_of
 from onnxconform.core.quiet import quiet
-from onnxconform.core.result import Failure, Verdict
 from onnxconform.core.tolerance import Array
+from onnxconform.core.verdicts import Verdict
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import Value, flat_arrays
-
-Feeds = dict[str, Any]
-Runner = Callable[[Feeds], Sequence[Any]]
 
 BUILT_IN = {
     "onnxruntime": "onnxconform.backends.onnxruntime:OnnxRuntimeSession",
@@ -38,23 +38,13 @@ smallest (float[2] x) => (float[2] y) { y = Relu(x) }
 
 
 @dataclass(frozen=True)
-class BackendRequest:
-    """A model to load. Past 2 GB, `model` lacks its weights: they lie beside `path`."""
-
-    model: onnx.ModelProto
-    path: Path
-    providers: tuple[Provider, ...]
-    optimize: bool = True
-    """False asks for the graph to be run as it is, to learn whether a rewrite is at fault."""
-
-
-@dataclass(frozen=True)
 class Backend:
     """A backend function, with the providers that it is to use."""
 
     name: str
     function: Callable[[BackendRequest], Runner]
     providers: tuple[Provider, ...]
+    optimize: bool = True
 
     @classmethod
     def resolve(cls, spec: object, providers: ProviderSpec = None) -> Backend:
@@ -71,15 +61,19 @@ class Backend:
         """Whether a run without optimizations is another experiment, or just the same again."""
         return bool(getattr(self.function, "obeys_optimize", True))
 
-    def load(self, model: StoredModel, *, optimize: bool = True) -> Session:
+    @property
+    def unoptimized(self) -> Backend:
+        return dataclasses.replace(self, optimize=False)
+
+    def load(self, model: StoredModel) -> Session:
         """Raises a `Failure` if the backend will not have the model."""
-        request = BackendRequest(model.proto, model.path, self.providers, optimize)
+        request = BackendRequest(model.proto, model.path, self.providers, self.optimize)
         try:
             return Session(self.name, self.function(request))
         except UsageError:
             raise
         except Exception as error:
-            failure = _failure(error, self.name, "load")
+            failure = _failure(error, self.name, Stage.LOAD)
             # The scratch folder will be gone, and has another name in every run.
             failure.message = failure.message.replace(str(model.path), "model.onnx")
             raise failure from error
@@ -116,7 +110,7 @@ class Session:
                 raise TypeError(f"it returned a {type(returned).__name__}, not a list of arrays")
             return [_copied(output) for output in returned]
         except Exception as error:
-            raise _failure(error, self.backend_name, "run") from error
+            raise _failure(error, self.backend_name, Stage.RUN) from error
 
 
 def _copied(value: Any) -> Value:
@@ -125,8 +119,8 @@ def _copied(value: Any) -> Value:
     return None if value is None else np.array(value, order="C")
 
 
-def _failure(error: Exception, backend: str, action: str) -> Failure:
+def _failure(error: Exception, backend: str, stage: Stage) -> Failure:
     declined = any(isinstance(link, Unsupported | NotImplementedError) for link in causes(error))
     verdict = Verdict.NO_KERNEL if declined else Verdict.RUNTIME_ERROR
     cause = describe(error) if declined or backend in BUILT_IN else with_origin(error)
-    return Failure(verdict, f"{backend} cannot {action} the model: {cause}")
+    return Failure(verdict, stage, f"{backend} cannot {stage} the model: {cause}", kind_of(error))

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnxconform.backends.providers import CPU, CUDA
+from onnxconform.backends.request import BackendRequest, Feeds
 from onnxconform.core.errors import UsageError
 from onnxconform.core.loading import name_of
 from onnxconform.graph.reading import fed_inputs
-
-if TYPE_CHECKING:
-    from onnxconform.backends.interface import BackendRequest, Feeds
 
 _DEVICES = {CPU: "CPU", CUDA: "CUDA"}
 

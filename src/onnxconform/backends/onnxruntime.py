@@ -14,8 +14,8 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from onnxconform.backends.interface import BackendRequest, Feeds
 from onnxconform.backends.providers import CPU, FULL_NAMES, Provider
+from onnxconform.backends.request import BackendRequest, Feeds
 from onnxconform.core.errors import Unsupported, UsageError, unknown_name
 from onnxconform.core.tolerance import Array
 from onnxconform.graph.values import flat_arrays

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxconform.backends.interface import BackendRequest, Feeds, Runner
 from onnxconform.backends.providers import require_cpu
+from onnxconform.backends.request import BackendRequest, Feeds, Runner
 from onnxconform.core.errors import Unsupported, UsageError
 from onnxconform.core.tolerance import Array
 from onnxconform.graph.reading import fed_inputs

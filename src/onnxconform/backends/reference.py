@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-from onnxconform.backends.interface import BackendRequest, Feeds, Runner
 from onnxconform.backends.providers import require_cpu
+from onnxconform.backends.request import BackendRequest, Feeds, Runner
 from onnxconform.graph.reading import nodes, operator_of
 from onnxconform.graph.storage import StoredModel
 

@@ -7,6 +7,7 @@ import importlib
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import NoReturn
 
 from onnxconform.core.errors import UsageError, printable, unknown_name
@@ -15,6 +16,8 @@ from onnxconform.plugin.options import CHECK_OPTIONS, MATRIX_OPTIONS, OPTIONS, O
 
 USAGE_ERROR = 2
 _INTERRUPTED = 130
+_FOR_EXPORTING = ("exporter", "opset", "initializers", "cold")
+_FILE_OPTIONS = [o for o in (*MATRIX_OPTIONS, *CHECK_OPTIONS) if o.name not in _FOR_EXPORTING]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,18 +28,48 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 if all is as expected, 1 for an unexpected verdict, 2 for a usage error."""
     try:
+        argv = sys.argv[1:] if argv is None else argv
         arguments, extra = _parser().parse_known_args(argv)
         if extra and arguments.command != "run":
-            raise unknown_name("argument", extra[0], (f"--{option.name}" for option in OPTIONS))
-        arguments.extra = extra
-        # Imported late, since `replay` must work where torch is not installed.
-        status: int = importlib.import_module(f"{__name__}.{arguments.command}").main(arguments)
+            raise _refusal(arguments.command, extra[0])
+        _refuse_a_file_as_builder(getattr(arguments, "builder", ""))
+        arguments.argv, arguments.extra = argv, extra
+        status: int = _module_of(arguments.command).main(arguments)
         return status
     except UsageError as error:
         print(f"onnxconform: {printable(str(error))}", file=sys.stderr)
         return USAGE_ERROR
     except KeyboardInterrupt:
         return _INTERRUPTED
+
+
+def _module_of(command: str) -> ModuleType:
+    """Imported late, since `compare` and `replay` must work where torch is not installed."""
+    try:
+        return importlib.import_module(f"{__name__}.{command}")
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise UsageError(f"{command} needs torch; install it, or use compare or replay") from error
+
+
+def _refusal(command: str, argument: str) -> UsageError:
+    flag = argument.partition("=")[0]
+    if command not in ("verify", "compare"):
+        return unknown_name("argument", argument, (f"--{option.name}" for option in OPTIONS))
+    if flag.removeprefix("--") in _FOR_EXPORTING:
+        return UsageError(
+            f"{flag} is for exporting, and {command} takes a file as it is; leave it out"
+        )
+    return unknown_name("argument", argument, (f"--{option.name}" for option in _FILE_OPTIONS))
+
+
+def _refuse_a_file_as_builder(written: str) -> None:
+    if written.lower().endswith(".onnx"):
+        raise UsageError(
+            f"{written} is an ONNX file, where a function that builds a PyTorch model belongs; use "
+            "`onnxconform verify MODEL.onnx models.py:build` or `onnxconform compare A.onnx B.onnx`"
+        )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,12 +89,30 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-n", dest="workers", metavar="N", help="processes; by default one a core")
 
     check = command("check", "Check one model on each target.", (*MATRIX_OPTIONS, *CHECK_OPTIONS))
-    check.add_argument(
-        "builder",
-        metavar="BUILDER",
-        help="file.py:function or module:function, which returns (model, args), "
-        "(model, args, kwargs), or a dict of run_model_test's arguments",
+    verify = command("verify", "Check an ONNX file against its PyTorch model.", _FILE_OPTIONS)
+    verify.add_argument("model", metavar="MODEL.onnx")
+    for sub in (check, verify):
+        sub.add_argument(
+            "builder",
+            metavar="BUILDER",
+            help="file.py:function or module:function, which returns (model, args), "
+            "(model, args, kwargs), or a dict of run_model_test's arguments",
+        )
+
+    compare = command("compare", "Check one ONNX file against another.", _FILE_OPTIONS)
+    compare.add_argument("reference", metavar="REFERENCE.onnx")
+    compare.add_argument("candidate", metavar="CANDIDATE.onnx")
+    compare.add_argument(
+        "--inputs",
+        action="append",
+        metavar="PATH",
+        help="an .npz file or a folder of ONNX test data; by default inputs are generated",
     )
+    for sub in (verify, compare):
+        sub.add_argument("--rtol", type=float, help="by default it follows from the dtype")
+        sub.add_argument("--atol", type=float, help="by default it follows from rtol")
+        sub.add_argument("--no-probe", action="store_true", help="try no other values and sizes")
+        sub.add_argument("--no-diagnose", action="store_true", help="stop at the verdict")
 
     replay = command("replay", "Run a failure's bundle, or other ONNX test data.", ())
     replay.add_argument("folder", metavar="FOLDER")

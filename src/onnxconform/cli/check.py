@@ -9,25 +9,24 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from onnxconform.core.errors import UsageError, describe, headline
-from onnxconform.core.loading import load_object
+from onnxconform.api.exports import ExportTask
+from onnxconform.api.keywords import Options, parse_seconds
+from onnxconform.cli.builders import build
+from onnxconform.core.errors import headline
 from onnxconform.core.result import Result
 from onnxconform.core.shell import command_line
 from onnxconform.core.target import Target
-from onnxconform.harness.job import Job
-from onnxconform.harness.options import Options, parse_seconds
-from onnxconform.harness.running import run_job
+from onnxconform.execution.policy import RunPolicy
+from onnxconform.execution.runner import run_task
 from onnxconform.plugin.matrix import Matrix
 from onnxconform.plugin.options import MATRIX_OPTIONS
-from onnxconform.pytorch.state import seed_from
 from onnxconform.reports.table import plain_table
 
 _LONGEST_REASON = 160
 
 
 def main(arguments: argparse.Namespace) -> int:
-    built = _build(arguments.builder)
-    model, args, kwargs = built.pop("model"), built.pop("args", ()), built.pop("kwargs", None)
+    model, args, kwargs, built = build(arguments.builder)
     given = {option.name: getattr(arguments, option.key) for option in MATRIX_OPTIONS}
     matrix = _with_defaults(Matrix.from_options(given), given, Options.parse(built), built)
     matrix.require_usable()
@@ -45,36 +44,20 @@ def main(arguments: argparse.Namespace) -> int:
         if "providers" in built and not given["provider"]:
             options["providers"] = built["providers"]
         flags = (f"--{name}={value}" for name, value in cell.flags)
-        job = Job(
-            model,
-            args,
-            kwargs,
-            Options.parse(options),
+        parsed = Options.parse(options)
+        group = arguments.builder if matrix.shares_exports else None
+        task = ExportTask(
+            model, args, kwargs, parsed, warm=not arguments.onnx_cold, sharing_group=group
+        )
+        policy = RunPolicy(
+            debugging=arguments.onnx_no_isolation,
             title=f"{arguments.builder}-{cell.target}",
             command=command_line(["onnxconform", "check", arguments.builder, *flags]),
-            export_key=str(cell.target.exported) if matrix.shares_exports else None,
-            warm=not arguments.onnx_cold,
-            debugging=arguments.onnx_no_isolation,
         )
-        results[cell.target] = dataclasses.replace(run_job(job), model=None)
+        result = run_task(task, parsed.applied_to(policy))
+        results[cell.target] = dataclasses.replace(result, model=None)
     _print(results)
     return 0 if all(result.ok for result in results.values()) else 1
-
-
-def _build(reference: str) -> dict[str, Any]:
-    builder = load_object(reference)
-    if not callable(builder):
-        raise UsageError(f"{reference} is not a function; write it as models.py:build")
-    seed_from(reference.rpartition(":")[2])
-    try:
-        built = builder()
-    except Exception as error:
-        raise UsageError(f"{reference} raises {headline(describe(error))}") from error
-    if isinstance(built, Mapping) and "model" in built:
-        return dict(built)
-    if isinstance(built, tuple | list) and len(built) in (2, 3):
-        return dict(zip(("model", "args", "kwargs"), built, strict=False))
-    raise UsageError(f"{reference} must return (model, args), or a dict with the key 'model'")
 
 
 def _with_defaults(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from onnxconform.results.replay import replay
+from onnxconform.api.replay import replay
 
 
 def main(arguments: argparse.Namespace) -> int:

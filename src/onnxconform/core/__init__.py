@@ -1,1 +1,1 @@
-"""Targets, verdicts, errors and the comparison of arrays."""
+"""Targets, verdicts, failures, samples and the comparison of arrays."""

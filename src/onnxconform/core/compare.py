@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
@@ -45,6 +46,9 @@ class Miss:
 class Difference:
     """How outputs differ. It has `misses` if only their values do."""
 
+    kind: Literal["count", "dtype", "shape", "values"]
+    output: str
+    """The path of the first output that differs."""
     message: str
     misses: tuple[Miss, ...] = ()
 
@@ -54,13 +58,14 @@ def compare(
 ) -> Difference | None:
     if len(actual) != len(expected):
         paths = ", ".join(output.path for output in expected)
-        return Difference(
-            f"output count differs: got {len(actual)}, expected {len(expected)} ({paths})"
-        )
+        counts = f"got {len(actual)}, expected {len(expected)}"
+        return Difference("count", "", f"output count differs: {counts} ({paths})")
     actual = [_in_form_of(output, got) for output, got in zip(expected, actual, strict=True)]
     for output, got in zip(expected, actual, strict=True):
-        if problem := _other_dtype(output, got) or _other_shape(output, got):
-            return Difference(f"{output.path}: {problem}")
+        if problem := _other_dtype(output, got):
+            return Difference("dtype", output.path, f"{output.path}: {problem}")
+        if problem := _other_shape(output, got):
+            return Difference("shape", output.path, f"{output.path}: {problem}")
     misses = []
     for index, (output, got) in enumerate(zip(expected, actual, strict=True)):
         wanted, got = output.value.reshape(-1), got.reshape(-1)
@@ -79,10 +84,18 @@ def describe_misses(
     expected: Sequence[Output], misses: Sequence[Miss], tolerance: Tolerance
 ) -> Difference:
     first, *others = misses
-    lines = _describe_miss(expected[first.output_index], first, tolerance)
+    output = expected[first.output_index]
+    lines = _describe_miss(output, first, tolerance)
     if others:
         lines.append("also differing: " + ", ".join(expected[m.output_index].path for m in others))
-    return Difference("\n  ".join(lines), tuple(misses))
+    return Difference("values", output.path, "\n  ".join(lines), tuple(misses))
+
+
+def in_graph_form(array: Array, declared: np.dtype[Any] | None) -> Array:
+    """Exporters take and return a complex tensor as (real, imaginary) pairs."""
+    if array.dtype.kind == "c" and declared == array.real.dtype:
+        return np.stack([array.real, array.imag], axis=-1)
+    return array
 
 
 def _in_form_of(output: Output, got: Array) -> Array:

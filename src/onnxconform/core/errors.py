@@ -5,10 +5,6 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from onnxconform.core.result import Result
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -21,14 +17,6 @@ class UsageError(ValueError):
 
 class Unsupported(Exception):
     """Raised by an exporter or a backend to decline a model plainly."""
-
-
-class ConformanceError(AssertionError):
-    """A check did not pass. `result` says how, and whose fault it is."""
-
-    def __init__(self, result: Result) -> None:
-        super().__init__(result)
-        self.result = result
 
 
 def unknown_name(kind: str, name: object, valid: Iterable[str]) -> UsageError:
@@ -52,6 +40,12 @@ def causes(error: BaseException) -> Iterator[BaseException]:
         seen.add(id(link))
         yield link
         link = link.__cause__
+
+
+def kind_of(error: BaseException) -> str:
+    """The name of the root cause's type."""
+    *_, root = causes(error)
+    return type(root).__name__
 
 
 def describe(error: BaseException) -> str:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import re
 import textwrap
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxconform.core.errors import printable
+from onnxconform.core.known import KnownFailure
+from onnxconform.core.verdicts import Blame, Verdict
 
 if TYPE_CHECKING:
     import onnx
@@ -20,31 +20,7 @@ if TYPE_CHECKING:
 
 EXAMPLE_PASSED = "the example itself passed"
 """In the message of each failure on another input."""
-
-
-class Verdict(StrEnum):
-    PASS = "pass"
-    UNSUPPORTED = "unsupported"
-    EXPORT_ERROR = "export_error"
-    IGNORED_REQUEST = "ignored_request"
-    INVALID_MODEL = "invalid_model"
-    NO_KERNEL = "no_kernel"
-    RUNTIME_ERROR = "runtime_error"
-    MISMATCH = "mismatch"
-    CRASH = "crash"
-    TIMEOUT = "timeout"
-    # These two are verdicts on a test: no single check ends in them.
-    WRONG_STRUCTURE = "wrong_structure"
-    SKIPPED = "skipped"
-
-
-class Blame(StrEnum):
-    EXPORTER = "exporter"
-    OPTIMIZER = "optimizer"
-    RUNTIME = "runtime"
-    RUNTIME_OPTIMIZER = "runtime_optimizer"
-    MODEL = "model"
-    UNKNOWN = "unknown"
+_AFTER_THE_MESSAGE = re.compile(r"\n(?:evidence:\n  |location:\n  |note: |bundle: )")
 
 
 @dataclass(frozen=True)
@@ -63,6 +39,7 @@ class Result:
     model: onnx.ModelProto | None = field(default=None, repr=False, compare=False)
     outputs: tuple[Array, ...] = field(default=(), repr=False, compare=False)
     """On a pass, what the backend gave for the example."""
+    known_as: KnownFailure | None = field(default=None, repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -80,41 +57,36 @@ class Result:
         ]
         return printable("\n".join(filter(None, sections)))
 
+    def raise_for_failure(self) -> None:
+        """Raise `ConformanceError` unless the verdict is a pass."""
+        __tracebackhide__ = True
+        if not self.ok:
+            raise ConformanceError(self)
+
+    def noting(self, *notes: str) -> Result:
+        return dataclasses.replace(self, notes=(*self.notes, *notes))
+
+    def recognised_as(self, known: KnownFailure) -> Result:
+        return dataclasses.replace(self, known=True, known_as=known, blame=known.blame)
+
     def __str__(self) -> str:
         if self.ok:
             return f"{self.verdict}\n{self.details}".strip()
         return f"{self.verdict} (blame: {self.blame}): {self.details}"
 
 
+class ConformanceError(AssertionError):
+    """A check did not pass. `result` says how, and whose fault it is."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+
 def _section(title: str, body: str) -> str:
     return f"{title}:\n{textwrap.indent(body, '  ')}" if body else ""
 
 
-class Failure(Exception):
-    """Ends a check early. It has a blame already if the stage that failed settles that."""
-
-    def __init__(self, verdict: Verdict, message: str, blame: Blame | None = None) -> None:
-        super().__init__(verdict, message, blame)
-        self.verdict = verdict
-        self.message = message
-        self.blame = blame
-
-
-@dataclass(frozen=True)
-class Symptom:
-    """How a known failure is recognised."""
-
-    verdict: Verdict
-    pattern: str = ""
-    blame: Blame = Blame.UNKNOWN
-
-    def matches(self, verdict: Verdict, message: str) -> bool:
-        return verdict == self.verdict and re.search(self.pattern, message) is not None
-
-
-def recognised(result: Result, symptoms: Iterable[Symptom]) -> Result | None:
-    """The result as a known failure, if it has one of the symptoms."""
-    for symptom in symptoms:
-        if symptom.matches(result.verdict, result.message):
-            return dataclasses.replace(result, known=True, blame=symptom.blame)
-    return None
+def message_in(details: str) -> str:
+    """The message with which `Result.details` starts. Results files store only the whole."""
+    return _AFTER_THE_MESSAGE.split(details, maxsplit=1)[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -26,9 +27,9 @@ class Target:
     provider: str = "cpu"
 
     @property
-    def exported(self) -> Target:
-        """The same for all targets that differ only in where the model runs."""
-        return Target(self.exporter, self.opset, self.passes, self.initializers)
+    def at_home(self) -> Target:
+        """On onnxruntime's CPU provider, so the same for all that differ only in where they run."""
+        return dataclasses.replace(self, backend=Target.backend, provider=Target.provider)
 
     def __str__(self) -> str:
         return self.label(str(self.opset))

@@ -12,7 +12,7 @@ from onnxconform.exporters.interface import Exporter, ExportRequest
 from onnxconform.graph.storage import ModelSource, load_if_small
 from onnxconform.pytorch.axes import DynamicAxes, dynamic_axes_of, flat_shapes
 from onnxconform.pytorch.call import Call
-from onnxconform.pytorch.copying import tensor_bytes
+from onnxconform.pytorch.reachability import tensor_bytes
 
 _LARGEST_IN_MEMORY = 1 << 24
 
@@ -51,11 +51,8 @@ class TorchScriptExporter(Exporter):
 
 def _input_names(request: ExportRequest, call: Call) -> list[str]:
     """Names go to inputs by position, and tracing makes an input of every number too."""
-    tensor_names = iter(request.input_names)
-    return [
-        next(tensor_names, path) if isinstance(value, torch.Tensor) else path
-        for path, value in call.traced_inputs(request.model).items()
-    ]
+    names = dict(zip((leaf.path for leaf in call.tensor_leaves), request.input_names, strict=False))
+    return [names.get(path, path) for path in call.traced_inputs(request.model)]
 
 
 def _dynamic_axes(request: ExportRequest, call: Call) -> DynamicAxes | None:

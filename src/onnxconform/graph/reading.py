@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -138,6 +138,19 @@ def declared_shape(value: onnx.ValueInfoProto) -> list[int | str] | None:
         axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param
         for axis in tensor.shape.dim
     ]
+
+
+def fits_shape(shape: Sequence[int], declared: Sequence[int | str]) -> bool:
+    return len(shape) == len(declared) and all(
+        isinstance(size, str) or size == actual
+        for actual, size in zip(shape, declared, strict=True)
+    )
+
+
+def declared_dtype(value: onnx.ValueInfoProto) -> np.dtype[Any] | None:
+    """None for a sequence or an optional, and where the graph does not say."""
+    element_type = value.type.tensor_type.elem_type
+    return onnx.helper.tensor_dtype_to_np_dtype(element_type) if element_type else None
 
 
 def opset_of(model: onnx.ModelProto) -> int | None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import os
 import shutil
+import tempfile
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,16 +51,25 @@ class StoredModel:
 
     @classmethod
     def read(cls, path: Path) -> StoredModel:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        return cls.with_weights(onnx.load(path, format="protobuf", load_external_data=False), path)
+
+    @classmethod
+    def with_weights(cls, proto: onnx.ModelProto, path: Path) -> StoredModel:
+        """`proto` is the content of `path`. Its external data is read in, if it fits."""
         if not is_too_large(proto):
             onnx.load_external_data_for_model(proto, str(path.parent))
         return cls(proto, path)
 
+    @classmethod
+    @contextlib.contextmanager
+    def temporary(cls, proto: onnx.ModelProto, scratch: Path) -> Iterator[StoredModel]:
+        with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
+            yield cls.of(proto, Path(folder))
+
     @property
-    def data_files(self) -> set[str]:
+    def data_files(self) -> list[str]:
         """The files, relative to `path`'s folder, that hold weights which `proto` does not."""
-        tensors = filter(uses_external_data, stored_tensors(self.proto))
-        return {ExternalDataInfo(tensor).location for tensor in tensors}
+        return data_files_of(self.proto)
 
     def whole_copy(self) -> onnx.ModelProto:
         """A proto to change at will, with all its weights."""
@@ -65,11 +77,24 @@ class StoredModel:
         onnx.load_external_data_for_model(proto, str(self.path.parent))
         return proto
 
+    def within(self, scratch: Path) -> StoredModel:
+        """Itself, or a copy if it lies among the user's files, where nothing may be written."""
+        if self.path.is_relative_to(scratch):
+            return self
+        path = Path(tempfile.mkdtemp(dir=scratch), "model.onnx")
+        self.copy_to(path)
+        return StoredModel(self.proto, path)
+
     def copy_to(self, path: Path) -> None:
         onnx.save(self.proto, path)
         for name in self.data_files:
             (path.parent / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self.path.parent / name, path.parent / name)
+
+
+def data_files_of(model: onnx.ModelProto) -> list[str]:
+    tensors = filter(uses_external_data, stored_tensors(model))
+    return sorted({ExternalDataInfo(tensor).location for tensor in tensors})
 
 
 def is_too_large(model: onnx.ModelProto) -> bool:

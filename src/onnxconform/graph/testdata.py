@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ MODEL_FILE = "model.onnx"
 class DataSet:
     inputs: dict[str, Any]
     outputs: Sequence[Value]
+    name: str = ""
+    """That of the folder that it was read from."""
 
 
 def write_test_data(folder: Path, model: StoredModel, data_sets: Sequence[DataSet]) -> None:
@@ -47,8 +49,17 @@ def read_test_data(folder: Path) -> tuple[StoredModel, list[DataSet]]:
         model = StoredModel.read(files[0])
     except Exception as error:
         raise _unreadable(files[0], error) from error
+    return model, read_data_sets(folder, model.proto)
+
+
+def read_data_sets(
+    folder: Path, model: onnx.ModelProto, aliases: Mapping[str, str] | None = None
+) -> list[DataSet]:
+    """Those in the folder, or the folder itself if it is one. Inputs may go by their `aliases`."""
     subfolders = _numbered(folder, r"test_data_set_(\d+)")
-    return model, [_read_data_set(subfolder, model.proto) for subfolder in subfolders]
+    if not subfolders and (folder / "input_0.pb").exists():
+        subfolders = [folder]
+    return [_read_data_set(subfolder, model, aliases or {}) for subfolder in subfolders]
 
 
 def _write(file: Path, value: Value, declared: onnx.ValueInfoProto) -> None:
@@ -62,17 +73,19 @@ def _write(file: Path, value: Value, declared: onnx.ValueInfoProto) -> None:
     file.write_bytes(proto.SerializeToString())
 
 
-def _read_data_set(folder: Path, model: onnx.ModelProto) -> DataSet:
+def _read_data_set(folder: Path, model: onnx.ModelProto, aliases: Mapping[str, str]) -> DataSet:
     """Inputs go by their names if those fit, and else by position."""
     taken = fed_inputs(model)
     inputs = _read_all(folder, "input", taken)
     by_name = dict(inputs)
+    if aliases and by_name.keys() == set(aliases.values()) != aliases.keys():
+        by_name = {name: by_name[alias] for name, alias in aliases.items()}
     if not by_name.keys() >= {value.name for value in taken}:
         if len(inputs) != len(taken):
             raise UsageError(f"{folder} has {len(inputs)} inputs; the model takes {len(taken)}")
         by_name = {value.name: read for value, (_, read) in zip(taken, inputs, strict=True)}
     outputs = [read for _, read in _read_all(folder, "output", model.graph.output)]
-    return DataSet({value.name: by_name[value.name] for value in taken}, outputs)
+    return DataSet({value.name: by_name[value.name] for value in taken}, outputs, folder.name)
 
 
 def _read_all(

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import onnx
 
 from onnxconform.core.errors import describe, headline
-from onnxconform.core.result import Failure, Verdict
+from onnxconform.core.failure import Failure, Stage
+from onnxconform.core.verdicts import Verdict
 from onnxconform.graph.reading import STANDARD_DOMAINS, nodes
 from onnxconform.graph.storage import StoredModel
 
@@ -23,7 +24,7 @@ def checked(model: StoredModel, notes: list[str]) -> Iterator[None]:
     """
     doubt = _objection(model, strict=True)
     if doubt and (rejection := _objection(model, strict=False)):
-        raise Failure(Verdict.INVALID_MODEL, f"onnx.checker: {rejection}")
+        raise Failure(Verdict.INVALID_MODEL, Stage.CHECKER, f"onnx.checker: {rejection}")
     confirmed_by = {Verdict.RUNTIME_ERROR}
     if doubt:
         doubt = f"strict shape inference objects: {doubt}"
@@ -37,7 +38,7 @@ def checked(model: StoredModel, notes: list[str]) -> Iterator[None]:
     except Failure as failure:
         if doubt and failure.verdict in confirmed_by:
             message, doubt = f"{doubt}\n{failure.message}", None
-            raise Failure(Verdict.INVALID_MODEL, message) from failure
+            raise Failure(Verdict.INVALID_MODEL, Stage.CHECKER, message) from failure
         raise
     finally:
         if doubt:

@@ -15,9 +15,9 @@ import pytest
 from onnxconform.plugin import options
 
 if TYPE_CHECKING:
+    from onnxconform.plugin.executing import Executing
     from onnxconform.plugin.fixture import Conform
     from onnxconform.plugin.reporting import Reporting
-    from onnxconform.plugin.running import Running
 
 _MARKS = (
     "onnx_min_opset(opset): skip below this opset",
@@ -26,7 +26,7 @@ _MARKS = (
     "onnx_sweep: collect only with --onnx-sweep",
 )
 _SWEEP = Path(__file__).parents[1] / "suite" / "sweep"
-_RUNNING = "onnxconform-running"
+_EXECUTING = "onnxconform-executing"
 _REPORTING = "onnxconform-reporting"
 
 
@@ -50,23 +50,23 @@ def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "conform" in metafunc.fixturenames:
-        _running(metafunc.config).collecting.parametrize(metafunc)
+        _executing(metafunc.config).collecting.parametrize(metafunc)
 
 
 @pytest.fixture
 def conform(request: pytest.FixtureRequest) -> Iterator[Conform]:
     """`run_model_test` for one target. A test that asks for it runs once for each."""
-    yield from _running(request.config).fixture(request)
+    yield from _executing(request.config).fixture(request)
 
 
-def _running(config: pytest.Config) -> Running:
-    from onnxconform.plugin.running import Running
+def _executing(config: pytest.Config) -> Executing:
+    from onnxconform.plugin.executing import Executing
 
-    if not config.pluginmanager.has_plugin(_RUNNING):
-        config.pluginmanager.register(Running(config), _RUNNING)
-    running = config.pluginmanager.get_plugin(_RUNNING)
-    assert isinstance(running, Running)
-    return running
+    if not config.pluginmanager.has_plugin(_EXECUTING):
+        config.pluginmanager.register(Executing(config), _EXECUTING)
+    executing = config.pluginmanager.get_plugin(_EXECUTING)
+    assert isinstance(executing, Executing)
+    return executing
 
 
 class _Lookout:
@@ -81,7 +81,7 @@ class _Lookout:
             self._start()
 
     def pytest_collection_finish(self) -> None:
-        if self._config.pluginmanager.has_plugin(_RUNNING):
+        if self._config.pluginmanager.has_plugin(_EXECUTING):
             self._start()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

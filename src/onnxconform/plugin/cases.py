@@ -27,7 +27,7 @@ def with_cells(items: Iterable[pytest.Item]) -> Iterator[tuple[pytest.Function, 
 
 def export_key(item: pytest.Function, target: Target) -> str:
     """The same for tests that differ only in where the model runs."""
-    return item.nodeid.replace(id_of(target), id_of(target.exported))
+    return item.nodeid.replace(id_of(target), id_of(target.at_home))
 
 
 def case_id(item: pytest.Function, target: Target) -> str:
@@ -53,13 +53,16 @@ def id_of(target: Target) -> str:
     return str(target).encode("unicode_escape").decode("ascii")
 
 
-def repeat_command(item: pytest.Function, cell: Cell) -> str:
+def repeat_command(
+    item: pytest.Function, cell: Cell, baselines: Iterable[str] | None = None
+) -> str:
+    """With `baselines`, those files and the shipped ones apply; else none does."""
     module = item.cls.__module__ if item.cls else ""
-    test = item.nodeid.partition("::")[2]
+    test, folder = item.nodeid.partition("::")[2], item.config.invocation_params.dir
     if module.startswith(_SUITE):
         where = ["--pyargs", f"{module}::{test}"]
     else:
-        where = [f"{_path_from(item.config.invocation_params.dir, item.path)}::{test}"]
+        where = [f"{_path_from(folder, item.path)}::{test}"]
     flags = (
         f"--onnx-{name}={value}"
         for name, value in cell.flags
@@ -69,7 +72,10 @@ def repeat_command(item: pytest.Function, cell: Cell) -> str:
     if item.get_closest_marker("onnx_sweep"):
         dtype = item.callspec.params["sample"].dtype  # type: ignore[attr-defined]
         sweep = ["--onnx-sweep", f"--onnx-dtype={dtype}", "--onnx-samples=all"]
-    return command_line(["pytest", *where, *flags, *sweep, "--onnx-no-baseline"])
+    known = ["--onnx-no-baseline"]
+    if baselines is not None:
+        known = [f"--onnx-baseline={_path_from(folder, Path(file))}" for file in baselines]
+    return command_line(["pytest", *where, *flags, *sweep, *known])
 
 
 def _path_from(folder: Path, file: Path) -> str:

@@ -4,31 +4,64 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pytest
 
-from onnxconform.core.errors import ConformanceError, headline
-from onnxconform.core.result import Blame, Verdict
+from onnxconform.core.errors import headline
+from onnxconform.core.known import Scope, first_match
+from onnxconform.core.result import ConformanceError, Result
+from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.plugin.cases import case_id, repeat_command, with_cells
 from onnxconform.plugin.collecting import PLAN
 from onnxconform.plugin.fixture import Conform
 from onnxconform.plugin.matrix import Cell
-from onnxconform.plugin.parcels import packed
-from onnxconform.plugin.settings import Settings, briefing_of
+from onnxconform.plugin.remote_bundles import packed
+from onnxconform.plugin.settings import Settings, worker_input_of
 from onnxconform.results.expectations import Assessment, Expectation, Standing, assess
 from onnxconform.results.records import Record
 
 
-@dataclass(frozen=True)
-class Case:
-    id: str
+@dataclass
+class RunningTest:
+    case: str
     expectations: list[Expectation]
     conform: Conform
+    repeat: str
+    """A command that shows a new failure of it again."""
+    is_in_its_body: bool = False
+    """A report that is made meanwhile is that of a subtest."""
+    subtest_errors: list[BaseException] = field(default_factory=list)
+
+    def result_of(self, error: BaseException | None) -> Result | None:
+        """None if the test itself is broken, which is no verdict on the target."""
+        if error is None:
+            return Result(Verdict.PASS, message="\n".join(self.conform.notes))
+        if isinstance(error, ConformanceError):
+            result = error.result
+            if any(result is each for each in self.conform.results):
+                return result  # The check has been through the known failures already.
+        elif isinstance(error, AssertionError | pytest.fail.Exception):
+            blame = Blame.UNKNOWN if self.conform.target.passes else Blame.EXPORTER
+            result = Result(Verdict.WRONG_STRUCTURE, blame, str(error))
+        else:
+            return None
+        known = (expectation.known for expectation in self.expectations)
+        match = first_match(known, result.verdict, result.message, *Scope)
+        return result.recognised_as(match) if match else result
+
+    def worst_of(self, error: BaseException | None) -> BaseException | None:
+        """Of its own error and its subtests': a new failure, a broken test, a known failure."""
+
+        def rank(each: BaseException) -> int:
+            result = self.result_of(each)
+            return 1 if result is None else 2 if result.known else 0
+
+        return min([*self.subtest_errors, *filter(None, [error])], key=rank, default=None)
 
 
-CASE = pytest.StashKey[Case]()
+RUNNING_TEST = pytest.StashKey[RunningTest]()
 
 
 class Judging:
@@ -36,19 +69,35 @@ class Judging:
         self._config = config
         self._settings = settings
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        if (test := item.stash.get(RUNNING_TEST, None)) is None:
+            return (yield)
+        test.is_in_its_body = True
+        try:
+            return (yield)
+        finally:
+            test.is_in_its_body = False
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         for function, cell in with_cells([item]):
+            test = item.stash.get(RUNNING_TEST, None)
             error = call.excinfo.value if call.excinfo else None
-            if isinstance(error, pytest.skip.Exception) and call.when != "teardown":
+            is_skip = isinstance(error, pytest.skip.Exception)
+            if test and test.is_in_its_body:
+                if error and not is_skip:
+                    test.subtest_errors.append(error)
+                    self._judge_subtest(test, report, error)
+            elif is_skip and call.when != "teardown" and not (test and test.subtest_errors):
                 case = case_id(function, cell.target)
                 self._attach(report, Record(case, cell.target, Verdict.SKIPPED, message=str(error)))
-            elif call.when == "call" and CASE in item.stash:
-                self._judge(function, cell, report, error)
-                del item.stash[CASE]  # It holds the exported models.
+            elif test and call.when == "call":
+                self._judge(function, cell, report, test.worst_of(None if is_skip else error))
+                del item.stash[RUNNING_TEST]  # It holds the exported models.
         return report
 
     def _attach(self, report: pytest.TestReport, record: Record) -> dict[str, Any]:
@@ -58,6 +107,14 @@ class Judging:
         report.onnxconform = attachment  # type: ignore[attr-defined]
         return attachment
 
+    def _judge_subtest(
+        self, test: RunningTest, report: pytest.TestReport, error: BaseException
+    ) -> None:
+        if result := test.result_of(error):
+            if isinstance(error, ConformanceError):
+                report.longrepr = str(result)
+            self._show(report, result, assess(test.expectations, result.verdict, result.known_as))
+
     def _judge(
         self,
         item: pytest.Function,
@@ -65,65 +122,54 @@ class Judging:
         report: pytest.TestReport,
         error: BaseException | None,
     ) -> None:
-        case = item.stash[CASE]
-        record = _record_of(case, error, report.duration)
-        if record is None:
-            return  # The test itself is broken, which is no verdict on the target.
-        # A pass may break a model in just the way that the exporter is known to.
-        by_pass = isinstance(error, ConformanceError) and not error.result.known
-        by_pass &= bool(record.target.passes) and record.blame is Blame.OPTIMIZER
-        assessment = assess(
-            case.expectations, record.verdict, record.message, may_be_known=not by_pass
+        test = item.stash[RUNNING_TEST]
+        if (result := test.result_of(error)) is None:
+            return
+        assessment = assess(test.expectations, result.verdict, result.known_as)
+        is_accepted = assessment.acceptable or bool(self._settings.record)
+        repeat = repeat_command(item, cell) if result.known else test.repeat
+        record = Record(
+            test.case,
+            cell.target,
+            result.verdict,
+            result.blame,
+            known=result.known_as is not None and is_accepted,
+            seconds=report.duration,
+            message=result.details,
+            repeat="" if result.ok else repeat,
+            stale=result.ok and not is_accepted,
         )
-        if assessment.symptom:
-            record = dataclasses.replace(record, known=True, blame=assessment.symptom.blame)
-        if record.failed:
-            record = dataclasses.replace(record, repeat=repeat_command(item, cell))
-        elif not (assessment.acceptable or self._settings.record):
-            record = dataclasses.replace(record, stale=True)
-        remark = _remark(assessment, record)
         attachment = self._attach(report, record)
         if assessment.acceptable and assessment.standing in (Standing.CHANGED, Standing.FIXED):
             where = f"{record.case} on {record.target}"
-            attachment["drift"] = f"{assessment.standing}: {where}: {remark}"
-        if isinstance(error, ConformanceError):
-            report.longrepr = f"{error.result}\nrepeat: {record.repeat}"
-            if error.result.bundle and briefing_of(self._config).get("remote"):
-                attachment["bundle"] = packed(error.result.bundle)
+            attachment["drift"] = f"{assessment.standing}: {where}: {_remark(assessment, result)}"
+        if isinstance(error, ConformanceError) and report.failed:
+            report.longrepr = f"{result}\nrepeat: {record.repeat}"
+        if result.bundle and worker_input_of(self._config).get("remote"):
+            attachment["bundle"] = packed(result.bundle)
+        self._show(report, result, assessment)
+
+    def _show(self, report: pytest.TestReport, result: Result, assessment: Assessment) -> None:
+        remark = _remark(assessment, result)
         if assessment.acceptable or self._settings.record:
-            if record.failed:
+            if not result.ok:
                 report.outcome, report.wasxfail = "skipped", remark or "recorded"
         elif remark:
             report.outcome, report.longrepr = "failed", f"{remark}\n{report.longreprtext}".strip()
 
 
-def _record_of(case: Case, error: BaseException | None, seconds: float) -> Record | None:
-    verdict: Verdict
-    blame: Blame | None
-    if error is None:
-        verdict, blame, message = Verdict.PASS, None, "\n".join(case.conform.notes)
-    elif isinstance(error, ConformanceError):
-        verdict, blame, message = error.result.verdict, error.result.blame, error.result.details
-    elif isinstance(error, AssertionError | pytest.fail.Exception):
-        blame = Blame.UNKNOWN if case.conform.target.passes else Blame.EXPORTER
-        verdict, message = Verdict.WRONG_STRUCTURE, str(error)
-    else:
-        return None
-    return Record(case.id, case.conform.target, verdict, blame, seconds=seconds, message=message)
-
-
-def _remark(assessment: Assessment, record: Record) -> str:
+def _remark(assessment: Assessment, result: Result) -> str:
     if assessment.expectation is None:
         return ""
     entry = assessment.expectation.entry
     if assessment.standing is Standing.KNOWN:
-        return f"known {record.verdict}: {entry.reason}"
+        return f"known {result.verdict}: {entry.reason}"
     if assessment.standing is Standing.FIXED:
-        advice = ": remove this entry" * assessment.expectation.current
+        advice = ": remove this entry" * assessment.expectation.baseline.is_current
         return f"this known failure now passes{advice} ({entry.place})"
-    pattern = entry.symptom.pattern
-    expected = f"{entry.symptom.verdict} matching {pattern!r}" if pattern else entry.symptom.verdict
+    pattern = entry.failure.pattern
+    expected = f"{entry.failure.verdict} matching {pattern!r}" if pattern else entry.failure.verdict
     return (
         f"the baseline ({entry.place}) expects {expected}, "
-        f"but it is {record.verdict}: {headline(record.message)}"
+        f"but it is {result.verdict}: {headline(result.message)}"
     )

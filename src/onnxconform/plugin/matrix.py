@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,13 @@ from onnxconform.backends.interface import Backend
 from onnxconform.backends.providers import short_name
 from onnxconform.core.errors import UsageError, unknown_name
 from onnxconform.core.target import INITIALIZER_STYLES, Target, format_opsets, parse_opsets
+from onnxconform.exporters.absent import NoExporter
 from onnxconform.exporters.dynamo import DynamoExporter
 from onnxconform.exporters.interface import BUILT_IN, Exporter, default_opset_of, resolve_exporter
-from onnxconform.exporters.single_node import SingleNode
 from onnxconform.exporters.torchscript import TorchScriptExporter
 from onnxconform.graph.reading import require_known_opset
-from onnxconform.harness.passes import Pass
+from onnxconform.plugin.options import comma_separated
+from onnxconform.verifier.passes import Pass
 
 ALL = "all"
 
@@ -34,7 +35,7 @@ class Cell:
     @property
     def family(self) -> str | None:
         """The built-in exporter that this one is or extends."""
-        families = (TorchScriptExporter, DynamoExporter, SingleNode)
+        families = (TorchScriptExporter, DynamoExporter, NoExporter)
         return next((cls.name for cls in families if isinstance(self.exporter, cls)), None)
 
     @property
@@ -151,10 +152,6 @@ class Matrix:
         if self.opsets is None:
             return [default_opset_of(exporter)]
         return [opset for opset in exporter.opsets if self.opsets == ALL or opset in self._asked()]
-
-
-def comma_separated(written: Iterable[str] | None) -> tuple[str, ...]:
-    return tuple(name.strip() for names in written or () for name in names.split(","))
 
 
 def _opsets(written: str) -> tuple[int, ...] | str:

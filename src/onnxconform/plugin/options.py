@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
@@ -68,6 +69,10 @@ def register(parser: pytest.Parser) -> None:
     for option in OPTIONS:
         group.addoption(f"--onnx-{option.name}", **option.argparse_settings)
         parser.addini(option.key, option.help, type=_INI_TYPES[option.kind])
+
+
+def comma_separated(written: Iterable[str] | None) -> tuple[str, ...]:
+    return tuple(name.strip() for names in written or () for name in names.split(","))
 
 
 def any_given(config: pytest.Config) -> bool:

@@ -11,14 +11,14 @@ from typing import Any
 import pytest
 
 from onnxconform.core.errors import UsageError, printable
-from onnxconform.core.result import Verdict
 from onnxconform.core.shell import command_line
+from onnxconform.core.verdicts import Verdict
 from onnxconform.core.versions import STACK, installed
 from onnxconform.plugin.collecting import CASES_KEY, COLLECTED_CASES, NO_TARGET
+from onnxconform.plugin.executing import FINISHED
 from onnxconform.plugin.options import names_the_suite
-from onnxconform.plugin.parcels import unpack
-from onnxconform.plugin.running import FINISHED
-from onnxconform.plugin.settings import BRIEFING, Settings, ending_on_usage_error
+from onnxconform.plugin.remote_bundles import unpack
+from onnxconform.plugin.settings import WORKER_INPUT, Settings, ending_on_usage_error
 from onnxconform.reports.table import new_failures, verdict_tables
 from onnxconform.results.journal import Plan, ResultsWriter, read_to_resume
 from onnxconform.results.recording import record_baseline
@@ -65,7 +65,7 @@ class Reporting:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         """A remote worker has none of the user's files."""
-        node.workerinput[BRIEFING] = {
+        node.workerinput[WORKER_INPUT] = {
             "remote": not node.gateway.spec.popen or bool(node.gateway.spec.chdir),
             "baselines": [baseline.source for baseline in self._settings.baselines],
             "finished": [record.to_json() for record in self._finished.values()],
@@ -131,16 +131,16 @@ class Reporting:
             terminalreporter.write_line(printable(line))
 
     def _with_bundle_here(
-        self, record: Record, parcel: dict[str, Any], report: pytest.TestReport
+        self, record: Record, packed: dict[str, Any], report: pytest.TestReport
     ) -> Record:
         assert self._settings.artifacts is not None
         try:
-            here = str(unpack(parcel, self._settings.artifacts))
+            here = str(unpack(packed, self._settings.artifacts))
         except OSError as error:
             here = f"none was written: {error}"
         if isinstance(report.longrepr, str):
-            report.longrepr = report.longrepr.replace(parcel["folder"], here)
-        return dataclasses.replace(record, message=record.message.replace(parcel["folder"], here))
+            report.longrepr = report.longrepr.replace(packed["folder"], here)
+        return dataclasses.replace(record, message=record.message.replace(packed["folder"], here))
 
     def _commonest_notes(self) -> Iterator[str]:
         passes = (record for record in self._records if record.verdict is Verdict.PASS)

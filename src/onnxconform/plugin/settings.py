@@ -10,10 +10,10 @@ from typing import Any
 
 import pytest
 
+from onnxconform.api.keywords import parse_seconds
 from onnxconform.core.errors import UsageError, printable, unknown_name
-from onnxconform.harness.options import parse_seconds
-from onnxconform.plugin.matrix import Matrix, comma_separated
-from onnxconform.plugin.options import OPTIONS
+from onnxconform.plugin.matrix import Matrix
+from onnxconform.plugin.options import OPTIONS, comma_separated
 from onnxconform.plugin.sharding import Shard
 from onnxconform.results.baseline import Baseline
 from onnxconform.results.recording import read_for_recording
@@ -24,7 +24,7 @@ DTYPES = (
     *("float32", "float64", "float16", "bfloat16", "complex64", "complex128"),
     *("int64", "int32", "int16", "int8", "uint8", "bool"),
 )
-BRIEFING = "onnxconform"
+WORKER_INPUT = "onnxconform"
 """The key under which the controller tells an xdist worker what only it can know."""
 _SETTINGS = pytest.StashKey["Settings"]()
 
@@ -91,8 +91,8 @@ class Settings:
             raise UsageError(f"{artifacts} is not a folder, so bundles cannot go there")
         if values["resume"] and not results:
             raise UsageError("to resume, name the results file too")
-        if briefing := briefing_of(config):
-            baselines = [Baseline.parse(text, Path(path)) for path, text in briefing["baselines"]]
+        if sent := worker_input_of(config):
+            baselines = [Baseline.parse(text, Path(path)) for path, text in sent["baselines"]]
         else:
             baselines = [read_for_recording(record)] if record else []
             baselines += [Baseline.read(path) for path in paths["baseline"] if path != record]
@@ -112,10 +112,10 @@ class Settings:
         )
 
 
-def briefing_of(config: pytest.Config) -> dict[str, Any]:
+def worker_input_of(config: pytest.Config) -> dict[str, Any]:
     """Empty but in a worker."""
-    briefing: dict[str, Any] = getattr(config, "workerinput", {}).get(BRIEFING, {})
-    return briefing
+    sent: dict[str, Any] = getattr(config, "workerinput", {}).get(WORKER_INPUT, {})
+    return sent
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ class Shard:
         """Exports are dealt out in turn, target by target, so slow topics are spread evenly."""
         # A test that does not use `conform` has no key, but still belongs to exactly one shard.
         units = {item: ("", item.nodeid) for item in items}
-        units |= {item: (str(target.exported), case) for item, (case, target) in keys.items()}
+        units |= {item: (str(target.at_home), case) for item, (case, target) in keys.items()}
         own = set(sorted(set(units.values()))[self.number - 1 :: self.count])
         taken = [item for item in items if units[item] in own]
         everything = "\n".join(sorted({f"{case} {target}" for case, target in keys.values()}))

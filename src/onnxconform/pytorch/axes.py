@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,24 +11,10 @@ import torch
 from onnxconform.core.errors import UsageError, unknown_name
 from onnxconform.pytorch.call import Call
 from onnxconform.pytorch.tree import Leaf
+from onnxconform.verifier.axes import DynamicAxis, unnamed_axis
 
 DynamicAxes = dict[str, dict[int, str]]
 ShapeSpec = dict[int, Any]
-
-
-@dataclass(frozen=True)
-class DynamicAxis:
-    """An axis of an input that was asked to be dynamic. Axes of one name vary together."""
-
-    input_name: str
-    axis: int
-    name: str
-    required: bool = True
-    """False for `Dim.AUTO`, which leaves the exporter free to make it static."""
-    least: float = 0
-    most: float = math.inf
-    size_from: Callable[[int], int] = int
-    """The size of this axis, given the value of its name: `2 * batch` is twice `batch`."""
 
 
 def named_axes(
@@ -51,7 +36,9 @@ def named_axes(
             raise UsageError(
                 f"dynamic_axes[{name!r}] names axes by str; a Dim goes in dynamic_shapes"
             )
-        normalised[name] = {axis: label or _unnamed(name, axis) for axis, label in counted.items()}
+        normalised[name] = {
+            axis: label or unnamed_axis(name, axis) for axis, label in counted.items()
+        }
     return normalised
 
 
@@ -80,7 +67,9 @@ def dynamic_axes_of(specs: Mapping[str, Mapping[int, Any]]) -> Iterator[DynamicA
                 size_from = getattr(dim, "fn", int)
                 yield DynamicAxis(name, axis, root.__name__, True, *_range(root), size_from)
             elif (hint := _hint(dim)) in ("DYNAMIC", "AUTO"):
-                yield DynamicAxis(name, axis, _unnamed(name, axis), hint == "DYNAMIC", *_range(dim))
+                yield DynamicAxis(
+                    name, axis, unnamed_axis(name, axis), hint == "DYNAMIC", *_range(dim)
+                )
             elif hint != "STATIC" and not isinstance(dim, int | None):
                 raise UsageError(f"dynamic_shapes: axis {axis} of {name} is {dim!r}, not a Dim")
 
@@ -104,10 +93,6 @@ def _from_front(axis: object, rank: int, name: str) -> int:
     if not isinstance(axis, int) or not -rank <= axis < rank:
         raise UsageError(f"{name} has {rank} axes, so axis {axis!r} cannot be dynamic")
     return axis % rank
-
-
-def _unnamed(input_name: str, axis: int) -> str:
-    return f"{input_name}_axis{axis}"
 
 
 def _hint(dim: Any) -> str | None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from onnxconform.core.errors import UsageError
+from onnxconform.pytorch.arrays import to_numpy
 from onnxconform.pytorch.tree import Leaf, Step, leaves, with_tensors
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -32,7 +33,10 @@ class Call:
         kwargs = dict(kwargs or {})
         args = tuple(args) if type(args) in (tuple, list) else (args,)
         parameters = parameters_of(model)
-        if not set(order) >= kwargs.keys():
+        if scripted := is_scripted(model):
+            # Exporters read defaults off the Python signature, which no copy of a script has.
+            kwargs = _defaults(parameters[len(args) :]) | kwargs
+        if scripted or not set(order) >= kwargs.keys():
             order = [parameter.name for parameter in parameters]
         kwargs = {name: kwargs[name] for name in (*order, *kwargs) if name in kwargs}
         named = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
@@ -70,18 +74,23 @@ class Call:
 
     def traced_inputs(self, model: Any) -> dict[str, Any]:
         """What tracing makes graph inputs of, by path: tensors, but also numbers and defaults."""
-        defaults = {
-            parameter.name: parameter.default
-            for parameter in parameters_of(model)
-            if parameter.default is not parameter.empty and parameter.name not in self.names
-        }
+        defaults = _defaults(p for p in parameters_of(model) if p.name not in self.names)
         complete = Call.of(model, self.args, defaults | self.kwargs)
         kinds = torch.Tensor | bool | int | float
         return {leaf.path: leaf.value for leaf in complete.leaves if isinstance(leaf.value, kinds)}
 
-    def traced_numbers(self, model: Any) -> dict[str, float]:
-        inputs = self.traced_inputs(model).items()
-        return {path: value for path, value in inputs if not torch.is_tensor(value)}
+    def traced_extras(self, model: Any) -> dict[str, Any]:
+        """Those of `traced_inputs` that are not among `tensors`, as numbers and arrays."""
+        own = {leaf.path for leaf in self.tensor_leaves}
+        return {
+            path: to_numpy(value) if torch.is_tensor(value) else value
+            for path, value in self.traced_inputs(model).items()
+            if path not in own
+        }
+
+    def by_position(self) -> Call:
+        """For a call that leaves out no parameter, as that of a scripted model does not."""
+        return Call((*self.args, *self.kwargs.values()), {}, self.names)
 
 
 def is_scripted(model: object) -> bool:
@@ -92,11 +101,20 @@ def parameters_of(model: Any) -> list[inspect.Parameter]:
     function = getattr(model, "forward", model)
     if is_scripted(model):
         arguments = function.schema.arguments[isinstance(model, torch.nn.Module) :]
-        return [inspect.Parameter(argument.name, _POSITIONAL[1]) for argument in arguments]
+        return list(map(_parameter, arguments))
     try:
         return list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):  # Built-in functions, such as torch.relu, have no signature.
         return []
+
+
+def _parameter(argument: Any) -> inspect.Parameter:
+    default = argument.default_value if argument.has_default_value() else inspect.Parameter.empty
+    return inspect.Parameter(argument.name, _POSITIONAL[1], default=default)
+
+
+def _defaults(parameters: Iterable[inspect.Parameter]) -> dict[str, Any]:
+    return {each.name: each.default for each in parameters if each.default is not each.empty}
 
 
 def identifiers(texts: Iterable[str], taken: Collection[str] = ()) -> list[str]:

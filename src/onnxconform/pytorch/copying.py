@@ -6,50 +6,57 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import dis
 import functools
 import types
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
+from torch.nn.parameter import UninitializedBuffer
+
+from onnxconform.pytorch.reachability import (
+    COLLECTIONS,
+    STATE,
+    globals_read,
+    reachable,
+    stateful_slots,
+)
+from onnxconform.pytorch.shared_state import SharedState
 
 T = TypeVar("T")
 Conversion = Callable[[torch.Tensor], torch.Tensor]
 
-_STATE = (torch.Tensor, torch.nn.Module, np.ndarray)
-_ATOMS = (type(None), bool, int, float, complex, str, bytes, type, types.ModuleType, torch.dtype)
-_COLLECTIONS = (list, tuple, set, frozenset, deque)
-_TRANSPARENT = (dict, *_COLLECTIONS, types.MethodType, functools.partial, *_STATE)
+_TRANSPARENT = (dict, *COLLECTIONS, types.MethodType, functools.partial, *STATE)
 
 
-def private_copy(original: T, convert: Conversion | None = None) -> T:
-    """A deep copy, with `convert` applied to each of its tensors."""
-    memo: dict[int, Any] = {}
+def private_copy(
+    original: T, convert: Conversion | None = None, shared: SharedState | None = None
+) -> T:
+    """A deep copy but for what is `shared`, with `convert` applied to each of its tensors."""
+    memo: dict[int, Any] = dict(shared.holders) if shared else {}
     holders = []
     opaque = []
-    for value in _reachable(original):
-        if isinstance(value, torch.Tensor) and not value.is_leaf:
+    for value in reachable(original):
+        if id(value) in memo:
+            continue
+        if isinstance(value, UninitializedBuffer):
+            memo[id(value)] = _lazy_like(value)
+        elif isinstance(value, torch.Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()
         elif type(value) in (OrderedDict, set) and not value:
             memo[id(value)] = type(value)()  # A module has a dozen, and deepcopy is slow on them.
         elif isinstance(value, _TRANSPARENT):
             continue
-        elif slots := _stateful_slots(value):
+        elif slots := shared.slots_to_copy(value) if shared else stateful_slots(value):
             # Made empty and filled later, since what it holds may lead back to it.
             memo[id(value)] = _shell(value, slots)
             holders.append((memo[id(value)], slots))
         else:
             opaque.append(value)
     for value in opaque:
-        try:
-            copy.deepcopy(value, memo)
-        except Exception:  # A lock, a file, a scripted function: it holds no tensor, so share it.
-            memo[id(value)] = value
+        _copy_or_share(value, memo)
     copied = copy.deepcopy(original, memo)
     for holder, slots in holders:
         _fill(holder, copy.deepcopy(slots, memo))
@@ -59,101 +66,20 @@ def private_copy(original: T, convert: Conversion | None = None) -> T:
     return copied
 
 
-def owned_state(function: object) -> Iterator[tuple[str, torch.nn.Module | torch.nn.Parameter]]:
-    """The outermost modules and parameters that a function uses, by the variable that has them."""
-    variables = _stateful_slots(function) if isinstance(function, types.FunctionType) else {}
-    found = {
-        id(value): (name, value)
-        for name, held in (variables or {"module": function}).items()
-        for value in _reachable(held)
-        if isinstance(value, torch.nn.Module | torch.nn.Parameter)
-    }
-    inner = {
-        id(part)
-        for _, value in found.values()
-        if isinstance(value, torch.nn.Module)
-        for part in (*value.children(), *value.parameters())
-    }
-    return (entry for key, entry in found.items() if key not in inner)
+def _lazy_like(buffer: Any) -> Any:
+    """A lazy buffer has no values yet, and so refuses to be copied."""
+    return type(buffer)(device=buffer.device, dtype=buffer.dtype)
 
 
-def tensor_bytes(root: object) -> int:
-    """The size of all the tensors that `root` leads to."""
-    found = list(_reachable(root))
-    scripted = (value for value in found if isinstance(value, torch.jit.ScriptModule))
-    found += [tensor for module in scripted for tensor in module.state_dict().values()]
-    return sum(value.numel() * value.itemsize for value in found if isinstance(value, torch.Tensor))
-
-
-def _reachable(root: object) -> Iterator[Any]:
-    """`root` and all that it holds; of functions and plain objects, only what leads to state."""
-    return _walk(root, lambda value: _stateful_slots(value).values())
-
-
-def _stateful_slots(holder: object) -> dict[str, Any]:
-    """The variables of a function, or attributes of an object, that lead to tensors or modules."""
-    return {name: value for name, value in _slots(holder).items() if holds_state(value)}
-
-
-def holds_state(root: object) -> bool:
-    """Whether it is, or leads to, a tensor, a module or an array."""
-
-    def peek(value: object) -> Iterator[Any]:
-        # Following objects held by objects, or others' functions, would tour the interpreter.
-        if value is root or _same_module(value, root):
-            yield from _slots(value).values()
-        elif not isinstance(value, types.FunctionType):
-            yield from (held for held in _slots(value).values() if isinstance(held, _STATE))
-
-    return any(isinstance(value, _STATE) for value in _walk(root, peek))
-
-
-def _same_module(value: object, other: object) -> bool:
-    return isinstance(value, types.FunctionType) and value.__globals__ is getattr(
-        other, "__globals__", None
-    )
-
-
-def _walk(root: object, look_into: Callable[[object], Any]) -> Iterator[Any]:
-    seen: dict[int, object] = {}
-    pending = [root]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, _ATOMS) or id(value) in seen:
-            continue
-        seen[id(value)] = value
-        yield value
-        if isinstance(value, dict):
-            pending += [*value, *value.values()]
-        elif isinstance(value, _COLLECTIONS):
-            pending += value
-        elif isinstance(value, types.MethodType):
-            pending.append(value.__self__)
-        elif isinstance(value, functools.partial):
-            pending += [value.func, value.args, value.keywords]
-        elif isinstance(value, torch.nn.Module):
-            if not isinstance(value, torch.jit.ScriptModule):
-                pending += vars(value).values()
-        elif not isinstance(value, _STATE):
-            pending += look_into(value)
-
-
-def _slots(holder: object) -> dict[str, Any]:
-    if not isinstance(holder, types.FunctionType):
-        return dict(getattr(holder, "__dict__", {}))
-    slots = {n: holder.__globals__[n] for n in _names(holder.__code__) if n in holder.__globals__}
-    for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The variable is not assigned yet.
-            slots[name] = cell.cell_contents
-    return slots | {"__defaults__": holder.__defaults__, "__kwdefaults__": holder.__kwdefaults__}
-
-
-@functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> tuple[str, ...]:
-    """The globals that this code, or code nested in it, reads."""
-    own = [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]
-    nested = [name for c in code.co_consts if isinstance(c, types.CodeType) for name in _names(c)]
-    return (*own, *nested)
+def _copy_or_share(value: object, memo: dict[int, Any]) -> None:
+    finished = len(memo)
+    try:
+        copy.deepcopy(value, memo)
+    except Exception:  # A lock, a file, a scripted function: it holds no tensor, so share it.
+        for key in list(memo)[finished:]:  # What was begun on the way is only half made.
+            if key != id(memo):  # Under that key, deepcopy keeps the originals alive.
+                del memo[key]
+        memo[id(value)] = value
 
 
 def _shell(holder: Any, slots: dict[str, Any]) -> Any:
@@ -163,7 +89,7 @@ def _shell(holder: Any, slots: dict[str, Any]) -> Any:
     cells = zip(code.co_freevars, holder.__closure__ or (), strict=True)
     closure = tuple(types.CellType() if name in slots else cell for name, cell in cells)
     namespace = holder.__globals__
-    if any(name in slots for name in _names(code)):
+    if any(name in slots for name in globals_read(code)):
         namespace = dict(namespace)
     shell = types.FunctionType(code, namespace, holder.__name__, holder.__defaults__, closure)
     shell.__kwdefaults__ = holder.__kwdefaults__

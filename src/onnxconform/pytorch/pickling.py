@@ -1,38 +1,29 @@
-"""Sending a model to another process, with the parts of torch that pickle refuses."""
+"""Pickling a model, with the parts of torch that pickle refuses."""
 
 from __future__ import annotations
 
 import functools
+import hashlib
 import importlib
 import io
 import sys
 import types
 from typing import Any
 
-import cloudpickle
 import torch
 from torch._library.custom_ops import CustomOpDef
 from torch.nn.utils import parametrize
 
+from onnxconform.execution.pickling import Pickler
+from onnxconform.pytorch.arrays import to_numpy
 from onnxconform.pytorch.call import is_scripted
+from onnxconform.pytorch.shared_state import SharedState, contents_of, refill
 
 
-def pickled(value: object) -> tuple[bytes, dict[str, str]]:
-    """The bytes, and the file of each module whose code they hold or refer to."""
-    stream = io.BytesIO()
-    pickler = _Pickler(stream)
-    pickler.dump(value)
-    return stream.getvalue(), pickler.module_files
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, stream: io.BytesIO) -> None:
-        super().__init__(stream)
-        self.module_files: dict[str, str] = {}
-
+class TorchPickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CustomOpDef):
-            self._note_module(value._init_fn.__module__)
+            self.note_module(value._init_fn.__module__)
             return _operator, (value._qualname.replace("::", "."),)
         if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             return _operator, (str(value),)
@@ -42,19 +33,65 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _load_scripted, (value.save_to_buffer(),)
         if isinstance(value, torch.nn.Module) and parametrize.is_parametrized(value):
             return object.__new__, (type(value),), vars(value)
-        if isinstance(value, types.FunctionType | type):
-            self._note_module(value.__module__)
-        elif isinstance(value, types.ModuleType):
-            self._note_module(value.__name__)
-            # cloudpickle knows no subclass of a module, such as `torch.ops`.
-            if type(value) is not types.ModuleType and sys.modules.get(value.__name__) is value:
-                return importlib.import_module, (value.__name__,)
+        # cloudpickle knows no subclass of a module, such as `torch.ops`.
+        is_special = isinstance(value, types.ModuleType) and type(value) is not types.ModuleType
+        if is_special and sys.modules.get(name := value.__name__) is value:
+            self.note_module(name)
+            return importlib.import_module, (name,)
         return super().reducer_override(value)
 
-    def _note_module(self, name: str) -> None:
-        file = getattr(sys.modules.get(name), "__file__", None)
-        if isinstance(file, str) and name != "__main__":
-            self.module_files[name] = file
+
+def pickler_for(model: object) -> TorchPickler:
+    names = SharedState(model).global_names
+    return _GlobalsPickler(names) if names else TorchPickler()
+
+
+def fingerprint(value: object) -> str | None:
+    """Equal only for values with the same code, settings and tensors; None if that is unknown."""
+    try:
+        return hashlib.blake2b(_Fingerprinter().dumps(value)).hexdigest()
+    except Exception:  # The caller then takes it to be like no other.
+        return None
+
+
+class _GlobalsPickler(TorchPickler):
+    """The other process imports a model's module, so a module-level dict must be that module's."""
+
+    def __init__(self, global_names: dict[int, tuple[str, str]]) -> None:
+        super().__init__()
+        self._global_names = global_names
+        self._sent: set[int] = set()
+
+    def persistent_id(self, value: object) -> Any:
+        if (name := self._global_names.get(id(value))) is None:
+            return None
+        self.note_module(name[0])
+        is_new = id(value) not in self._sent
+        self._sent.add(id(value))
+        return _global, *name, type(value), contents_of(value) if is_new else None
+
+
+class _Fingerprinter(TorchPickler):
+    """By value where pickle would write an address or a serial number. It cannot be loaded."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            digest = hashlib.blake2b(to_numpy(value).tobytes()).digest()
+            form = str(value.dtype), tuple(value.shape), value.stride(), str(value.device)
+            return tuple, ((type(value), *form, value.requires_grad, digest),)
+        if isinstance(value, type) and "<locals>" in value.__qualname__:
+            members = {name: x for name, x in vars(value).items() if name != "__slotnames__"}
+            return type, (value.__qualname__, value.__bases__), members
+        return super().reducer_override(value)
+
+
+def _global(module: str, name: str, kind: type, contents: list[Any] | None) -> Any:
+    namespace = vars(importlib.import_module(module))
+    if not isinstance(namespace.get(name), kind):  # It was assigned after the import.
+        namespace[name] = kind.__new__(kind)  # type: ignore[call-overload]
+    if contents is not None:
+        refill(namespace[name], contents)
+    return namespace[name]
 
 
 def _operator(name: str) -> Any:

@@ -35,6 +35,14 @@ def preserved_random_state() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def as_for_a_check() -> Iterator[None]:
+    """The same seed and grad mode whatever the caller's are, which are put back afterwards."""
+    with preserved_random_state(), torch.inference_mode(False), torch.enable_grad():
+        seed_from("onnxconform")
+        yield
+
+
+@contextlib.contextmanager
 def without_fast_paths() -> Iterator[None]:
     """Transformer layers otherwise switch to a kernel that gives zeros at padded places."""
     enabled = torch.backends.mha.get_fastpath_enabled()

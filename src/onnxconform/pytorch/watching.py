@@ -13,7 +13,9 @@ from onnxconform.pytorch.tree import tensors_in
 _CASTS = frozenset({"to", "type", "type_as", "long", "int", "short", "char", "byte"})
 
 
-class _Watcher(TorchFunctionMode):
+class Watcher(TorchFunctionMode):
+    """Sees each call of a torch function, by name."""
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -27,7 +29,7 @@ class _Watcher(TorchFunctionMode):
         raise NotImplementedError
 
 
-class Irregularities(_Watcher):
+class Irregularities(Watcher):
     """Collects in `seen` what went out of range on the way, even if the output hides it."""
 
     def __init__(self) -> None:
@@ -47,7 +49,7 @@ class Irregularities(_Watcher):
         return result
 
 
-class FirstOfTies(_Watcher):
+class FirstOfTies(Watcher):
     """Has `topk` order ties by index, as ONNX does. PyTorch allows itself any order."""
 
     def __init__(self) -> None:
@@ -61,7 +63,7 @@ class FirstOfTies(_Watcher):
         return _stable_topk(*args, **kwargs)
 
 
-class SizeLimits(_Watcher):
+class SizeLimits(Watcher):
     """Collects in `seen` each size and the number that Python code has compared it with."""
 
     def __init__(self) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from onnxconform.pytorch.call import Call, identifiers
-from onnxconform.pytorch.copying import owned_state
 from onnxconform.pytorch.outputs import flat_tensors
+from onnxconform.pytorch.reachability import owned_state
 
 
 class FunctionModule(torch.nn.Module):

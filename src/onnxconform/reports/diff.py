@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from onnxconform.core.errors import UsageError, headline, printable, unknown_name
-from onnxconform.core.result import EXAMPLE_PASSED, Verdict
+from onnxconform.core.result import EXAMPLE_PASSED
 from onnxconform.core.target import Target, format_opsets
+from onnxconform.core.verdicts import Verdict
 from onnxconform.results.patterns import pattern_for
 from onnxconform.results.records import Key, Record
 

@@ -11,8 +11,8 @@ from typing import Any
 import jinja2
 
 from onnxconform.core.errors import headline, printable
-from onnxconform.core.result import Blame, Verdict
 from onnxconform.core.target import Target
+from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.reports import summary
 from onnxconform.reports.merging import Run
 from onnxconform.results.records import Record

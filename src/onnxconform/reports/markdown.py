@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from onnxconform.core.errors import headline, printable
-from onnxconform.core.result import Verdict
+from onnxconform.core.verdicts import Verdict
 from onnxconform.reports import summary
 from onnxconform.reports.merging import Run
 from onnxconform.results.records import Record

@@ -6,8 +6,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from onnxconform.core.result import Verdict
 from onnxconform.core.target import Target
+from onnxconform.core.verdicts import Verdict
 from onnxconform.results.records import Record
 
 # An operator is filed under the first of these that one of its samples earns.

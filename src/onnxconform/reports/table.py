@@ -13,8 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 from onnxconform.core.errors import printable
-from onnxconform.core.result import Verdict
 from onnxconform.core.target import Target
+from onnxconform.core.verdicts import Verdict
 from onnxconform.reports.summary import SCOREBOARD_COLUMNS, scoreboard
 from onnxconform.results.records import Record
 

@@ -27,7 +27,7 @@ _LONGEST_NAME = 100
 
 
 @dataclass(frozen=True)
-class Exhibit:
+class Reproducer:
     """A model, one input for it, and what should come out."""
 
     model: StoredModel | None
@@ -41,7 +41,7 @@ def write_bundle(
     parent: Path,
     title: str,
     result: Result,
-    exhibit: Exhibit | None,
+    reproducer: Reproducer | None,
     *,
     command: str,
     replace: bool,
@@ -50,14 +50,14 @@ def write_bundle(
     folder = free_folder(parent, title, replace=replace)
     replay = ""
     with drafting(folder) as draft:
-        if exhibit and exhibit.model:
-            arrays = [output.value for output in exhibit.expected]
-            outputs = grouped_for(exhibit.model.proto.graph, arrays)
-            write_test_data(draft, exhibit.model, [DataSet(exhibit.inputs, outputs)])
-            backend = exhibit.target["backend"]
+        if reproducer and reproducer.model:
+            arrays = [output.value for output in reproducer.expected]
+            outputs = grouped_for(reproducer.model.proto.graph, arrays)
+            write_test_data(draft, reproducer.model, [DataSet(reproducer.inputs, outputs)])
+            backend = reproducer.target["backend"]
             named = [] if backend in BUILT_IN else [f"--backend={backend}"]
             replay = command_line(["onnxconform", "replay", str(folder), *named])
-        meta = _meta(title, result, exhibit, command or replay)
+        meta = _meta(title, result, reproducer, command or replay)
         (draft / REPORT_FILE).write_text(_report(meta, result, replay), encoding="utf-8")
         write_meta(draft, meta)
     return folder
@@ -76,7 +76,9 @@ def free_folder(parent: Path, title: str, *, replace: bool) -> Path:
     )
 
 
-def _meta(title: str, result: Result, exhibit: Exhibit | None, command: str) -> dict[str, Any]:
+def _meta(
+    title: str, result: Result, reproducer: Reproducer | None, command: str
+) -> dict[str, Any]:
     meta: dict[str, Any] = {
         "title": title,
         "verdict": result.verdict,
@@ -85,12 +87,12 @@ def _meta(title: str, result: Result, exhibit: Exhibit | None, command: str) -> 
         "command": command,
         **environment(),
     }
-    if exhibit:
-        meta["target"] = exhibit.target
-        meta["tolerance"] = vars(exhibit.tolerance)
+    if reproducer:
+        meta["target"] = reproducer.target
+        meta["tolerance"] = vars(reproducer.tolerance)
         meta["outputs"] = [
             {"path": out.path, "is_number": out.is_number, "usual_magnitude": out.usual_magnitude}
-            for out in exhibit.expected
+            for out in reproducer.expected
         ]
     return meta
 

@@ -13,8 +13,9 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from onnxconform.backends.providers import short_name
 from onnxconform.core.errors import UsageError, unknown_name
-from onnxconform.core.result import Blame, Symptom, Verdict
+from onnxconform.core.known import KnownFailure
 from onnxconform.core.target import INITIALIZER_STYLES, Target, parse_opsets
+from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.core.versions import version_of
 
 E = TypeVar("E", bound=StrEnum)
@@ -28,6 +29,8 @@ TARGET_KEYS = {
     "backend": "backend",
     "provider": "provider",
 }
+# How a wrong graph shows itself depends on what runs it.
+_RUN_VERDICTS = (Verdict.MISMATCH, Verdict.RUNTIME_ERROR, Verdict.NO_KERNEL, Verdict.INVALID_MODEL)
 _KEYS = (
     "cases",
     *TARGET_KEYS.values(),
@@ -54,7 +57,7 @@ class Entry:
     """Case ids, in which `*` stands for any text. One that starts with `!` is an exception."""
     targets: Mapping[str, frozenset[Any]]
     """For each field of a target that the entry restricts, the values that it applies to."""
-    symptom: Symptom
+    failure: KnownFailure
     reason: str
     versions: Mapping[str, SpecifierSet]
     strict: bool
@@ -80,9 +83,9 @@ class Entry:
         targets.setdefault("passes", frozenset([()]))
         if not isinstance(strict := table.get("strict", True), bool):
             raise EntryError("strict", f"strict must be true or false, not {strict!r}")
-        symptom = Symptom(verdict, _pattern(table), blame)
+        failure = KnownFailure(verdict, _pattern(table), blame)
         cases, reason = _texts(table, "cases"), _text(table, "reason")
-        return cls(cases, targets, symptom, reason, _versions(table), strict, place)
+        return cls(cases, targets, failure, reason, _versions(table), strict, place)
 
     def names(self, case: str) -> bool:
         wanted, excepted = _compiled(self.cases)
@@ -96,6 +99,21 @@ class Entry:
         return all(
             (version := version_of(package)) and allowed.contains(version, prereleases=True)
             for package, allowed in self.versions.items()
+        )
+
+    @property
+    def blames_the_graph(self) -> bool:
+        return self.failure.blame in (Blame.EXPORTER, Blame.OPTIMIZER)
+
+    @property
+    def shows_in_a_run(self) -> bool:
+        return self.failure.verdict in _RUN_VERDICTS
+
+    def is_inherited_by(self, target: Target) -> bool:
+        """Whether it is about a wrong export, which the target's other backend is merely given."""
+        is_open = self.targets.keys().isdisjoint(("backend", "provider")) and not target.passes
+        return (
+            is_open and self.blames_the_graph and self.shows_in_a_run and target != target.at_home
         )
 
     def applies_to(self, case: str, target: Target) -> bool:

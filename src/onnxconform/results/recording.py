@@ -17,8 +17,10 @@ from tomlkit.items import Table
 
 from onnxconform.core.errors import UsageError
 from onnxconform.core.files import replace_text
-from onnxconform.core.result import Blame, Symptom, Verdict
+from onnxconform.core.known import AGAINST_THE_HOME_BACKEND, KnownFailure
+from onnxconform.core.result import message_in
 from onnxconform.core.target import Target, format_opsets
+from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.core.versions import STACK, installed
 from onnxconform.results.baseline import Baseline, read_text
 from onnxconform.results.entry import TARGET_KEYS, Entry, case_pattern
@@ -43,7 +45,7 @@ class Changes(NamedTuple):
 
 @dataclass
 class _Group:
-    """Results that have one symptom and one reason, and are to be written as entries."""
+    """Results that fail in one way and for one reason, and are to be written as entries."""
 
     template: Mapping[str, Any]
     targets: defaultdict[str, set[Target]] = field(default_factory=lambda: defaultdict(set))
@@ -118,11 +120,13 @@ def _set_versions(document: Any, baseline: Baseline, *, only_these: bool) -> Non
 
 
 def _explains(entry: Entry, record: Record) -> bool:
-    return entry.applies_to(record.case, record.target) and _has_symptom(entry, record)
+    return entry.applies_to(record.case, record.target) and _fails_as(entry, record)
 
 
-def _has_symptom(entry: Entry, record: Record) -> bool:
-    return entry.symptom.matches(record.verdict, record.message)
+def _fails_as(entry: Entry, record: Record) -> bool:
+    if entry.is_inherited_by(record.target) and record.message.startswith(AGAINST_THE_HOME_BACKEND):
+        return False
+    return entry.failure.matches(record.verdict, message_in(record.message))
 
 
 def _revised(
@@ -134,9 +138,11 @@ def _revised(
     revisable = entry.strict and entry.fits_installed_versions
     for case in filter(entry.names, by_case) if revisable else ():
         records = [r for r in by_case[case] if r.target.passes in entry.targets["passes"]]
+        # How a wrong graph fails on another backend says nothing against its entry.
+        records = [r for r in records if not (r.failed and entry.is_inherited_by(r.target))]
         covered = [record for record in records if entry.covers(record.target)]
-        stale = {record.target for record in covered if not _has_symptom(entry, record)}
-        gained = {r for r in records if r in unexplained and _has_symptom(entry, r)}
+        stale = {record.target for record in covered if not _fails_as(entry, record)}
+        gained = {r for r in records if r in unexplained and _fails_as(entry, r)}
         if stale or gained:
             lost += len(stale)
             unexplained -= gained
@@ -197,20 +203,20 @@ def _set_cases(table: Any, cases: Sequence[str]) -> None:
 
 
 def _grouped(records: Iterable[Record]) -> list[_Group]:
-    groups: dict[tuple[Symptom, str], _Group] = {}
+    groups: dict[tuple[KnownFailure, str], _Group] = {}
     for record in sorted(records, key=lambda record: (record.case, record.target)):
-        symptom = Symptom(
+        failure = KnownFailure(
             record.verdict, pattern_for(record.message), record.blame or Blame.UNKNOWN
         )
         template = {
-            "verdict": symptom.verdict.value,
-            "blame": symptom.blame.value,
-            "error": tomlkit.string(symptom.pattern, literal="'" not in symptom.pattern),
+            "verdict": failure.verdict.value,
+            "blame": failure.blame.value,
+            "error": tomlkit.string(failure.pattern, literal="'" not in failure.pattern),
             "reason": UNEXPLAINED,
         }
         # Wrong values all read alike, so they are one fault only within one test's variants.
         kin = record.case.partition("[")[0] if record.verdict is Verdict.MISMATCH else ""
-        group = groups.setdefault((symptom, kin), _Group(template))
+        group = groups.setdefault((failure, kin), _Group(template))
         group.targets[record.case].add(record.target)
     return list(groups.values())
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from onnxconform.core.result import Blame, Verdict
 from onnxconform.core.target import Target
+from onnxconform.core.verdicts import Blame, Verdict
 
 Key = tuple[str, Target]
 _TEXTS = ("case", "exporter", "initializers", "backend", "provider", "message")

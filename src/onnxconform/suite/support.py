@@ -12,9 +12,9 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from onnxconform.core.errors import ConformanceError
-from onnxconform.core.result import Blame, Result, Verdict
-from onnxconform.harness.marks import max_opset, min_opset, needs
+from onnxconform.api.marks import max_opset, min_opset, needs
+from onnxconform.core.result import ConformanceError, Result
+from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.plugin.fixture import Conform
 
 __all__ = [

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, randn
 
 from onnxconform import graph
-from onnxconform.core.errors import ConformanceError
-from onnxconform.core.result import Verdict
+from onnxconform.core.result import ConformanceError
+from onnxconform.core.verdicts import Verdict
 from onnxconform.suite import compiled_operator, custom_operators
 from onnxconform.suite.support import Conform, each, max_opset, min_opset, needs, scripted
 

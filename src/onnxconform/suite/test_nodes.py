@@ -11,7 +11,7 @@ from onnx import numpy_helper
 from torch import Tensor, rand, randn, tensor
 
 from onnxconform.core.tolerance import Array
-from onnxconform.exporters.single_node import SingleNode
+from onnxconform.exporters.absent import NoExporter
 from onnxconform.suite import in_numpy
 from onnxconform.suite.support import Conform, Function, each, min_opset, since
 
@@ -26,16 +26,7 @@ def check_node(
 ) -> None:
     """`formula` gives the node's output from `inputs`, which `constants` follow as initializers."""
     __tracebackhide__ = True
-
-    def expected(*tensors: Tensor) -> Tensor:
-        arrays = [x.numpy() for x in tensors]
-        with np.errstate(all="ignore"):
-            result = np.array(formula(*arrays))
-        is_computed = arrays and result.dtype.kind == "f"
-        return torch.from_numpy(result.astype(arrays[0].dtype) if is_computed else result)
-
-    node = {"operator": operator, "attributes": attributes, "constants": dict(constants or {})}
-    conform(expected, inputs, export_options=node)
+    conform.node(operator, attributes, formula, [x.numpy() for x in inputs], constants or {})
 
 
 def integers(conform: Conform, inputs_from: int, **lists: list[int]) -> dict[str, Any]:
@@ -50,7 +41,7 @@ def around_zero() -> Tensor:
 
 
 class TestNodes:
-    exporter = SingleNode
+    exporter = NoExporter
 
     @each(
         "operator, formula",

@@ -1,0 +1,1 @@
+"""The public functions: keywords in, a case and a run policy out."""

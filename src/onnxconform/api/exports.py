@@ -1,0 +1,141 @@
+"""The case of `check`: a model's export against the model itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnxconform.api.keywords import EXPORT_ONLY, Options
+from onnxconform.api.models import ModelTask, notes_on_hidden_tensors, reading_arguments
+from onnxconform.api.probing import chosen_probes
+from onnxconform.core.compare import Output
+from onnxconform.core.errors import UsageError
+from onnxconform.core.sample import Sample
+from onnxconform.exporters.export import TorchExport
+from onnxconform.exporters.interface import default_opset_of, resolve_exporter
+from onnxconform.exporters.torchscript import TorchScriptExporter
+from onnxconform.exporters.warm import start_up
+from onnxconform.pytorch.axes import dynamic_axes_of, flat_shapes, named_axes
+from onnxconform.pytorch.call import Call, identifiers, is_scripted
+from onnxconform.pytorch.eager import Eager, as_module
+from onnxconform.pytorch.pickling import fingerprint
+from onnxconform.verifier.axes import DynamicAxis
+from onnxconform.verifier.case import Case
+from onnxconform.verifier.comparators import Allclose, Comparator
+from onnxconform.verifier.contract import Interface
+from onnxconform.verifier.inputs import Given
+from onnxconform.verifier.probes import Probes
+from onnxconform.verifier.workspace import Workspace
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportTask(ModelTask):
+    comparator: type[Comparator] | None = Allclose
+    """With None, the model is exported and checked, but not run."""
+    warm: bool = True
+    sharing_group: str | None = None
+    """Tasks of one group that make identical requests share one export."""
+
+    def case(self, workspace: Workspace) -> Case:
+        options = self.options
+        exporter = resolve_exporter(options.exporter)
+        opset = options.opset_version or default_opset_of(exporter)
+        passes, backend = options.resolved_passes(), options.resolved_backend()
+        model = as_module(self.model, options.state_dict)
+        flatten = options.flatten and not is_scripted(model)
+        call = Call.of(model, self.args, self.kwargs, options.input_names if flatten else ())
+        weights: Iterable[str] = () if flatten else getattr(model, "state_dict", dict)()
+        input_names = call.input_names(options.input_names, {*options.output_names, *weights})
+
+        workspace.report(Eager.activity)
+        eager = Eager(model, call, input_names, training=options.training)
+        example = eager.given_sample("the example", call.tensors)
+        eager.initialize_lazy_buffers()
+        output_names = _output_names(options, input_names, example.expected, is_scripted(model))
+        given = Given([example, *self.further_samples(eager)])
+        ranks = {n: out.value.ndim for n, out in zip(output_names, example.expected, strict=False)}
+        axes, dynamic_settings = _dynamic_axes(options, eager, ranks, flatten)
+
+        settings = dynamic_settings | {
+            "opset_version": opset,
+            "input_names": input_names,
+            "output_names": output_names or None,
+            "do_constant_folding": options.do_constant_folding,
+            "keep_initializers_as_inputs": options.keep_initializers_as_inputs,
+            "training": options.training,
+            "export_options": dict(options.export_options),
+        }
+        extras = [output.name for output in example.expected if output.name]
+        chosen = {*options.output_names, *extras}
+        probes = chosen_probes(
+            options.probe, Probes(eager, example, axes), reading_arguments(eager)
+        )
+        return Case(
+            source=TorchExport(
+                eager, exporter, settings, flatten, bool(extras), self.warm, self._key(example)
+            ),
+            passes=passes,
+            backend=backend,
+            contract=Interface(
+                opset=opset,
+                example=example,
+                fixed_inputs={} if flatten else call.traced_extras(model),
+                output_names={n: name for n, name in enumerate(output_names) if name in chosen},
+                dynamic_axes=axes,
+                initializers_as_inputs=options.keep_initializers_as_inputs,
+            ),
+            reference=eager,
+            example=example,
+            inputs=[given, *probes] if self.comparator else [],
+            comparator=(self.comparator or Allclose)(options.tolerance),
+            notes=notes_on_hidden_tensors(call, "the export"),
+        )
+
+    def warm_up(self) -> None:
+        warm_up_exporter(self.options)
+
+    def _key(self, example: Sample) -> str | None:
+        """All that the exporter is given; and the outputs, for state that pickling leaves out."""
+        if self.sharing_group is None:
+            return None
+        names = (*sorted(EXPORT_ONLY), "input_names", "output_names", "training", "state_dict")
+        settings = [getattr(self.options, name) for name in names]
+        outputs = [(out.path, out.value.shape, out.value.tobytes()) for out in example.expected]
+        digest = fingerprint((self.model, self.args, self.kwargs, settings, outputs))
+        return digest and f"{self.sharing_group} {digest}"
+
+
+def warm_up_exporter(options: Options) -> None:
+    if not isinstance(resolve_exporter(options.exporter), TorchScriptExporter):
+        start_up()
+
+
+def _output_names(
+    options: Options, input_names: Sequence[str], outputs: Sequence[Output], scripted: bool
+) -> list[str]:
+    """Dynamo names an unnamed output after an input that it equals, which is invalid."""
+    names = list(options.output_names)
+    extras = [output.name for output in outputs if output.name]
+    own = len(outputs) - len(extras)
+    if len(names) > own:
+        raise UsageError(f"{len(names)} output_names were given for {own} outputs")
+    if taken := {*names, *input_names}.intersection(extras):
+        raise UsageError(f"as_output({min(taken)!r}): an input or output has that name already")
+    if scripted:  # A list that it returns is one output, so the count is not known.
+        return names
+    unnamed = (f"output_{n}" for n in range(len(names), own))
+    return [*names, *identifiers(unnamed, {*names, *extras, *input_names}), *extras]
+
+
+def _dynamic_axes(
+    options: Options, eager: Eager, output_ranks: dict[str, int], flatten: bool
+) -> tuple[list[DynamicAxis], dict[str, Any]]:
+    """The axes, and the fields of an `ExportRequest` that ask for them."""
+    inputs = dict(zip(eager.input_names, eager.example.tensors, strict=True))
+    named = named_axes(options.dynamic_axes or {}, inputs, output_ranks)
+    specs: dict[str, Any] = {name: named.get(name, {}) for name in inputs}
+    if (shapes := options.dynamic_shapes) is not None:
+        specs = dict(zip(inputs, flat_shapes(shapes, eager.example), strict=True))
+        shapes = tuple(spec or None for spec in specs.values()) if flatten else shapes
+    return list(dynamic_axes_of(specs)), {"dynamic_axes": named or None, "dynamic_shapes": shapes}

@@ -1,0 +1,104 @@
+"""The `inputs` of `compare`: arrays, an .npz file or a folder of ONNX test data."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike
+
+from onnxconform.api.matching import Port, Side, match_inputs
+from onnxconform.core.errors import UsageError, describe, headline
+from onnxconform.core.sample import NamedValues
+from onnxconform.graph.reading import fed_inputs
+from onnxconform.graph.testdata import read_data_sets
+
+_OneInput = Mapping[str, Any] | str | os.PathLike[str]
+GivenInputs = _OneInput | ArrayLike | Sequence[_OneInput | ArrayLike]
+
+
+@dataclass(frozen=True)
+class InputReader:
+    reference: onnx.ModelProto
+    candidate_names: Mapping[str, str]
+    """What the candidate calls each of the reference's inputs, which the caller may also do."""
+
+    def labelled(self, given: object, label: str = "the inputs") -> dict[str, NamedValues]:
+        """Each set of inputs by its label, with the reference's names."""
+        if isinstance(given, str | os.PathLike):
+            return self._from_disk(Path(given))
+        if not isinstance(given, list | tuple) or not all(map(_is_a_whole_set, given)):
+            return {label: self.named(given, label)}
+        if not given:
+            raise UsageError("inputs is empty; give at least one, or None to have them generated")
+        parts = (self.labelled(each, f"inputs[{number}]") for number, each in enumerate(given))
+        return {name: values for part in parts for name, values in part.items()}
+
+    def named(self, given: object, label: str) -> NamedValues:
+        """From a dict of arrays, a list of them in the graph's order, or the only one."""
+        if not isinstance(given, Mapping):
+            arrays = given if isinstance(given, list | tuple) else [given]
+            given = {f"array {position}": x for position, x in enumerate(arrays)}
+        declared = fed_inputs(self.reference)
+        taken = {value.name for value in declared}
+        theirs = {theirs: own for own, theirs in self.candidate_names.items()}
+        renames = {} if given.keys() <= taken else theirs
+        names = [renames.get(name, name) for name in given]
+        sequences = {value.name for value in declared if value.type.HasField("sequence_type")}
+        values = [
+            _as_value(x, label, is_sequence=name in sequences)
+            for name, x in zip(names, given.values(), strict=True)
+        ]
+        graph = Side("the reference", list(map(Port.declared, declared)))
+        side = Side(label, list(map(Port.holding, map(str, names), values)))
+        remedy = "give one array for each input, under its name"
+        if len(values) > len(declared):
+            raise UsageError(f"cannot match the inputs: {graph}, but {side}; {remedy}")
+        positions = match_inputs(graph, side, remedy)
+        return {value.name: values[n] for value, n in zip(declared, positions, strict=True)}
+
+    def _from_disk(self, path: Path) -> dict[str, NamedValues]:
+        if not path.is_dir():
+            return {str(path): self.named(_read_npz(path), str(path))}
+        data_sets = read_data_sets(path, self.reference, self.candidate_names)
+        if not data_sets:
+            raise UsageError(f"{path} has no test_data_set_0; name a folder of ONNX test data")
+        labels = (str(path if data.name == path.name else path / data.name) for data in data_sets)
+        pairs = zip(labels, data_sets, strict=True)
+        return {label: self.named(data.inputs, label) for label, data in pairs}
+
+
+def _is_a_whole_set(given: object) -> bool:
+    return isinstance(given, Mapping | str | os.PathLike)
+
+
+def _as_value(given: Any, label: str, *, is_sequence: bool = False) -> Any:
+    if given is None:  # An empty optional.
+        return None
+    if is_sequence and isinstance(given, Iterable):
+        return [_as_value(item, label) for item in given]
+    try:
+        array = np.asarray(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        problem = headline(describe(error))
+        raise UsageError(f"cannot make arrays of {label} ({problem}); pass NumPy arrays") from error
+    if array.dtype.kind == "U":
+        return array.astype(object)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _read_npz(path: Path) -> dict[str, Any]:
+    advice = "write it with numpy.savez(file, name=array, ...)"
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            return dict(archive)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror or error}; {advice}") from error
+    except (zipfile.BadZipFile, ValueError, EOFError) as error:
+        raise UsageError(f"{path} is not an .npz file of plain arrays; {advice}") from error

@@ -1,0 +1,123 @@
+"""Pairing a graph's inputs or outputs with the other side's: by name, else by position."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxconform.core.errors import UsageError
+from onnxconform.graph.reading import declared_dtype, declared_shape
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output, as far as its side declares it."""
+
+    name: str
+    dtype: np.dtype[Any] | None = None
+    shape: Sequence[int | str] | None = None
+    aliases: Sequence[str] = ()
+    """What a graph may call it besides."""
+
+    @classmethod
+    def declared(cls, value: onnx.ValueInfoProto) -> Port:
+        return cls(value.name, declared_dtype(value), declared_shape(value))
+
+    @classmethod
+    def holding(cls, name: str, value: Any, aliases: Sequence[str] = ()) -> Port:
+        if isinstance(value, np.ndarray):
+            return cls(name, value.dtype, value.shape, aliases)
+        return cls(name, aliases=aliases)
+
+    def fits(self, other: Port) -> bool:
+        """Whether one value could be both."""
+        if self.dtype is not None and other.dtype is not None and self.dtype != other.dtype:
+            return False
+        if self.shape is None or other.shape is None:
+            return True
+        return len(self.shape) == len(other.shape) and all(
+            a == b or isinstance(a, str) or isinstance(b, str)
+            for a, b in zip(self.shape, other.shape, strict=True)
+        )
+
+    @property
+    def form(self) -> str:
+        sizes = (str(size) or "?" for size in self.shape or ())
+        shape = "" if self.shape is None else f"[{', '.join(sizes)}]"
+        return f"{'' if self.dtype is None else self.dtype}{shape}"
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.form}" if self.form else self.name
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    ports: Sequence[Port]
+
+    def __str__(self) -> str:
+        return f"{self.name} has ({', '.join(map(str, self.ports))})"
+
+
+def match_outputs(graph: Side, other: Side) -> list[int]:
+    """For each of the graph's outputs, its position among the other side's."""
+    positions, _ = _match("outputs", graph, other, "each of its outputs needs one to be held to")
+    return positions
+
+
+def match_inputs(graph: Side, other: Side, remedy: str) -> list[int]:
+    """The same for inputs, which also have to fit, since the graph is to be run on them."""
+    positions, is_certain = _match("inputs", graph, other, remedy)
+    if not is_certain:
+        raise UsageError(f"cannot tell which inputs belong together: {graph}, {other}; {remedy}")
+    for port, position in zip(graph.ports, positions, strict=True):
+        if not port.fits(partner := other.ports[position]):
+            raise UsageError(
+                f"input {port.name!r} of {graph.name} is {port.form}, but {partner.name!r} of "
+                f"{other.name} is {partner.form}; give both the same {_misfit(port, partner)}"
+            )
+    return positions
+
+
+def unmatched(side: Side, positions: Sequence[int]) -> list[str]:
+    return [port.name for position, port in enumerate(side.ports) if position not in positions]
+
+
+def _match(kind: str, graph: Side, other: Side, remedy: str) -> tuple[list[int], bool]:
+    """The positions, and whether no others would do as well."""
+    if len(graph.ports) > len(other.ports):
+        raise UsageError(f"cannot match the {kind}: {graph}, but {other}; {remedy}")
+    found: dict[int, int] = {}
+    free = dict(enumerate(other.ports))
+    for is_called in (lambda p, name: p.name == name, lambda p, name: name in p.aliases):
+        for number, port in enumerate(graph.ports):
+            namesakes = [n for n, candidate in free.items() if is_called(candidate, port.name)]
+            if number not in found and len(namesakes) == 1:
+                found[number] = namesakes[0]
+                del free[namesakes[0]]
+    left = {number: port for number, port in enumerate(graph.ports) if number not in found}
+    # Where the graph has fewer, as exporters drop what is unused, types and shapes decide.
+    earliest = _in_order(left.items(), free.items())
+    latest = _in_order(reversed(left.items()), reversed(free.items()))
+    found |= earliest if len(earliest) == len(left) else dict(zip(left, free, strict=False))
+    is_certain = len(left) == len(free) or (len(earliest) == len(left) and earliest == latest)
+    return [found[number] for number in range(len(graph.ports))], is_certain
+
+
+def _in_order(
+    ports: Iterable[tuple[int, Port]], candidates: Iterable[tuple[int, Port]]
+) -> dict[int, int]:
+    """Each port takes the next candidate that fits."""
+    supply = iter(candidates)
+    pairs = ((n, next((m for m, other in supply if port.fits(other)), None)) for n, port in ports)
+    return {number: partner for number, partner in pairs if partner is not None}
+
+
+def _misfit(first: Port, second: Port) -> str:
+    if not Port("", first.dtype).fits(second):
+        return "dtype"
+    return "rank" if len(first.shape or ()) != len(second.shape or ()) else "shape"

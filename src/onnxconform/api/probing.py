@@ -1,0 +1,32 @@
+"""The `probe` option, as the inputs that it stands for."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from onnxconform.api.keywords import ProbeSpec
+from onnxconform.core.errors import UsageError, describe
+from onnxconform.core.sample import NamedValues
+from onnxconform.verifier.inputs import Inputs
+from onnxconform.verifier.probes import Draws, Probes
+
+
+def chosen_probes(
+    choice: ProbeSpec, usual: Probes, read: Callable[[Any, str], NamedValues]
+) -> list[Inputs]:
+    """`read` makes inputs of what the caller's own function returns, given the draw's label."""
+    if not callable(choice):
+        return [dataclasses.replace(usual, vary_values=choice != "shapes")] if choice else []
+
+    def draw(rng: np.random.Generator, label: str) -> NamedValues:
+        try:
+            drawn = choice(rng)
+        except Exception as error:
+            raise UsageError(f"the probe function raises: {describe(error)}") from error
+        return read(drawn, label)
+
+    return [Draws(usual.reference, usual.example, draw)]

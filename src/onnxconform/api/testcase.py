@@ -1,0 +1,115 @@
+"""The harness for `unittest`-style suites."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import unittest
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, Unpack
+
+import torch
+
+from onnxconform.api.checks import run_model_test
+from onnxconform.api.keywords import CheckOptions
+from onnxconform.api.marks import reason_to_skip
+from onnxconform.backends.interface import Backend
+from onnxconform.core.errors import UsageError
+from onnxconform.core.result import Result
+from onnxconform.exporters.interface import default_opset_of, resolve_exporter
+from onnxconform.graph.reading import require_known_opset
+from onnxconform.pytorch.state import preserved_random_state, seed_from
+
+TestClass = TypeVar("TestClass", bound="type[TestCase]")
+
+
+class TestCase(unittest.TestCase):
+    """Set the class attributes, and call `run_test` in each test."""
+
+    exporter: Any = "dynamo"
+    opset_version: int | None = None
+    keep_initializers_as_inputs: bool = False
+
+    def setUp(self) -> None:
+        self._skip_unless_applicable()
+        self.enterContext(preserved_random_state())
+        seed_from(self._testMethodName)
+
+    def run_test(
+        self,
+        model: Any,
+        input: Any = None,
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        use_gpu: bool = False,
+        batch_size: int = 2,
+        fixed_batch_size: bool = False,
+        example_outputs: Any = None,
+        **options: Unpack[CheckOptions],
+    ) -> Result:
+        """`run_model_test` with the class's settings.
+
+        Without `input` or `kwargs`, the input is a batch of `batch_size` random images. `use_gpu`
+        means CUDA where it works, else the CPU. `fixed_batch_size` and `example_outputs` are
+        accepted for suites that pass them; no exporter needs them.
+        """
+        __tracebackhide__ = True
+        self._skip_unless_applicable()  # Again, for a subclass whose setUp replaces this one's.
+        if input is None:
+            input = () if kwargs else torch.randn(batch_size, 3, 224, 224)
+        settings: CheckOptions = {
+            "exporter": self._exporter(),
+            "opset_version": self.opset_version,
+            "keep_initializers_as_inputs": self.keep_initializers_as_inputs,
+            "providers": "cuda" if use_gpu and _cuda_works() else None,
+        }
+        return run_model_test(model, input, kwargs, **(settings | options))
+
+    def _exporter(self) -> Any:
+        # A function among the class's attributes is not meant as a method.
+        return vars(self).get("exporter", type(self).exporter)
+
+    def _skip_unless_applicable(self) -> None:
+        owners = (getattr(self, self._testMethodName, None), *type(self).__mro__)
+        if marks := [mark for owner in owners for mark in getattr(owner, "pytestmark", ())]:
+            exporter = resolve_exporter(self._exporter())
+            opset = self.opset_version or default_opset_of(exporter)
+            if reason := reason_to_skip(marks, opset, exporter.features):
+                self.skipTest(reason)
+
+
+def for_opsets(*opsets: int) -> Callable[[TestClass], TestClass]:
+    """Replace a test class by one for each opset, named like `TestMine_opset17`."""
+    if not opsets:
+        raise UsageError("for_opsets needs at least one opset")
+    for opset in opsets:
+        require_known_opset(opset)
+
+    def multiply(template: TestClass) -> TestClass:
+        namespace = vars(sys.modules[template.__module__])
+        tests = {
+            name: test
+            for name in dir(template)
+            if name.startswith("test") and callable(test := inspect.getattr_static(template, name))
+        }
+        for opset in opsets:
+            name = f"{template.__name__}_opset{opset}"
+            origin = {"__module__": template.__module__, "_template": template}
+            settings = {"opset_version": opset, "opsets": (opset,)}
+            namespace[name] = type(name, (template,), tests | origin | settings)
+        # The template keeps its name, for `super(Name, self)` and helpers, but has nothing to run.
+        for name in tests:
+            setattr(template, name, None)
+        return template
+
+    return multiply
+
+
+@functools.cache
+def _cuda_works() -> bool:
+    try:
+        Backend.resolve("onnxruntime", "cuda").require_working()
+    except UsageError:
+        return False
+    return True

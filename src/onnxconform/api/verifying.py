@@ -1,0 +1,160 @@
+"""`verify`: an ONNX model that exists already, against its PyTorch model."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import numpy as np
+import onnx
+
+from onnxconform.api.files import REMEDY_FOR_SIZE, interface_of, name_for, open_model
+from onnxconform.api.keywords import Options, VerifyOptions
+from onnxconform.api.matching import Port, Side, match_inputs, match_outputs, unmatched
+from onnxconform.api.models import ModelTask, notes_on_hidden_tensors, reading_arguments
+from onnxconform.api.probing import chosen_probes
+from onnxconform.core.compare import Output, in_graph_form
+from onnxconform.core.errors import UsageError
+from onnxconform.core.result import Result
+from onnxconform.core.sample import NamedValues
+from onnxconform.execution.runner import run_task
+from onnxconform.graph.reading import fed_inputs
+from onnxconform.graph.storage import ModelSource
+from onnxconform.pytorch.arrays import to_numpy
+from onnxconform.pytorch.call import Call, identifiers
+from onnxconform.pytorch.eager import Eager, as_module
+from onnxconform.verifier.axes import declared_axes
+from onnxconform.verifier.case import Case
+from onnxconform.verifier.comparators import Allclose
+from onnxconform.verifier.inputs import Given
+from onnxconform.verifier.probes import Probes
+from onnxconform.verifier.source import OnnxFile
+from onnxconform.verifier.workspace import Workspace
+
+_FILE, _MODEL = "the ONNX model", "the PyTorch model"
+_REMEDY = "pass a tensor for each input, and say in input_names which is which"
+
+
+def verify(
+    onnx_model: ModelSource,
+    model: Any,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Unpack[VerifyOptions],
+) -> Result:
+    """Run an ONNX file, its bytes or a ModelProto, and compare its outputs with eager PyTorch's.
+
+    Returns a `Result` whatever the verdict. Raises `UsageError` for the caller's own mistakes.
+    """
+    parsed = Options.parse(options, VerifyOptions)
+    return run_task(VerifyTask(model, args, kwargs, parsed, onnx_model), parsed.policy)
+
+
+@dataclass(frozen=True)
+class VerifyTask(ModelTask):
+    onnx_model: ModelSource
+
+    @property
+    def name(self) -> str:
+        return name_for(self.onnx_model)
+
+    def case(self, workspace: Workspace) -> Case:
+        options = self.options
+        stored = open_model(self.onnx_model, _FILE, workspace.scratch)
+        passes, backend = options.resolved_passes(), options.resolved_backend()
+        model = as_module(self.model, options.state_dict)
+        call = Call.of(model, self.args, self.kwargs, options.input_names)
+        notes = notes_on_hidden_tensors(call, "every run")
+        names, fixed = _match_inputs(stored.proto, model, call, options.input_names, notes)
+
+        workspace.report(Eager.activity)
+        eager = Eager(model, call, names, training=options.training)
+        example = eager.given_sample("the example", call.tensors)
+        positions = _match_outputs(stored.proto, example.expected, options.output_names, notes)
+        if positions is not None:
+            eager.compared_outputs = positions
+            expected = [example.expected[position] for position in positions]
+            example = dataclasses.replace(example, expected=expected)
+        axes = declared_axes(stored.proto, example.inputs, notes)
+        usual = Probes(eager, example, axes, remedy_for_size=REMEDY_FOR_SIZE)
+        return Case(
+            source=OnnxFile(stored),
+            passes=passes,
+            backend=backend,
+            contract=interface_of(stored.proto, example, axes, fixed),
+            reference=eager,
+            example=example,
+            inputs=[
+                Given([example, *self.further_samples(eager)]),
+                *chosen_probes(options.probe, usual, reading_arguments(eager)),
+            ],
+            comparator=Allclose(options.tolerance),
+            notes=notes,
+        )
+
+
+def _match_inputs(
+    proto: onnx.ModelProto, model: Any, call: Call, given: Sequence[str], notes: list[str]
+) -> tuple[list[str], NamedValues]:
+    """The graph's name for each tensor of the call, and what it takes besides."""
+    graph = Side(_FILE, list(map(Port.declared, fed_inputs(proto))))
+    taken = {port.name: port for port in graph.ports}
+    names = call.input_names(given, ())
+    # `input_0` says only where an argument stands, and a graph may count from elsewhere.
+    trusted = taken.keys() <= set(names)
+    tensors = {}
+    for position, (name, leaf) in enumerate(zip(names, call.tensor_leaves, strict=True)):
+        is_numbered = position >= len(given) and not trusted and re.fullmatch(r"input_\d+", name)
+        port = _port(f"argument {position}" if is_numbered else name, to_numpy(leaf.value), taken)
+        tensors[leaf.path] = dataclasses.replace(port, aliases=_aliases(leaf.path))
+    # Tracing makes inputs of numbers and of defaults too.
+    extras = call.traced_extras(model)
+    if len(taken.keys() - extras.keys()) <= len(tensors):
+        extras = {path: value for path, value in extras.items() if path in taken}
+    ports = tensors | {path: Port(path, shape=np.shape(x)) for path, x in extras.items()}
+    paths = [path for path in call.traced_inputs(model) if path in ports]
+    if given:
+        paths = list(ports)
+    positions = match_inputs(graph, Side(_MODEL, [ports[path] for path in paths]), _REMEDY)
+    in_graph = {paths[position]: name for position, name in zip(positions, taken, strict=True)}
+    lacking = [path for path in tensors if path not in in_graph]
+    notes += [f"{_FILE} has no input for {path}" for path in lacking]
+    in_graph |= dict(zip(lacking, identifiers(lacking, taken), strict=True))
+    fixed = {in_graph[path]: value for path, value in extras.items() if path in in_graph}
+    return [in_graph[path] for path in tensors], fixed
+
+
+def _match_outputs(
+    proto: onnx.ModelProto, outputs: Sequence[Output], given: Sequence[str], notes: list[str]
+) -> list[int] | None:
+    """None if the graph returns a sequence, whose items can only be taken in their order."""
+    if len(given) > len(outputs):
+        raise UsageError(f"{len(given)} output_names were given for {len(outputs)} outputs")
+    if any(value.type.HasField("sequence_type") for value in proto.graph.output):
+        return None
+    ports = []
+    for position, output in enumerate(outputs):
+        aliases = given[position : position + 1] or (output.name, *_aliases(output.path[3:]))
+        dtype = None if output.is_number else output.value.dtype
+        ports.append(Port(output.path, dtype, output.value.shape, aliases))
+    model = Side(_MODEL, ports)
+    positions = match_outputs(Side(_FILE, list(map(Port.declared, proto.graph.output))), model)
+    notes += [f"{_FILE} has no output for {path}" for path in unmatched(model, positions)]
+    return positions
+
+
+def _port(name: str, array: Any, declared: Mapping[str, Port]) -> Port:
+    if array.dtype.kind == "c" and all(port.dtype != array.dtype for port in declared.values()):
+        array = in_graph_form(array, array.real.dtype)
+    return Port.holding(name, array)
+
+
+def _aliases(path: str) -> tuple[str, ...]:
+    """A graph may call `batch["ids"]` `batch.ids`, `batch_ids` or just `ids`."""
+    parts = [key or word for key, word in re.findall(r'\["(.*?)"\]|(\w+)', path)]
+    if all(map(str.isdecimal, parts)):
+        return ()
+    return ".".join(parts), "_".join(parts), *(parts[-1:] if not parts[-1].isdecimal() else ())

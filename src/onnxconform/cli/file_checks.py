@@ -1,0 +1,48 @@
+"""What `onnxconform verify` and `onnxconform compare` have in common."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from onnxconform.api.keywords import Options, parse_seconds
+from onnxconform.core.errors import printable
+from onnxconform.core.shell import command_line
+from onnxconform.execution.policy import RunPolicy
+from onnxconform.execution.runner import run_task
+from onnxconform.execution.task import Task
+from onnxconform.plugin.options import comma_separated
+
+Preparation = Callable[[dict[str, Any]], tuple[Task, Options]]
+
+
+def run_on_each_backend(
+    arguments: argparse.Namespace, prepare: Preparation, defaults: Mapping[str, Any]
+) -> int:
+    """Print each result, and return the exit status. The command line comes before `defaults`."""
+    given = {
+        "passes": comma_separated(arguments.onnx_pass) or None,
+        "rtol": arguments.rtol,
+        "atol": arguments.atol,
+        "artifacts": arguments.onnx_artifacts,
+        "timeout": arguments.onnx_timeout and parse_seconds(arguments.onnx_timeout),
+        "probe": False if arguments.no_probe else None,
+        "diagnose": False if arguments.no_diagnose else None,
+    }
+    command = command_line(["onnxconform", *arguments.argv])
+    policy = RunPolicy(debugging=arguments.onnx_no_isolation, command=command)
+    backends = comma_separated(arguments.onnx_backend) or (None,)
+    providers = comma_separated(arguments.onnx_provider) or (None,)
+    status = 0
+    for backend, provider in itertools.product(backends, providers):
+        chosen = given | {"backend": backend, "providers": provider}
+        chosen = {name: value for name, value in chosen.items() if value is not None}
+        task, options = prepare({"isolate": True, **defaults, **chosen})
+        result = run_task(task, options.applied_to(policy))
+        if len(backends) * len(providers) > 1:
+            print(printable(f"== {' on '.join(filter(None, (backend, provider)))}"))
+        print(result)
+        status |= not result.ok
+    return status

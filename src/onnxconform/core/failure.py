@@ -1,0 +1,64 @@
+"""A failure as data: what went wrong, at which stage, and on which input."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from onnxconform.core.compare import Miss
+from onnxconform.core.sample import Sample
+from onnxconform.core.tolerance import Array
+from onnxconform.core.verdicts import Blame, Verdict
+
+
+class Stage(StrEnum):
+    EXPORT = "export"
+    PASS = "pass"
+    CONTRACT = "contract"
+    CHECKER = "checker"
+    LOAD = "load"
+    RUN = "run"
+    COMPARE = "compare"
+
+
+class Signature(NamedTuple):
+    """Equal for two failures that are the same, whatever their wording and their numbers."""
+
+    verdict: Verdict
+    stage: Stage
+    kind: str
+    output: str
+
+
+@dataclass(eq=False)
+class Failure(Exception):
+    """Ends a check early."""
+
+    verdict: Verdict
+    stage: Stage
+    message: str
+    kind: str = ""
+    """The type of the error, the clause of the contract, or what differs in an output."""
+    output: str = ""
+    """The path of the first output that differs."""
+    sample: Sample | None = None
+    actual: Sequence[Array] | None = None
+    """What the backend gave for the sample, if it got that far."""
+    misses: Sequence[Miss] = ()
+    blame: Blame | None = None
+    """Set where the failure itself settles the blame, so that no experiment is needed."""
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(self.verdict, self.stage, self.kind, self.output)
+
+    @property
+    def position(self) -> int:
+        """Of `output`, among the sample's."""
+        assert self.sample is not None
+        return [output.path for output in self.sample.expected].index(self.output)
+
+    def __str__(self) -> str:
+        return self.message

@@ -1,0 +1,45 @@
+"""Recognising a failure that a baseline expects. Nothing else matches one against a message."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from onnxconform.core.errors import printable
+from onnxconform.core.verdicts import Blame, Verdict
+
+# How a message starts where a pass or a backend was held to a wrong graph's own values.
+AGAINST_THE_EXPORT = "against the model before the passes"
+AGAINST_THE_HOME_BACKEND = "against the model on onnxruntime"
+
+
+class Scope(Enum):
+    """What has to show a known failure for it to count."""
+
+    TARGET = auto()
+    """The case as it is run."""
+    EXPORT = auto()
+    """The case without its passes."""
+    GRAPH = auto()
+    """The case without its passes, on onnxruntime's CPU provider, where the fault was recorded."""
+
+
+@dataclass(frozen=True)
+class KnownFailure:
+    verdict: Verdict
+    pattern: str = ""
+    blame: Blame = Blame.UNKNOWN
+    scope: Scope = Scope.TARGET
+
+    def matches(self, verdict: Verdict, message: str) -> bool:
+        """`message` is the failure's own, without evidence, location or notes."""
+        forms = (message, printable(message))  # Results files have the second.
+        return verdict == self.verdict and any(re.search(self.pattern, text) for text in forms)
+
+
+def first_match(
+    known: Iterable[KnownFailure], verdict: Verdict, message: str, *scopes: Scope
+) -> KnownFailure | None:
+    return next((k for k in known if k.scope in scopes and k.matches(verdict, message)), None)

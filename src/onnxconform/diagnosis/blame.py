@@ -1,0 +1,218 @@
+"""Whose fault a failure is, found by changing one thing at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from onnxconform.backends import reference as evaluator
+from onnxconform.backends.interface import Backend
+from onnxconform.core.compare import agree
+from onnxconform.core.errors import UsageError, describe, headline
+from onnxconform.core.failure import Failure, Stage
+from onnxconform.core.result import Result
+from onnxconform.core.tolerance import is_inexact
+from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.diagnosis.location import first_disagreeing_node, first_wrong_place
+from onnxconform.graph.reading import STANDARD_DOMAINS, declared_dtype, nodes
+from onnxconform.graph.storage import StoredModel
+from onnxconform.graph.values import flat_arrays
+from onnxconform.verifier.verification import Outcome, Verification
+from onnxconform.verifier.workspace import Workspace
+
+_FOUND_BY_RUNNING = (Verdict.MISMATCH, Verdict.RUNTIME_ERROR, Verdict.NO_KERNEL)
+_LONGEST_FINDING = 140
+
+
+def diagnose(outcome: Outcome, workspace: Workspace) -> Result:
+    """The result with its blame, the evidence for that, and the place where it goes wrong."""
+    # The experiments are not what a bundle should hold.
+    diagnosis = _Diagnosis(outcome, dataclasses.replace(workspace, wants_reproducer=False))
+    blame = diagnosis.blame()
+    result = dataclasses.replace(outcome.result, blame=blame, evidence=tuple(diagnosis.evidence))
+    result = result.noting(*diagnosis.advice)
+    workspace.report(result)
+    try:
+        return dataclasses.replace(result, location=diagnosis.location(blame))
+    except Exception as error:  # A model that cannot be taken apart still has its verdict.
+        return result.noting(f"the search for the location failed: {headline(describe(error))}")
+
+
+class _Diagnosis:
+    def __init__(self, outcome: Outcome, workspace: Workspace) -> None:
+        assert outcome.failure is not None
+        self.evidence: list[str] = []
+        self.advice: list[str] = []
+        self._case = outcome.case
+        self._models = outcome.models
+        self._failure = outcome.failure
+        self._sample = outcome.failure.sample or outcome.case.example
+        self._workspace = workspace
+        self._sound_backend: Backend | None = None
+
+    def blame(self) -> Blame:
+        case, failure = self._case, self._failure
+        by_value = failure.verdict is Verdict.MISMATCH and case.comparator.compares_values
+        if by_value and (doubt := case.reference.doubt(self._sample, failure.actual or ())):
+            self.evidence.append(doubt.evidence)
+            self.advice += filter(None, [doubt.advice])
+            return doubt.blame
+        if failure.stage is Stage.PASS:
+            given = self._attempt("the model given to it", self._models[-1], case.backend)
+            invalid = given is not None and given.verdict is Verdict.INVALID_MODEL
+            return Blame.EXPORTER if invalid and len(self._models) == 1 else Blame.OPTIMIZER
+        if failure.verdict not in _FOUND_BY_RUNNING or self._graph_declares_the_wrong_dtype():
+            return self._author_of_the_graph()
+        model, backend = self._models[-1], case.backend
+        plain: Failure | None = failure
+        if backend.obeys_optimize:
+            label = f"{backend.name} without optimizations"
+            plain = self._attempt(label, model, backend.unoptimized)
+        if plain is not None and failure.verdict is Verdict.NO_KERNEL:
+            standard = all(node.domain in STANDARD_DOMAINS for node in nodes(model.proto))
+            return Blame.RUNTIME if standard else Blame.UNKNOWN
+        opinions = self._second_opinions(model)
+        if plain is None:
+            self._sound_backend = backend
+            doubted = any(_alike(failure, opinion) for opinion in opinions.values())
+            return Blame.UNKNOWN if doubted else Blame.RUNTIME_OPTIMIZER
+        return self._runtime_or_graph(opinions, plain)
+
+    def location(self, blame: Blame) -> str:
+        case, sample = self._case, self._sample
+        if self._failure.verdict is not Verdict.MISMATCH or blame is Blame.MODEL:
+            return ""
+        self._workspace.begin("the search for the location", Blame.UNKNOWN)
+        model = self._models[-1].within(self._workspace.scratch)
+        if blame not in (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER):
+            return first_wrong_place(case, model, self._failure)
+        if self._sound_backend is None:
+            return ""
+        return first_disagreeing_node(case, model, sample, self._sound_backend)
+
+    def _graph_declares_the_wrong_dtype(self) -> bool:
+        """Then any runtime has to return it, and none need be asked."""
+        failure, outputs = self._failure, self._models[-1].proto.graph.output
+        if failure.kind != "dtype" or not failure.actual or len(failure.actual) != len(outputs):
+            return False
+        output = outputs[failure.position]
+        dtype = declared_dtype(output)
+        if dtype is None or dtype != failure.actual[failure.position].dtype:
+            return False
+        self.evidence.append(f"the graph declares {output.name!r} as {dtype}")
+        return True
+
+    def _runtime_or_graph(self, opinions: dict[str, Failure | None], plain: Failure) -> Blame:
+        right = [name for name, opinion in opinions.items() if opinion is None]
+        alike = any(_alike(plain, opinion) for opinion in opinions.values())
+        by_specification = self._case.reference.is_specification and not self._case.passes
+        if right and (by_specification or not alike):
+            self._sound_backend = Backend.resolve(right[0])
+            doubtful = right == ["reference"] and not self._evaluator_can_vouch()
+            return Blame.UNKNOWN if doubtful else Blame.RUNTIME
+        if right or by_specification:
+            return Blame.UNKNOWN
+        if "onnxruntime" in opinions and plain.misses:
+            # A young backend may well share a slip with the evaluator, as both lean on NumPy.
+            # And where ONNX leaves NaN open, two runtimes may share a habit: then all must agree.
+            witnesses = list(opinions) if self._nan_goes_in() else ["onnxruntime"]
+            alike = all(_alike(plain, opinions[name]) for name in witnesses)
+        author = self._author_of_the_graph()
+        return author if alike or author is Blame.OPTIMIZER else Blame.UNKNOWN
+
+    def _evaluator_can_vouch(self) -> bool:
+        """It runs graphs that a runtime is right to refuse, and may be right by NumPy's luck."""
+        if self._failure.verdict is not Verdict.MISMATCH:
+            return False
+        expected = (miss.expected for miss in self._failure.misses)
+        if self._nan_goes_in() or not all(np.isfinite(x).all() for x in expected if is_inexact(x)):
+            self.evidence.append("but ONNX seldom says what becomes of NaN and infinities")
+            return False
+        case = self._case.but(backend=Backend.resolve("reference"))
+        try:
+            Verification(case, self._models[-1], self._workspace).of_all_inputs()
+        except Failure as other:
+            self._record("on reference, with the other inputs", other)
+            return False
+        return True
+
+    def _nan_goes_in(self) -> bool:
+        arrays = flat_arrays(self._sample.inputs.values())
+        return any(np.isnan(x).any() for x in arrays if is_inexact(x))
+
+    def _author_of_the_graph(self) -> Blame:
+        """The graph is wrong: find the last step before which it was right."""
+        case = self._case
+        for onnx_pass, before in reversed(list(zip(case.passes, self._models, strict=False))):
+            if self._attempt(f"before the pass {onnx_pass.name}", before, case.backend) is None:
+                self.evidence.append(f"so the pass {onnx_pass.name} makes it wrong")
+                return Blame.OPTIMIZER
+        if (source := case.source.without_optimizer()) is None:
+            return Blame.EXPORTER
+        label = "without the exporter's optimizer"
+        plain = source.produce(self._workspace).outcome
+        if isinstance(plain, Failure):
+            self._record(label, plain)
+            return Blame.EXPORTER
+        outcome = self._attempt(label, plain, case.backend)
+        # For an exporter that raised, to have returned at all tells where it raised.
+        return Blame.OPTIMIZER if outcome is None or not self._models else Blame.EXPORTER
+
+    def _second_opinions(self, model: StoredModel) -> dict[str, Failure | None]:
+        own = self._case.backend
+        witnesses = [Backend.resolve("onnxruntime")]
+        # Its blind spots change values, so it can still speak to a count, a dtype or a shape.
+        by_form = self._failure.verdict is Verdict.MISMATCH and self._failure.kind != "values"
+        if not by_form and (gap := evaluator.blind_spot(model.proto)):
+            self.evidence.append(f"reference is not asked, since {gap}")
+        else:
+            witnesses.append(Backend.resolve("reference"))
+        return {
+            witness.name: self._attempt(f"on {witness.name}", model, witness.unoptimized)
+            for witness in witnesses
+            if (witness.function, witness.providers) != (own.function, own.providers)
+        }
+
+    def _attempt(self, label: str, model: StoredModel, backend: Backend) -> Failure | None:
+        """How the failing input fares with one thing changed; None if it is right."""
+        case = self._case.but(backend=backend)
+        outcome = None
+        try:
+            Verification(case, model, self._workspace).of_sample(self._sample)
+        except Failure as failure:
+            outcome = failure
+        except UsageError as error:
+            outcome = Failure(Verdict.NO_KERNEL, Stage.LOAD, str(error))
+        self._record(label, outcome)
+        return outcome
+
+    def _record(self, label: str, outcome: Failure | None) -> None:
+        if outcome is None:
+            finding = "right"
+        elif outcome.verdict is Verdict.MISMATCH and _alike(self._failure, outcome):
+            finding = "wrong in the same way"
+        else:
+            finding = f"{outcome.verdict}: {headline(outcome.message)}"
+        if len(finding) > _LONGEST_FINDING:
+            finding = finding[:_LONGEST_FINDING] + " ..."
+        self.evidence.append(f"{label}: {finding}")
+
+
+def _alike(own: Failure, other: Failure | None) -> bool:
+    """The same wrong values, dtype or shape; or an error where there was an error."""
+    if other is None or other.verdict is not own.verdict:
+        return False
+    if own.verdict is not Verdict.MISMATCH:
+        return True
+    if own.kind == "values":
+        return agree(own.actual or (), other.actual or ())
+    return own.signature == other.signature and _wrong_form(own) == _wrong_form(other)
+
+
+def _wrong_form(failure: Failure) -> object:
+    """The count, dtype or shape that the backend gave."""
+    assert failure.actual is not None
+    if failure.kind == "count":
+        return len(failure.actual)
+    return getattr(failure.actual[failure.position], failure.kind)

@@ -1,0 +1,142 @@
+"""Pairing the values of two runs by what they hold, since names do not survive an optimizer."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from onnxconform.core.tolerance import Array, default_rtol, is_inexact, largest_magnitude, widen
+from onnxconform.verifier.trace import Trace, TracedValue
+
+# Two values this far apart, as a share of the largest element, are unrelated.
+_UNRELATED = 0.5
+# Right values stay within this many units in the last place of the largest element.
+_NOISE_ULPS = 64
+# The first wrong value may be this many times closer to right than the output that it spoils.
+_AMPLIFICATION = 100
+_SKETCH_LENGTH = 32
+
+
+class Nearest(NamedTuple):
+    value: TracedValue | None
+    """None if the other side has no value of this dtype and shape."""
+    distance: float = math.inf
+
+
+class Counterparts:
+    """For each value of one trace, the nearest of another's; and so where the first goes wrong."""
+
+    def __init__(self, own: Trace, other: Trace, output_error: float) -> None:
+        """`output_error` is the `distance` of the wrong output from the right one."""
+        self._own = own
+        self._output_error = output_error
+        self._others: defaultdict[object, list[TracedValue]] = defaultdict(list)
+        for value in other.values:
+            if value.array is not None:
+                self._others[_form(value.array)].append(value)
+        self._sketches = functools.cache(self._sketches_of)
+        self.nearest = functools.cache(self._nearest)
+
+    def has_counterpart(self, value: TracedValue) -> bool:
+        array = value.array
+        return array is not None and self.nearest(value).distance <= self._allowance(array)
+
+    def is_near_miss(self, value: TracedValue) -> bool:
+        """Whether the other side has what is plainly this value, but wrong."""
+        return not self.has_counterpart(value) and self.nearest(value).distance < _UNRELATED
+
+    def suspects(self, wrong_outputs: Collection[TracedValue]) -> list[TracedValue]:
+        """In order, the values without a counterpart that lead to these outputs.
+
+        A value may lack one only because the other side fused it away. That shows when something
+        computed from it has a counterpart again, and it is then no suspect.
+        """
+        leads_there = set(wrong_outputs)
+        cleared: set[TracedValue] = set()
+        found = []
+        for value in reversed(self._own.values):
+            is_right = value not in wrong_outputs and self.has_counterpart(value)
+            if value.is_data and (value in cleared or (is_right and _is_telling(value))):
+                cleared.update(value.parents)
+            if value in leads_there and value.is_computed and not is_right:
+                leads_there.update(value.parents)
+                if value not in cleared or value in wrong_outputs or self.is_near_miss(value):
+                    found.append(value)
+        return found[::-1]
+
+    def _allowance(self, array: Array) -> float:
+        if not is_inexact(array):
+            return 0.0
+        noise = _NOISE_ULPS * float(ml_dtypes.finfo(array.dtype).eps)
+        return min(default_rtol(array), max(noise, self._output_error / _AMPLIFICATION))
+
+    def _nearest(self, value: TracedValue) -> Nearest:
+        array = value.array
+        if array is None or not (others := self._others.get(_form(array))):
+            return Nearest(None)
+        # A few elements of each give a least distance, which rules most of them out at once.
+        gaps = np.abs(self._sketches(_form(array)) - _sketch(array)).max(axis=1, initial=0)
+        least = gaps / (largest_magnitude(array) or 1) if is_inexact(array) else gaps > 0
+        best = Nearest(others[int(least.argmin())])
+        for position in np.argsort(least, kind="stable"):
+            if least[position] >= min(best.distance, _UNRELATED):
+                break
+            candidate = others[position]
+            assert candidate.array is not None
+            if (apart := distance(array, candidate.array)) < best.distance:
+                best = Nearest(candidate, apart)
+            if best.distance <= self._allowance(array):
+                break
+        return best
+
+    def _sketches_of(self, form: object) -> Array:
+        arrays = (value.array for value in self._others[form])
+        return np.stack([_sketch(array) for array in arrays if array is not None])
+
+
+def distance(first: Array, second: Array) -> float:
+    """The largest difference, as a share of the first's largest element."""
+    if _form(first) != _form(second):
+        return math.inf
+    if not is_inexact(first):
+        return 0.0 if np.array_equal(first, second) else math.inf
+    first, second = widen(first), widen(second)
+    finite = np.isfinite(first) & np.isfinite(second)
+    if not np.array_equal(first[~finite], second[~finite], equal_nan=True):
+        return math.inf
+    with np.errstate(all="ignore"):
+        largest_gap = float(np.abs(first - second).max(initial=0, where=finite))
+    return largest_gap / (largest_magnitude(first) or 1)
+
+
+def behind(value: TracedValue, among: Iterable[TracedValue]) -> list[TracedValue]:
+    """Those of `among`, which is in order, that lead to `value` by way of each other."""
+    wanted, found = {value}, []
+    for candidate in reversed(list(among)):
+        if candidate in wanted:
+            found.append(candidate)
+            wanted.update(candidate.parents)
+    return found[::-1]
+
+
+def _form(array: Array) -> object:
+    return array.dtype, array.shape
+
+
+def _sketch(array: Array) -> Array:
+    if array.dtype == object or not array.size:
+        return np.zeros(0)
+    spread = np.linspace(0, array.size - 1, _SKETCH_LENGTH).astype(int)
+    return np.nan_to_num(widen(array.flat[spread]), nan=0, posinf=0, neginf=0)
+
+
+def _is_telling(value: TracedValue) -> bool:
+    """Zeros, masks and indices come out right from many a wrong input."""
+    array = value.array
+    return array is not None and is_inexact(array) and len(np.unique(_sketch(array))) > 2

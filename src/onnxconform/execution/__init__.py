@@ -1,0 +1,1 @@
+"""Running a case from start to finish, in this process or in an isolated one."""

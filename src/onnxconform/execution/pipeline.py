@@ -1,0 +1,40 @@
+"""The way of one case in this process: verify, recognise, confirm, diagnose."""
+
+from __future__ import annotations
+
+from onnxconform.core.errors import headline
+from onnxconform.core.result import Result
+from onnxconform.diagnosis.blame import diagnose
+from onnxconform.execution.policy import RunPolicy
+from onnxconform.execution.recognition import verify_against_known
+from onnxconform.verifier.case import Case
+from onnxconform.verifier.verification import Outcome
+from onnxconform.verifier.workspace import Workspace
+
+
+def run_case(case: Case, policy: RunPolicy, workspace: Workspace) -> tuple[Result, Outcome]:
+    """The result, and the outcome that it rests on."""
+    product = case.source.produce(workspace)
+    outcome, known = verify_against_known(case, product, policy.known, workspace)
+    if outcome.failure and not known and product.shortcut:
+        _publish(outcome, workspace)
+        first, fresh = outcome.failure, case.source.without_shortcuts().produce(workspace)
+        outcome, known = verify_against_known(case, fresh, policy.known, workspace)
+        if outcome.failure is None or outcome.failure.signature != first.signature:
+            gave = f"{first.verdict}: {headline(first.message)}"
+            outcome.notes.append(f"{product.shortcut} gave {gave}")
+    if known:
+        return outcome.result.recognised_as(known), outcome
+    if outcome.failure is None:
+        return outcome.result, outcome
+    _publish(outcome, workspace)
+    is_settled = outcome.failure.blame is not None or not policy.diagnose
+    return outcome.result if is_settled else diagnose(outcome, workspace), outcome
+
+
+def _publish(outcome: Outcome, workspace: Workspace) -> None:
+    """Put the failure on record, in case an experiment on it kills the process."""
+    assert outcome.failure is not None
+    if workspace.wants_reproducer:
+        workspace.report(outcome.case.reproducer(outcome.model, outcome.failure.sample))
+    workspace.report(outcome.result)

@@ -1,0 +1,30 @@
+"""How to run a check."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxconform.core.known import KnownFailure
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunPolicy:
+    isolate: bool = False
+    timeout: float | None = None
+    """Implies isolation."""
+    debugging: bool = False
+    """Run in this process and let it print, whatever the two above say."""
+    diagnose: bool = True
+    known: tuple[KnownFailure, ...] = ()
+    """Failures that are expected, and so are neither confirmed nor diagnosed."""
+    artifacts: Path | None = None
+    """The folder under which a new failure leaves its bundle."""
+    title: str = ""
+    """Names the bundle, which then replaces that of an earlier run."""
+    command: str = ""
+    """A shell command that repeats the check."""
+
+    @property
+    def is_isolated(self) -> bool:
+        return (self.isolate or self.timeout is not None) and not self.debugging

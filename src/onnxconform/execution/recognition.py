@@ -1,0 +1,104 @@
+"""Telling a known failure from a new one, also where a known one could hide it.
+
+A graph that is known to be wrong fails under every pass and on every backend, whether those are
+sound or not. So they are held to what that graph computes, instead of to the reference.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from onnxconform.backends.interface import Backend
+from onnxconform.core.failure import Failure
+from onnxconform.core.known import (
+    AGAINST_THE_EXPORT,
+    AGAINST_THE_HOME_BACKEND,
+    KnownFailure,
+    Scope,
+    first_match,
+)
+from onnxconform.core.sample import Sample
+from onnxconform.core.verdicts import Verdict
+from onnxconform.verifier.case import Case
+from onnxconform.verifier.comparators import ShapesOnly
+from onnxconform.verifier.inputs import Given
+from onnxconform.verifier.onnx_reference import OnnxModel
+from onnxconform.verifier.source import Product
+from onnxconform.verifier.verification import Outcome, Verification, verify_case
+from onnxconform.verifier.workspace import Workspace
+
+
+class Recognition(NamedTuple):
+    outcome: Outcome
+    known: KnownFailure | None = None
+
+
+def verify_against_known(
+    case: Case, product: Product, known: Sequence[KnownFailure], workspace: Workspace
+) -> Recognition:
+    origin = next(_shown_by_plainer_cases(case, product, known, workspace), None)
+    if origin and case.passes and origin.outcome.result.verdict is not Verdict.MISMATCH:
+        return origin  # No pass is tried on a model that is known to be unusable.
+    outcome = verify_case(case, product, workspace)
+    if outcome.failure is None:
+        return Recognition(outcome)
+    if origin is None or origin.known is None:
+        return Recognition(outcome, _match(known, outcome, Scope.TARGET))
+    # An entry that names no backend is about this target as well, but it has had its say.
+    spent = dataclasses.replace(origin.known, scope=Scope.TARGET)
+    others = [each for each in known if each != spent]
+    if own := _match(others, outcome, Scope.TARGET):
+        return Recognition(outcome, own)
+    news = _beyond_the_known_fault(outcome, origin.outcome, product, workspace)
+    if news is None:
+        return Recognition(outcome, origin.known)
+    return Recognition(news, _match(others, news, Scope.TARGET))
+
+
+def _shown_by_plainer_cases(
+    case: Case, product: Product, known: Sequence[KnownFailure], workspace: Workspace
+) -> Iterator[Recognition]:
+    for scope in (Scope.GRAPH, Scope.EXPORT):
+        if any(each.scope is scope for each in known):
+            backend = Backend.resolve("onnxruntime") if scope is Scope.GRAPH else case.backend
+            outcome = verify_case(case.but(passes=(), backend=backend), product, workspace)
+            if match := _match(known, outcome, scope):
+                yield Recognition(outcome, match)
+
+
+def _beyond_the_known_fault(
+    outcome: Outcome, origin: Outcome, product: Product, workspace: Workspace
+) -> Outcome | None:
+    """How the passes or the backend fail on their own account; None if they do not."""
+    assert outcome.failure is not None
+    assert origin.model is not None
+    case, sample = outcome.case, outcome.failure.sample or outcome.case.example
+    try:
+        Verification(origin.case, origin.model, workspace).of_sample(sample)
+    except Failure as failure:
+        if failure.actual is None:
+            return None  # The graph does not run on this input, so there is nothing to hold to.
+    else:
+        return outcome  # The known fault does not show on this input.
+    outputs = {n: f"output {n}" for n in range(len(origin.model.proto.graph.output))}
+    reference = OnnxModel(
+        origin.model, origin.case.backend, workspace.scratch, outputs, contract=case.contract
+    )
+    held = Sample(sample.label, sample.inputs, reference.run(sample.inputs), sample.generated)
+    case = case.but(reference=reference, example=held, inputs=[Given([held])])
+    if not reference.repeats(held, seeds=[1]):  # Two random draws have only their form in common.
+        case = case.but(comparator=ShapesOnly())
+    news = verify_case(case, product, workspace)
+    if news.failure is None:
+        return None
+    if news.failure.verdict is Verdict.MISMATCH:
+        against = AGAINST_THE_EXPORT if case.passes else AGAINST_THE_HOME_BACKEND
+        news.failure.message = f"{against}, {news.failure.message}"
+    return news
+
+
+def _match(known: Sequence[KnownFailure], outcome: Outcome, scope: Scope) -> KnownFailure | None:
+    failure = outcome.failure
+    return first_match(known, failure.verdict, failure.message, scope) if failure else None

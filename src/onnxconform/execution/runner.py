@@ -1,0 +1,122 @@
+"""Carrying out a task, here or in isolation, and leaving a bundle if it fails."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import tempfile
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxconform.core.known import Scope, first_match
+from onnxconform.core.quiet import quiet
+from onnxconform.core.result import Result
+from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.execution.isolation import WorkerLost, isolated_run
+from onnxconform.execution.policy import RunPolicy
+from onnxconform.execution.task import Altered, CaseTask, Task
+from onnxconform.results.bundle import Reproducer, write_bundle
+from onnxconform.verifier.case import Case
+from onnxconform.verifier.workspace import Activity, Progress, Workspace
+
+# A check redirects the process's output and sets its random state.
+_one_at_a_time = threading.RLock()
+
+
+@dataclass
+class _Latest:
+    """The last report of each kind."""
+
+    activity: Activity = Activity("starting up", Blame.UNKNOWN)  # noqa: RUF009
+    reproducer: Reproducer | None = None
+    result: Result | None = None
+
+    def __call__(self, progress: Progress) -> None:
+        match progress:
+            case Activity():
+                self.activity = progress
+            case Reproducer():
+                self.reproducer = progress
+            case Result():
+                self.result = progress
+
+
+def run_task(task: Task, policy: RunPolicy) -> Result:
+    latest = _Latest()
+    with _one_at_a_time:
+        if policy.is_isolated:
+            return _run_isolated(task, policy, latest)
+        with tempfile.TemporaryDirectory(prefix="onnxconform-", ignore_cleanup_errors=True) as home:
+            workspace = Workspace(Path(home), latest, policy.artifacts is not None)
+            with contextlib.nullcontext() if policy.debugging else quiet():
+                result = task.run(policy, workspace)
+            return _with_bundle(task, policy, result, latest.reproducer)
+
+
+def _run_isolated(task: Task, policy: RunPolicy, latest: _Latest) -> Result:
+    with isolated_run(task, policy, latest) as outcome:
+        result = outcome if isinstance(outcome, Result) else _after_loss(outcome, policy, latest)
+        result = _with_bundle(task, policy, result, latest.reproducer)
+    is_new_crash = result.verdict is Verdict.CRASH and not result.known
+    if is_new_crash and policy.diagnose and latest.activity.optimizes:
+        return _with_crash_blame(task, policy, result)
+    return result
+
+
+def _after_loss(lost: WorkerLost, policy: RunPolicy, latest: _Latest) -> Result:
+    activity = latest.activity
+    if latest.result is not None:
+        return latest.result.noting(
+            f"the diagnosis was cut short: {lost.how} during {activity.name}"
+        )
+    message = f"{lost.how} during {activity.name}\n{lost.last_words}".strip()
+    # A backend that never returns may be faithfully running an endless loop.
+    endless = lost.verdict is Verdict.TIMEOUT and activity.suspect is Blame.RUNTIME
+    result = Result(lost.verdict, Blame.UNKNOWN if endless else activity.suspect, message)
+    scopes = [Scope.TARGET] if activity.suspect is Blame.OPTIMIZER else [Scope.TARGET, Scope.EXPORT]
+    known = first_match(policy.known, result.verdict, message, *scopes)
+    return result.recognised_as(known) if known else result
+
+
+def _with_crash_blame(task: Task, policy: RunPolicy, result: Result) -> Result:
+    """Try once more without the optimizer of whichever side crashed."""
+    assert isinstance(task, CaseTask)
+    if result.blame is Blame.RUNTIME:
+        label, optimizer = "without the runtime's optimizations", Blame.RUNTIME_OPTIMIZER
+        retry = Altered(task, _without_runtime_optimizer)
+    else:
+        label, optimizer = "without the exporter's optimizer", Blame.OPTIMIZER
+        retry = Altered(task, _without_exporter_optimizer)
+    again = run_task(retry, dataclasses.replace(policy, diagnose=False, artifacts=None))
+    evidence = (f"{label}: {'right' if again.ok else again.verdict}",)
+    return dataclasses.replace(
+        result, evidence=evidence, blame=optimizer if again.ok else result.blame
+    )
+
+
+def _without_runtime_optimizer(case: Case) -> Case:
+    return case.but(source=case.source.without_shortcuts(), backend=case.backend.unoptimized)
+
+
+def _without_exporter_optimizer(case: Case) -> Case:
+    return case.but(source=case.source.without_shortcuts().without_optimizer())
+
+
+def _with_bundle(
+    task: Task, policy: RunPolicy, result: Result, reproducer: Reproducer | None
+) -> Result:
+    if result.ok or result.known or policy.artifacts is None:
+        return result
+    try:
+        folder = write_bundle(
+            policy.artifacts,
+            policy.title or task.name,
+            result,
+            reproducer,
+            command=policy.command,
+            replace=bool(policy.title),
+        )
+    except OSError as error:
+        return result.noting(f"no bundle was written: {error}")
+    return dataclasses.replace(result, bundle=folder)

@@ -1,0 +1,77 @@
+"""A check as it was asked for. It becomes a case only in the process that runs it."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from onnxconform.core.result import Result
+from onnxconform.execution.pickling import Pickler
+from onnxconform.execution.pipeline import run_case
+from onnxconform.execution.policy import RunPolicy
+from onnxconform.verifier.case import Case
+from onnxconform.verifier.workspace import Workspace
+
+
+class Task(ABC):
+    @abstractmethod
+    def run(self, policy: RunPolicy, workspace: Workspace) -> Result: ...
+
+    @property
+    def name(self) -> str:
+        """For its bundle, where the policy has no title."""
+        return "model"
+
+    def pickler(self) -> Pickler:
+        return Pickler()
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Do what is slow only the first time, before a short time limit starts."""
+
+
+class CaseTask(Task):
+    """Building a case runs the reference, which may crash or hang like all the rest."""
+
+    @abstractmethod
+    def case(self, workspace: Workspace) -> Case: ...
+
+    def process_state(self) -> contextlib.AbstractContextManager[object]:
+        """The conditions under which the case is built and run."""
+        return contextlib.nullcontext()
+
+    def run(self, policy: RunPolicy, workspace: Workspace) -> Result:
+        with self.process_state():
+            result, _ = run_case(self.case(workspace), policy, workspace)
+        return result
+
+
+@dataclass(frozen=True)
+class Ready(CaseTask):
+    """A case that was built without running anything, to be run in this process."""
+
+    built: Case
+
+    def case(self, workspace: Workspace) -> Case:
+        return self.built
+
+
+@dataclass(frozen=True)
+class Altered(CaseTask):
+    """Another task, with one thing changed in its case."""
+
+    task: CaseTask
+    change: Callable[[Case], Case]
+
+    def case(self, workspace: Workspace) -> Case:
+        return self.change(self.task.case(workspace))
+
+    def process_state(self) -> contextlib.AbstractContextManager[object]:
+        return self.task.process_state()
+
+    def pickler(self) -> Pickler:
+        return self.task.pickler()
+
+    def warm_up(self) -> None:
+        self.task.warm_up()

@@ -1,0 +1,152 @@
+"""The process in which isolated checks run. It takes tasks on stdin and answers on stdout."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import gc
+import importlib
+import logging
+import os
+import pickle
+import queue
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from onnxconform.core.errors import UsageError, describe, headline
+from onnxconform.core.loading import import_as
+from onnxconform.core.result import Result
+from onnxconform.execution.pickling import loads
+from onnxconform.execution.policy import RunPolicy
+from onnxconform.execution.task import Task
+from onnxconform.verifier.workspace import Workspace
+
+# The parent enforces the time limit. This much later, a worker that has lost it ends itself.
+_GRACE_SECONDS = 10
+# The dynamo exporter takes seconds to start, which a limit below this cannot spare.
+_TIGHT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A pickled task, and as much of the parent's state as it takes to make sense of it."""
+
+    task: bytes
+    module_files: dict[str, str]
+    policy: RunPolicy
+    scratch: Path
+    sys_path: list[str]
+    directory: str
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The last message about a task: its result, or the exception that it raised."""
+
+    outcome: Any
+
+
+def main(home: Path) -> None:
+    tasks, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    faulthandler.enable()
+    logging.disable()  # What is printed last is shown after a crash, and should be about it.
+    assignments: queue.SimpleQueue[Assignment] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(tasks, assignments, home), daemon=True).start()
+
+    def send(message: object) -> None:
+        answers.write(pickle.dumps(message))
+        answers.flush()
+
+    while True:
+        outcome: Result | Exception
+        try:
+            outcome = _carry_out(assignments.get(), send)
+        except UsageError as error:
+            outcome = UsageError(str(error))
+        except Exception:
+            outcome = RuntimeError(f"the isolated check failed:\n{traceback.format_exc()}")
+        faulthandler.cancel_dump_traceback_later()
+        send(Finished(outcome))
+
+
+def _listen(tasks: IO[bytes], assignments: queue.SimpleQueue[Assignment], home: Path) -> None:
+    """The pipe closes when the parent ends, however it ends; nothing may outlive it."""
+    with contextlib.suppress(Exception):
+        while True:
+            assignments.put(pickle.load(tasks))
+    shutil.rmtree(home, ignore_errors=True)
+    if sys.platform != "win32":
+        os.killpg(0, signal.SIGKILL)
+    os._exit(0)
+
+
+def _carry_out(assignment: Assignment, send: Callable[[object], None]) -> Result:
+    _adopt(assignment)
+    notes = list(_import_all(assignment.module_files))
+    try:
+        task: Task = loads(assignment.task)
+    except Exception as error:
+        causes = "; ".join([describe(error), *notes])
+        raise UsageError(f"cannot rebuild the model in another process: {causes}") from None
+    policy, timeout = assignment.policy, assignment.policy.timeout
+    if timeout and timeout < _TIGHT_SECONDS:
+        task.warm_up()
+    _freeze_imports()
+
+    def report(progress: object) -> None:
+        if timeout:
+            faulthandler.dump_traceback_later(timeout + _GRACE_SECONDS, exit=True)
+        send(progress.noting(*notes) if isinstance(progress, Result) else progress)
+
+    workspace = Workspace(assignment.scratch, report, policy.artifacts is not None)
+    try:
+        return task.run(policy, workspace).noting(*notes)
+    except UsageError as error:
+        raise UsageError("; ".join([str(error), *notes])) from None
+
+
+def _adopt(assignment: Assignment) -> None:
+    sys.path[:] = assignment.sys_path
+    os.chdir(assignment.directory)
+    if dict(os.environ) != assignment.environment:
+        os.environ.clear()
+        os.environ.update(assignment.environment)
+
+
+def _import_all(module_files: dict[str, str]) -> Iterator[str]:
+    """Importing is what registers operators, symbolic functions and pytrees. Yields notes."""
+    for name, file in module_files.items():
+        try:
+            if name not in sys.modules:
+                _import(name, Path(file))
+        except (Exception, SystemExit) as error:
+            yield f"the isolated process could not import {file}: {headline(describe(error))}"
+
+
+def _import(name: str, file: Path) -> None:
+    try:
+        importlib.import_module(name)
+    except ImportError:
+        import_as(name, file)
+
+
+_frozen_modules = 0
+
+
+def _freeze_imports() -> None:
+    """What imports create lives for good; the collector need not walk it again and again."""
+    global _frozen_modules
+    if len(sys.modules) > _frozen_modules + 100:
+        _frozen_modules = len(sys.modules)
+        gc.freeze()

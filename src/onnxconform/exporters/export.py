@@ -1,0 +1,142 @@
+"""A PyTorch model, put through an exporter, as the source of a case."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import tempfile
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxconform.core.errors import describe, kind_of
+from onnxconform.core.failure import Failure, Stage
+from onnxconform.core.frames import with_origin
+from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.exporters.dispatcher import as_first_export
+from onnxconform.exporters.dynamo import DynamoExporter
+from onnxconform.exporters.interface import Exporter, ExportRequest, is_refusal
+from onnxconform.exporters.marking import Marking
+from onnxconform.exporters.torchscript import TorchScriptExporter
+from onnxconform.exporters.warm import WarmPath
+from onnxconform.graph.storage import StoredModel
+from onnxconform.pytorch.annotations import return_extra_outputs
+from onnxconform.pytorch.call import Call, is_scripted
+from onnxconform.pytorch.eager import Eager
+from onnxconform.pytorch.wrapping import FlatModule
+from onnxconform.verifier.source import Product, Source
+from onnxconform.verifier.workspace import Workspace
+
+_EXPORTS_KEPT = 4
+_shared: OrderedDict[str, Product] = OrderedDict()
+
+
+@dataclass(frozen=True)
+class TorchExport(Source):
+    eager: Eager
+    exporter: Exporter
+    settings: Mapping[str, Any]
+    """The fields of the `ExportRequest`, but for the model, its arguments and the folder."""
+    flatten: bool
+    has_extra_outputs: bool
+    warm: bool = True
+    request_key: str | None = None
+    """Equal only for identical requests, of which then only the first is exported."""
+
+    @property
+    def target(self) -> dict[str, Any]:
+        return {"exporter": self.exporter.name, "opset": self.settings["opset_version"]}
+
+    def without_shortcuts(self) -> TorchExport:
+        return dataclasses.replace(self, warm=False, request_key=None)
+
+    def without_optimizer(self) -> TorchExport | None:
+        if not self.settings["do_constant_folding"]:
+            return None
+        settings = {**self.settings, "do_constant_folding": False}
+        return dataclasses.replace(self, settings=settings, request_key=None)
+
+    def produce(self, workspace: Workspace) -> Product:
+        if self.request_key is None:
+            return self._export(workspace)
+        if earlier := _shared.get(self.request_key):
+            outcome = earlier.outcome
+            if isinstance(outcome, StoredModel):
+                outcome = StoredModel.of(outcome.proto, workspace.scratch)
+            return Product(outcome, earlier.notes, earlier.shortcut or "a shared export")
+        new = self._export(workspace)
+        if isinstance(new.outcome, Failure) or not new.outcome.data_files:
+            _shared[self.request_key] = new
+            if len(_shared) > _EXPORTS_KEPT:
+                _shared.popitem(last=False)
+        return new
+
+    def _export(self, workspace: Workspace) -> Product:
+        optimizes = self.settings["do_constant_folding"]
+        workspace.begin(f"the export by {self.exporter.name}", Blame.EXPORTER, optimizes=optimizes)
+        outcome: StoredModel | Failure
+        with (
+            self._request(workspace.scratch) as request,
+            exporting(self.exporter, warm=self.warm) as path,
+            Marking() as marking,
+        ):
+            try:
+                outcome = StoredModel.of(self.exporter(request), workspace.scratch)
+            except (Exception, SystemExit) as error:
+                outcome = export_failure(error)
+        notes = list(path.notes)
+        if marking.blocks and isinstance(outcome, StoredModel):
+            labelled = outcome.whole_copy()
+            if marking.apply_to(labelled):
+                outcome = StoredModel.of(labelled, workspace.scratch)
+            else:
+                notes.append(
+                    "no node of the graph can be traced to a block of annotate or an anchor"
+                )
+        return Product(outcome, tuple(notes), "a warm export" if path.used else "")
+
+    @contextlib.contextmanager
+    def _request(self, scratch: Path) -> Iterator[ExportRequest]:
+        eager, names = self.eager, self.eager.input_names
+        inputs = eager.inputs_of(eager.example.tensors) if self.flatten else None
+        with eager.copy(inputs) as (model, call):
+            if self.flatten:
+                model = FlatModule.around(model, call, names)
+                call = Call(tuple(call.tensors), {}, tuple(names))
+            elif is_scripted(model):
+                call = call.by_position()
+            if self.has_extra_outputs:
+                return_extra_outputs(model)
+            settings = {name: _own(value) for name, value in self.settings.items()}
+            folder = _empty_folder(scratch)
+            yield ExportRequest(model, call.args, call.kwargs, scratch=folder, **settings)
+
+
+@contextlib.contextmanager
+def exporting(exporter: Exporter, *, warm: bool) -> Iterator[WarmPath]:
+    """The conditions under which an exporter is called."""
+    path = WarmPath(dynamo_expected=isinstance(exporter, DynamoExporter))
+    warm = warm and not isinstance(exporter, TorchScriptExporter)
+    with as_first_export(), path if warm else contextlib.nullcontext():
+        yield path
+
+
+def export_failure(error: BaseException) -> Failure:
+    if is_refusal(error):
+        message, kind = describe(error), kind_of(error)
+        return Failure(Verdict.UNSUPPORTED, Stage.EXPORT, message, kind, blame=Blame.EXPORTER)
+    return Failure(Verdict.EXPORT_ERROR, Stage.EXPORT, with_origin(error), kind_of(error))
+
+
+def _own(setting: Any) -> Any:
+    """A copy of its lists and dicts, which an exporter may change."""
+    if type(setting) is dict:
+        return {key: _own(value) for key, value in setting.items()}
+    return list(setting) if type(setting) is list else setting
+
+
+def _empty_folder(scratch: Path) -> Path:
+    """The scratch folder itself at first: making and removing another takes 4% of a check."""
+    return Path(tempfile.mkdtemp(dir=scratch)) if any(scratch.iterdir()) else scratch

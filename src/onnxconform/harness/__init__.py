@@ -1,1 +1,0 @@
-"""The way of one check: eager, export, passes, contract, backend, comparison, diagnosis."""

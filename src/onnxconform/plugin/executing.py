@@ -1,0 +1,123 @@
+"""Running a case: its seed and its fixture. Under xdist, this happens in each worker."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from onnxconform.api.marks import reason_to_skip
+from onnxconform.core.known import Scope, first_match
+from onnxconform.core.machine import usable_cores
+from onnxconform.core.result import ConformanceError, Result, message_in
+from onnxconform.core.verdicts import Verdict
+from onnxconform.execution.isolation import stop_worker
+from onnxconform.execution.policy import RunPolicy
+from onnxconform.plugin.cases import case_id, export_key, repeat_command
+from onnxconform.plugin.collecting import Collecting
+from onnxconform.plugin.fixture import Conform
+from onnxconform.plugin.judging import RUNNING_TEST, Judging, RunningTest
+from onnxconform.plugin.matrix import Cell
+from onnxconform.plugin.settings import Settings, ending_on_usage_error, worker_input_of
+from onnxconform.pytorch.state import preserved_random_state, seed_from
+from onnxconform.results.expectations import Expectation, expectations_of
+from onnxconform.results.records import Key, Record
+
+FINISHED = pytest.StashKey[list[Record]]()
+
+
+class Executing:
+    def __init__(self, config: pytest.Config) -> None:
+        with ending_on_usage_error():
+            self._settings = Settings.of(config)
+        self._config = config
+        self.collecting = Collecting(config, self._settings)
+        config.pluginmanager.register(self.collecting)
+        config.pluginmanager.register(Judging(config, self._settings))
+        self._worker_input = worker_input_of(config)
+        self._artifacts = self._settings.artifacts
+        if self._artifacts and self._worker_input.get("remote"):
+            self._artifacts = Path(tempfile.mkdtemp(prefix="onnxconform-"))
+            config.add_cleanup(functools.partial(shutil.rmtree, self._artifacts, True))
+        workers = getattr(config, "workerinput", {}).get("workercount")
+        if workers and not self._worker_input.get("remote"):
+            # Read by torch and onnxruntime in the process that runs this worker's checks.
+            os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // workers)))
+
+    def fixture(self, request: pytest.FixtureRequest) -> Iterator[Conform]:
+        item, settings = request.node, self._settings
+        cell: Cell | None = getattr(request, "param", None)
+        if cell is None:
+            pytest.fail("`conform` must be a parameter of a pytest-style test", pytrace=False)
+        marks = item.iter_markers()
+        if reason := reason_to_skip(marks, cell.target.opset, cell.exporter.features):
+            pytest.skip(reason)
+        case = case_id(item, cell.target)
+        family = cell.family if settings.use_shipped_baselines else None
+        expectations = expectations_of(case, cell.target, settings.baselines, family)
+        matrix = settings.matrix.for_class(item.cls)
+        repeat = repeat_command(item, cell, self._baselines_needed(expectations))
+        policy = RunPolicy(
+            debugging=not settings.isolated,
+            known=tuple(expectation.known for expectation in expectations),
+            title=f"{case}-{cell.target}",
+            command=repeat,
+        )
+        conform = Conform(
+            cell.target,
+            {**cell.options, "timeout": settings.timeout, "artifacts": self._artifacts},
+            policy,
+            warm=not settings.cold,
+            sharing_group=export_key(item, cell.target) if matrix.shares_exports else None,
+        )
+        item.stash[RUNNING_TEST] = RunningTest(case, expectations, conform, repeat)
+        with preserved_random_state():
+            seed_from(case)
+            yield conform
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
+        """A case that a resumed run has finished ends as it did, so it is counted like the rest."""
+        test = pyfuncitem.stash.get(RUNNING_TEST, None)
+        if (
+            test is None
+            or (earlier := self._finished.get((test.case, test.conform.target))) is None
+        ):
+            return None
+        if earlier.verdict is Verdict.SKIPPED:
+            pytest.skip(earlier.message)
+        if earlier.failed:
+            test.conform.results.append(result := _as_it_was(earlier, test.expectations))
+            raise ConformanceError(result)
+        return True
+
+    def pytest_sessionfinish(self) -> None:
+        stop_worker()
+
+    def _baselines_needed(self, expectations: list[Expectation]) -> list[str] | None:
+        """A pass or a backend is held to a wrong export's values only while that is known."""
+        inherited = [each.baseline for each in expectations if each.scope is not Scope.TARGET]
+        if not inherited:
+            return None
+        return [
+            baseline.source[0] for baseline in self._settings.baselines if baseline in inherited
+        ]
+
+    @functools.cached_property
+    def _finished(self) -> dict[Key, Record]:
+        sent = map(Record.from_json, self._worker_input.get("finished", ()))
+        return {record.key: record for record in self._config.stash.get(FINISHED, sent)}
+
+
+def _as_it_was(earlier: Record, expectations: list[Expectation]) -> Result:
+    result = Result(earlier.verdict, earlier.blame, earlier.message)
+    known = [expectation.known for expectation in expectations] if earlier.known else []
+    match = first_match(known, earlier.verdict, message_in(earlier.message), *Scope)
+    # A wrong graph may have shown itself otherwise on this backend than where it was recorded.
+    match = match or next((each for each in known if each.scope is Scope.GRAPH), None)
+    return result.recognised_as(match) if match else result

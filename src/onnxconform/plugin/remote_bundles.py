@@ -1,0 +1,39 @@
+"""Bundles on their way from a remote worker, which shares no folder with the controller."""
+
+from __future__ import annotations
+
+import base64
+import shutil
+from pathlib import Path
+from typing import Any
+
+from onnxconform.core.shell import quoted
+from onnxconform.results.bundle import REPORT_FILE, free_folder
+from onnxconform.results.folders import META_FILE, drafting, files_in, read_meta, write_meta
+
+
+def packed(bundle: Path) -> dict[str, Any]:
+    """As plain data for a test's report. The folder is removed."""
+    files = {
+        name: base64.b64encode((bundle / name).read_bytes()).decode() for name in files_in(bundle)
+    }
+    sent = {"folder": str(bundle), "meta": read_meta(bundle), "files": files}
+    shutil.rmtree(bundle)
+    return sent
+
+
+def unpack(sent: dict[str, Any], parent: Path) -> Path:
+    folder = free_folder(parent, sent["meta"]["title"], replace=True)
+    with drafting(folder) as draft:
+        for name, encoded in sent["files"].items():
+            file, content = (draft / name).resolve(), base64.b64decode(encoded)
+            if not file.is_relative_to(draft.resolve()):
+                raise OSError(f"the worker sent a file from outside its bundle: {name}")
+            if name == REPORT_FILE:
+                there, here = (quoted(str(path)).encode() for path in (sent["folder"], folder))
+                content = content.replace(there, here)
+            if name != META_FILE:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(content)
+        write_meta(draft, sent["meta"])
+    return folder

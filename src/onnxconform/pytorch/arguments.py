@@ -1,0 +1,48 @@
+"""Further arguments for a model, which have to be like the example's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from onnxconform.core.errors import UsageError
+from onnxconform.pytorch.call import Call
+
+
+def tensors_like(example: Call, args: Any, label: str) -> list[torch.Tensor]:
+    """The tensors of further arguments, which must be fit for the example's graph."""
+    if isinstance(args, Mapping) and not _is_the_one_argument(example, args):
+        call = Call((), dict(args), tuple(map(str, args)))
+    else:
+        positional = tuple(args) if type(args) in (tuple, list) else (args,)
+        if len(positional) != len(example.args):
+            raise UsageError(
+                f"{label} has {len(positional)} arguments, and the example {len(example.args)}; "
+                f"write it like args, or as a dict with the keys {', '.join(example.names)}"
+            )
+        call = Call(positional, example.kwargs, example.names)
+    given = {leaf.path: leaf.value for leaf in call.leaves}
+    wanted = {leaf.path: leaf.value for leaf in example.leaves}
+    if given.keys() != wanted.keys():
+        raise UsageError(f"{label} has {', '.join(given)}; the example has {', '.join(wanted)}")
+    for path, value in wanted.items():
+        if _fixed_part(given[path]) != _fixed_part(value):
+            raise UsageError(
+                f"{path} is {_fixed_part(given[path])} in {label}, but the export has it fixed "
+                f"as {_fixed_part(value)}"
+            )
+    return [given[leaf.path] for leaf in example.tensor_leaves]
+
+
+def _is_the_one_argument(example: Call, given: Mapping[Any, Any]) -> bool:
+    """Rather than all the arguments, by name."""
+    sole = example.args[0] if len(example.args) == 1 else None
+    if not isinstance(sole, Mapping):
+        return False
+    return given.keys() == sole.keys() or given.keys() != set(example.names)
+
+
+def _fixed_part(value: Any) -> str:
+    return f"a {value.ndim}-d {value.dtype} tensor" if torch.is_tensor(value) else repr(value)

@@ -1,0 +1,95 @@
+"""The values that pass between submodules in an eager run, and what each is computed from."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from onnxconform.pytorch.arrays import to_numpy
+from onnxconform.pytorch.tree import tensors_in
+from onnxconform.pytorch.watching import Watcher
+from onnxconform.verifier.trace import Submodule, Trace, TracedValue
+
+Origins = dict[TracedValue, None]
+"""An ordered set."""
+
+
+class SubmoduleTracer(Watcher):
+    """Enter it around a call of the model, which is a copy that may keep the hooks."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.trace = Trace()
+        self.saw_a_submodule = False
+        self._origins = WeakTensorKeyDictionary()
+        self._calls: list[tuple[Submodule, Origins]] = []
+        self._recording = False
+        for path, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):  # Those take no hooks.
+                submodule = Submodule(path, type(module).__name__)
+                on_call = functools.partial(self._on_call, submodule)
+                module.register_forward_pre_hook(on_call, with_kwargs=True)
+                module.register_forward_hook(self._on_return, always_call=True)
+
+    def call(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if self._recording:
+            return result
+        written = [args[0]] if name == "__setitem__" else tensors_in(result)
+        if written:
+            read = tensors_in((args, kwargs))
+            origins = self._origins_of(read)
+            for tensor in written:
+                self._origins[tensor] = origins
+                if tensor._base is not None and any(tensor is given for given in read):
+                    self._origins[tensor._base] = origins  # It was written through a view.
+        return result
+
+    def _on_call(self, submodule: Submodule, _module: Any, args: Any, kwargs: Any) -> None:
+        caller = self._calls[-1][0] if self._calls else None
+        self.saw_a_submodule |= caller is not None
+        taken = self._record((args, kwargs), caller, passed_to=submodule)
+        self._calls.append((submodule, dict.fromkeys(taken)))
+
+    def _on_return(self, _module: Any, _args: Any, returned: Any) -> None:
+        submodule, taken = self._calls.pop()
+        self.trace.outputs = self._record(returned, submodule, by_default=taken)
+
+    def _record(
+        self,
+        values: Any,
+        submodule: Submodule | None,
+        passed_to: Submodule | None = None,
+        by_default: Iterable[TracedValue] = (),
+    ) -> list[TracedValue]:
+        """`by_default` are the parents of what came out of NumPy or compiled code unseen."""
+        self._recording = True
+        recorded = []
+        for tensor in tensors_in(values):
+            array, origins = to_numpy(tensor), self._origins_of([tensor])
+            value = next((known for known in origins if _holds(known, array)), None)
+            if value is None:
+                # A copy, since a later in-place operator may write to the tensor.
+                parents = tuple(origins or by_default)
+                value = TracedValue(array.copy(), parents, None, submodule, passed_to)
+                self.trace.values.append(value)
+            self._origins[tensor] = {value: None}
+            recorded.append(value)
+        self._recording = False
+        return recorded
+
+    def _origins_of(self, tensors: Iterable[torch.Tensor]) -> Origins:
+        found: Origins = {}
+        for tensor in tensors:
+            found |= self._origins.get(tensor, {})
+        return found
+
+
+def _holds(value: TracedValue, array: Any) -> bool:
+    known = value.array
+    same_form = known is not None and (known.dtype, known.shape) == (array.dtype, array.shape)
+    return same_form and known is not None and known.tobytes() == array.tobytes()

@@ -1,0 +1,55 @@
+"""What to check."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnxconform.backends.interface import Backend
+from onnxconform.core.sample import Sample
+from onnxconform.graph.storage import StoredModel
+from onnxconform.results.bundle import Reproducer
+from onnxconform.verifier.comparators import Comparator
+from onnxconform.verifier.contract import Contract
+from onnxconform.verifier.inputs import Inputs
+from onnxconform.verifier.passes import Pass
+from onnxconform.verifier.references import Reference
+from onnxconform.verifier.source import Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """The source's model, after the passes and on the backend, must do as the reference does."""
+
+    source: Source
+    passes: Sequence[Pass] = ()
+    backend: Backend
+    contract: Contract
+    reference: Reference
+    example: Sample
+    """Stands for the inputs where a failure has none of its own, as in a bundle."""
+    inputs: Sequence[Inputs]
+    """With none, the model is held to the contract but not run."""
+    comparator: Comparator
+    notes: Sequence[str] = ()
+    """What the caller should know about how the case was put together."""
+
+    def but(self, **changes: Any) -> Case:
+        """The same case with something changed, which is what an experiment is."""
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def target(self) -> dict[str, Any]:
+        """By name, for the record."""
+        return self.source.target | {
+            "passes": [onnx_pass.name for onnx_pass in self.passes],
+            "backend": self.backend.name,
+            "providers": [name for name, _ in self.backend.providers],
+        }
+
+    def reproducer(self, model: StoredModel | None, sample: Sample | None) -> Reproducer:
+        sample = sample or self.example
+        inputs = self.contract.feeds(model.proto, sample.inputs) if model else {}
+        return Reproducer(model, inputs, sample.expected, self.comparator.tolerance, self.target)

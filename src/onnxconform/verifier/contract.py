@@ -1,0 +1,145 @@
+"""What a model must be before it is run: valid, and with the interface that was asked for."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+
+from onnxconform.backends.request import Feeds
+from onnxconform.core.compare import in_graph_form
+from onnxconform.core.errors import UsageError
+from onnxconform.core.failure import Failure, Stage
+from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.core.verdicts import Verdict
+from onnxconform.graph.reading import (
+    IR_WITH_PLAIN_INITIALIZERS,
+    STANDARD_DOMAINS,
+    declared_dtype,
+    declared_shape,
+    fed_inputs,
+    fits_shape,
+    nodes,
+    opset_of,
+)
+from onnxconform.graph.storage import StoredModel
+from onnxconform.graph.validity import checked
+from onnxconform.verifier.axes import DynamicAxis
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contract:
+    """The model is valid, and is fed by name."""
+
+    fixed_inputs: NamedValues = field(default_factory=dict)
+    """What the graph may take besides a sample's inputs: tracing makes inputs of numbers too."""
+
+    def enforced(
+        self, model: StoredModel, notes: list[str]
+    ) -> contextlib.AbstractContextManager[None]:
+        """A context in which to run the model. It raises a `Failure` for a breach."""
+        return checked(model, notes)
+
+    def require_fit(self, model: onnx.ModelProto, sample: Sample) -> None:
+        """Raise a `UsageError` for a sample that the model was never meant to take."""
+
+    def feeds(self, model: onnx.ModelProto, inputs: NamedValues) -> Feeds:
+        """Values for those of the graph's inputs that have a name which is known."""
+        feeds: Feeds = {}
+        for value in fed_inputs(model):
+            name, dtype = value.name, declared_dtype(value)
+            if name in inputs:
+                x = inputs[name]
+                feeds[name] = in_graph_form(x, dtype) if isinstance(x, np.ndarray) else x
+            elif name in self.fixed_inputs:
+                feeds[name] = np.array(self.fixed_inputs[name], dtype)
+        return feeds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Interface(Contract):
+    """The model also has this opset, takes the example, and keeps these names and axes."""
+
+    opset: int | None
+    example: Sample
+    output_names: Mapping[int, str] = field(default_factory=dict)
+    """By position, the names that the caller chose."""
+    dynamic_axes: Sequence[DynamicAxis] = ()
+    initializers_as_inputs: bool | None = None
+    """None allows either."""
+    remedy_for_misfit: str = "name that axis in dynamic_axes"
+
+    def enforced(
+        self, model: StoredModel, notes: list[str]
+    ) -> contextlib.AbstractContextManager[None]:
+        proto = model.proto
+        if proto.HasField("graph"):  # Without one, the checker has better words.
+            breaches = {
+                "opset": [*self._other_opset(proto)],
+                "inputs": [*self._other_inputs(proto), *self._misfits(proto, self.example)],
+                "output names": [*self._other_output_names(proto)],
+                "dynamic axes": [*self._frozen_axes(proto)],
+                "initializers": [*self._other_initializer_style(proto)],
+            }
+            if clause := next((clause for clause, lines in breaches.items() if lines), None):
+                message = "\n".join(line for lines in breaches.values() for line in lines)
+                raise Failure(Verdict.IGNORED_REQUEST, Stage.CONTRACT, message, clause)
+        return super().enforced(model, notes)
+
+    def require_fit(self, model: onnx.ModelProto, sample: Sample) -> None:
+        if misfit := next(self._misfits(model, sample), None):
+            raise UsageError(f"{sample.label} does not fit: {misfit}; {self.remedy_for_misfit}")
+
+    def _other_opset(self, model: onnx.ModelProto) -> Iterator[str]:
+        delivered = opset_of(model)
+        if delivered is None and all(node.domain not in STANDARD_DOMAINS for node in nodes(model)):
+            return
+        if self.opset not in (None, delivered):
+            yield f"asked for opset {self.opset}, got opset {delivered}"
+
+    def _other_inputs(self, model: onnx.ModelProto) -> Iterator[str]:
+        feeds = self.feeds(model, self.example.inputs)
+        for value in fed_inputs(model):
+            declared = declared_dtype(value)
+            if value.name not in feeds:
+                asked = list(self.example.inputs)
+                yield f"the graph has an input {value.name!r}; asked for {asked}"
+            elif declared is not None and declared != (
+                dtype := np.asarray(feeds[value.name]).dtype
+            ):
+                yield f"input {value.name!r} is declared {declared}, but is {dtype}"
+
+    def _misfits(self, model: onnx.ModelProto, sample: Sample) -> Iterator[str]:
+        feeds = self.feeds(model, sample.inputs)
+        for value in fed_inputs(model):
+            declared = declared_shape(value)
+            if declared is None or value.name not in feeds:
+                continue
+            if not fits_shape(shape := list(np.shape(feeds[value.name])), declared):
+                yield f"input {value.name!r} is declared with shape {declared}, but has {shape}"
+
+    def _other_output_names(self, model: onnx.ModelProto) -> Iterator[str]:
+        # A missing output is no matter of names: the comparison reports it.
+        if len(model.graph.output) >= len(self.example.expected):
+            for position, value in enumerate(model.graph.output):
+                if (asked := self.output_names.get(position, value.name)) != value.name:
+                    yield f"asked for an output named {asked!r}, got {value.name!r}"
+
+    def _frozen_axes(self, model: onnx.ModelProto) -> Iterator[str]:
+        shapes = {value.name: declared_shape(value) or [] for value in fed_inputs(model)}
+        for axis in self.dynamic_axes:
+            size = dict(enumerate(shapes.get(axis.input_name, []))).get(axis.axis)
+            if axis.required and isinstance(size, int):
+                yield f"axis {axis.axis} of {axis.input_name!r} is fixed at {size}, not dynamic"
+
+    def _other_initializer_style(self, model: onnx.ModelProto) -> Iterator[str]:
+        as_inputs = self.initializers_as_inputs
+        if as_inputs is None or model.ir_version < IR_WITH_PLAIN_INITIALIZERS:
+            return
+        inputs = {value.name for value in model.graph.input}
+        if wrong := [t.name for t in model.graph.initializer if (t.name in inputs) != as_inputs]:
+            should = "should" if as_inputs else "should not"
+            yield f"initializers {should} be among the graph's inputs: {', '.join(wrong[:5])}"

@@ -1,0 +1,137 @@
+"""Inputs made from what a graph declares, for when the caller has no example."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxconform.core.errors import UsageError
+from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.core.tolerance import Array, is_inexact
+from onnxconform.graph.reading import declared_dtype, declared_shape, fed_inputs
+from onnxconform.graph.uses import UseFinder, Uses
+from onnxconform.verifier.axes import size_formulas
+from onnxconform.verifier.inputs import Given, listed
+
+# Unequal, so that axes which get mixed up show.
+_BATCH, _SIZES = 2, (7, 9, 11, 5)
+# For a model that needs equal sizes, or an image large enough for its strides.
+_UNIFORM_SIZES = (8, 32, 64, 224, 1)
+_SMALL_INTEGERS = 10
+_ASK_FOR_INPUTS = "pass inputs of your own"
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Generated(Given):
+    """The example, where it was not the caller's."""
+
+    def describe(self, sample: Sample) -> str:
+        heading = "the input was generated from the declared types and shapes"
+        advice = f"if the model is not meant for it, {_ASK_FOR_INPUTS}"
+        return "\n".join([heading, *listed(sample.inputs), advice])
+
+
+class InputGenerator:
+    """Inputs for `model`. `peer` takes them too, under the names in `peer_names`."""
+
+    def __init__(
+        self, model: onnx.ModelProto, peer: onnx.ModelProto, peer_names: Mapping[str, str]
+    ) -> None:
+        self._inputs = {value.name: value for value in fed_inputs(model)}
+        self._formulas = size_formulas(model)
+        self._dtypes = {name: _dtype_of(value) for name, value in self._inputs.items()}
+        discrete = [name for name, dtype in self._dtypes.items() if dtype.kind in "iub"]
+        finder = UseFinder(model) if discrete else None
+        self._uses = {name: finder.uses_of(name) for name in discrete if finder}
+        peers = {peer_names[value.name]: declared_shape(value) for value in fed_inputs(peer)}
+        self._fixed = {
+            min(formula.factors): formula.value_for(size)
+            for (name, axis), formula in self._formulas.items()
+            if isinstance(size := dict(enumerate(peers.get(name) or ())).get(axis), int)
+            if len(formula.factors) == 1
+        }
+
+    @property
+    def has_discrete_inputs(self) -> bool:
+        return bool(self._uses)
+
+    def shapes(self) -> Iterator[Shapes]:
+        """Sets of shapes to try until the model takes one."""
+        names = dict.fromkeys(name for f in self._formulas.values() for name in f.factors)
+        leading = {
+            name
+            for (input_name, axis), formula in self._formulas.items()
+            if axis == 0 and len(declared_shape(self._inputs[input_name]) or ()) > 1
+            for name in formula.factors
+        }
+        choices = [itertools.cycle(_SIZES), *map(itertools.repeat, _UNIFORM_SIZES)]
+        values = [{n: _BATCH if n in leading else next(sizes) for n in names} for sizes in choices]
+        values += [dict.fromkeys(names, size) for size in (_UNIFORM_SIZES[0], 1)]
+        seen = []
+        for chosen in values:
+            if (shapes := self._shapes_for(chosen | self._fixed)) not in seen:
+                seen.append(shapes)
+                yield shapes
+
+    def draw(self, shapes: Shapes, rng: np.random.Generator) -> NamedValues:
+        # No sequence is longer than the shortest dynamic axis, or else than any leading one.
+        dynamic = [shapes[name][axis] for name, axis in self._formulas]
+        shortest = min(dynamic or [n for shape in shapes.values() for n in shape[:2]], default=1)
+        return {
+            name: np.asarray(self._values(name, shape, rng, shortest)).astype(self._dtypes[name])
+            for name, shape in shapes.items()
+        }
+
+    def _shapes_for(self, values: Mapping[str, int]) -> Shapes:
+        return {
+            name: tuple(
+                size if isinstance(size, int) else max(self._formulas[name, axis].size(values), 0)
+                for axis, size in enumerate(declared_shape(value) or ())
+            )
+            for name, value in self._inputs.items()
+        }
+
+    def _values(
+        self, name: str, shape: tuple[int, ...], rng: np.random.Generator, shortest: int
+    ) -> Array:
+        dtype, uses = self._dtypes[name], self._uses.get(name, Uses())
+        if not uses.bounds and "mask" in name.lower():
+            return _padding_mask(shape, rng)
+        if is_inexact(np.empty(0, dtype)):
+            return rng.standard_normal(shape)
+        if uses.is_length:
+            return rng.integers(1, max(shortest, 1), shape, endpoint=True)
+        if uses.is_index:
+            bound = min(uses.bounds or [shortest])
+            return rng.integers(0, np.clip(bound, 1, np.iinfo(dtype).max), shape)
+        if dtype == np.uint8 and not uses.is_divisor:  # As the pixels of an image are.
+            return rng.integers(0, 255, shape, endpoint=True)
+        if dtype.kind == "b" or (uses.is_mask and not uses.is_divisor):
+            return _padding_mask(shape, rng) if len(shape) > 1 else rng.integers(0, 2, shape)
+        lowest = 1 if uses.is_divisor or dtype.kind != "i" or not shape else -_SMALL_INTEGERS
+        return rng.integers(lowest, _SMALL_INTEGERS, shape)
+
+
+def _padding_mask(shape: Sequence[int], rng: np.random.Generator) -> Array:
+    """Ones and then zeros along the last axis, with at least a one in each row."""
+    if not shape or not shape[-1]:
+        return np.ones(shape)
+    lengths = rng.integers(1, shape[-1], (*shape[:-1], 1), endpoint=True)
+    return np.asarray(np.arange(shape[-1]) < lengths)
+
+
+def _dtype_of(value: onnx.ValueInfoProto) -> np.dtype[Any]:
+    dtype = declared_dtype(value)
+    if dtype is None or dtype.kind == "O" or declared_shape(value) is None:
+        raise UsageError(
+            f"cannot generate input {value.name!r}, which is not a tensor of numbers with a "
+            f"declared rank; {_ASK_FOR_INPUTS}"
+        )
+    return dtype

@@ -1,0 +1,84 @@
+"""The values of one run, and what each was computed from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+
+from onnxconform.backends.interface import Backend
+from onnxconform.backends.request import Feeds
+from onnxconform.core.tolerance import Array
+from onnxconform.graph.reading import operator_of, values_read
+from onnxconform.graph.slicing import with_outputs
+from onnxconform.graph.storage import StoredModel
+
+_READ_ONLY_THE_SHAPE = ("Shape", "Size")
+
+
+@dataclass(frozen=True)
+class Submodule:
+    path: str
+    """Empty for the model itself."""
+    kind: str = ""
+
+    def __str__(self) -> str:
+        return f"submodule {self.path} ({self.kind})"
+
+
+@dataclass(frozen=True, eq=False)
+class TracedValue:
+    array: Array | None
+    """None for a sequence."""
+    parents: tuple[TracedValue, ...] = ()
+    """The nearest traced values that it depends on."""
+    node: onnx.NodeProto | None = None
+    """In a graph, the node that computed it. Inputs and constants have none."""
+    submodule: Submodule | None = None
+    """In a PyTorch model, the submodule whose `forward` computed it. Inputs have none."""
+    passed_to: Submodule | None = None
+    """The submodule that it was first seen going into, if it was not first seen being returned."""
+    is_data: bool = True
+    """False if it follows from weights and shapes alone."""
+
+    @property
+    def is_computed(self) -> bool:
+        return self.node is not None or self.submodule is not None
+
+
+@dataclass
+class Trace:
+    values: list[TracedValue] = field(default_factory=list)
+    """In the order in which they were computed."""
+    outputs: list[TracedValue] = field(default_factory=list)
+
+
+def trace_of_graph(model: StoredModel, backend: Backend, feeds: Feeds) -> Trace:
+    """Run the graph as it is, with every value as an output. It writes a file beside `model`."""
+    graph = model.proto.graph
+    names = [name for node in graph.node for name in node.output if name]
+    computed = backend.unoptimized.load(with_outputs(model, names)).outputs(feeds)
+    arrays = dict(zip(names, map(_tensor, computed), strict=True))
+    values = {
+        weight.name: TracedValue(onnx.numpy_helper.to_array(weight), is_data=False)
+        for weight in graph.initializer
+        if not weight.external_data
+    }
+    values |= {name: TracedValue(_tensor(value)) for name, value in feeds.items()}
+    for node in graph.node:
+        read = tuple(values[name] for name in dict.fromkeys(values_read(node)) if name in values)
+        is_data = _reads_data(node, read)
+        maker = None if operator_of(node) == "Constant" else node
+        for name in filter(None, node.output):
+            values[name] = TracedValue(arrays[name], read, maker, is_data=is_data)
+    return Trace(list(values.values()), [values[o.name] for o in graph.output if o.name in values])
+
+
+def _tensor(value: object) -> Array | None:
+    return value if isinstance(value, np.ndarray) else None
+
+
+def _reads_data(node: onnx.NodeProto, read: Sequence[TracedValue]) -> bool:
+    return node.op_type not in _READ_ONLY_THE_SHAPE and any(value.is_data for value in read)

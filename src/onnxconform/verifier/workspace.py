@@ -1,0 +1,36 @@
+"""Where a check keeps its files, and how it says what it is doing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxconform.core.result import Result
+from onnxconform.core.verdicts import Blame
+from onnxconform.results.bundle import Reproducer
+
+
+@dataclass(frozen=True)
+class Activity:
+    """A step of a check, and who is suspected if the process dies in it."""
+
+    name: str
+    suspect: Blame
+    optimizes: bool = False
+    """Whether the suspect has an optimizer that could be switched off."""
+
+
+Progress = Activity | Reproducer | Result
+"""The step being started, what is being run, or a failure that is about to be diagnosed."""
+
+
+@dataclass(frozen=True)
+class Workspace:
+    scratch: Path
+    report: Callable[[Progress], None] = lambda _: None
+    wants_reproducer: bool = False
+    """Whether to report each model and input before it is run, so that a crash leaves a bundle."""
+
+    def begin(self, activity: str, suspect: Blame, *, optimizes: bool = False) -> None:
+        self.report(Activity(activity, suspect, optimizes))
