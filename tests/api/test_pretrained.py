@@ -1,9 +1,11 @@
 """Models from the Hugging Face hub, called as their users call them: `tox -e pretrained`."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from onnx import numpy_helper
+from onnx_files import anonymous, with_changed_weight
 
 import onnxconform as oc
 
@@ -77,3 +79,52 @@ def test_one_changed_matrix_is_caught_blamed_and_located(exporter):
     assert (result.verdict, result.blame) == ("mismatch", "optimizer")
     assert any("tamper makes it wrong" in line for line in result.evidence)
     assert result.location.startswith("submodule encoder.layer.3.intermediate.dense (Linear)")
+
+
+def minilm_and_its_published_file():
+    import huggingface_hub
+
+    model, kwargs, _ = MODELS["minilm"]()
+    return (
+        model,
+        kwargs,
+        huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    )
+
+
+def test_a_published_file_is_verified_with_no_glue():
+    model, kwargs, file = minilm_and_its_published_file()
+    result = oc.verify(file, model, kwargs=kwargs)
+    assert str(result) == 'pass\nnote: the ONNX model has no output for out["pooler_output"]'
+    assert str(oc.compare(file, anonymous(onnx.load(file)))) == "pass"
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "embeddings.word_embeddings",
+        "encoder.layer.0.attention.self.query",
+        "encoder.layer.2.attention.output.LayerNorm",
+        "encoder.layer.3.intermediate.dense",
+        "encoder.layer.5.output.dense",
+    ],
+)
+def test_a_changed_weight_in_it_is_located_with_every_node_renamed(path):
+    model, kwargs, file = minilm_and_its_published_file()
+    changed, reader = with_changed_weight(onnx.load(file), model.get_submodule(path).weight)
+    place, nodes = oc.verify(changed, model, kwargs=kwargs).location.splitlines()
+    assert place.startswith(f"submodule {path} (")
+    assert reader in nodes
+    assert oc.compare(file, changed).location.splitlines()[1] == f"nodes: {reader}"
+
+
+def test_swin_is_located_where_its_size_froze():
+    import transformers
+
+    config = transformers.SwinConfig(
+        image_size=32, patch_size=4, embed_dim=8, depths=[1], num_heads=[2], window_size=4
+    )
+    model, axes = transformers.SwinModel(config), {"pixel_values": {2: "height", 3: "width"}}
+    result = oc.check(model, torch.randn(1, 3, 32, 32), dynamic_axes=axes, exporter="torchscript")
+    print(result)
+    assert result.location.startswith("submodule embeddings.patch_embeddings (")

@@ -20,6 +20,7 @@ from onnxconform.core.compare import Output, in_graph_form
 from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Result
 from onnxconform.core.sample import NamedValues
+from onnxconform.core.tolerance import Array
 from onnxconform.execution.runner import run_task
 from onnxconform.graph.reading import fed_inputs
 from onnxconform.graph.storage import ModelSource
@@ -101,18 +102,22 @@ def _match_inputs(
 ) -> tuple[list[str], NamedValues]:
     """The graph's name for each tensor of the call, and what it takes besides."""
     graph = Side(_FILE, list(map(Port.declared, fed_inputs(proto))))
-    taken = {port.name: port for port in graph.ports}
+    taken = [port.name for port in graph.ports]
     names = call.input_names(given, ())
     # `input_0` says only where an argument stands, and a graph may count from elsewhere.
-    trusted = taken.keys() <= set(names)
+    trusted = set(taken) <= set(names)
     tensors = {}
     for position, (name, leaf) in enumerate(zip(names, call.tensor_leaves, strict=True)):
         is_numbered = position >= len(given) and not trusted and re.fullmatch(r"input_\d+", name)
-        port = _port(f"argument {position}" if is_numbered else name, to_numpy(leaf.value), taken)
-        tensors[leaf.path] = dataclasses.replace(port, aliases=_aliases(leaf.path))
+        array = _as_the_graph_takes(to_numpy(leaf.value), graph)
+        tensors[leaf.path] = (
+            Port.holding(f"argument {position}", array)
+            if is_numbered
+            else Port.holding(name, array, _aliases(leaf.path))
+        )
     # Tracing makes inputs of numbers and of defaults too.
     extras = call.traced_extras(model)
-    if len(taken.keys() - extras.keys()) <= len(tensors):
+    if len(taken - extras.keys()) <= len(tensors):
         extras = {path: value for path, value in extras.items() if path in taken}
     ports = tensors | {path: Port(path, shape=np.shape(x)) for path, x in extras.items()}
     paths = [path for path in call.traced_inputs(model) if path in ports]
@@ -146,10 +151,9 @@ def _match_outputs(
     return positions
 
 
-def _port(name: str, array: Any, declared: Mapping[str, Port]) -> Port:
-    if array.dtype.kind == "c" and all(port.dtype != array.dtype for port in declared.values()):
-        array = in_graph_form(array, array.real.dtype)
-    return Port.holding(name, array)
+def _as_the_graph_takes(array: Array, graph: Side) -> Array:
+    has_that_dtype = any(port.dtype == array.dtype for port in graph.ports)
+    return array if has_that_dtype else in_graph_form(array, array.real.dtype)
 
 
 def _aliases(path: str) -> tuple[str, ...]:

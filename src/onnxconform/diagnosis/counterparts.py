@@ -21,6 +21,8 @@ _NOISE_ULPS = 64
 # The first wrong value may be this many times closer to right than the output that it spoils.
 _AMPLIFICATION = 100
 _SKETCH_LENGTH = 32
+# Attention fills what it masks with -10000 or less, beside which any error would look small.
+_MASKED = -9000
 
 
 class Nearest(NamedTuple):
@@ -49,7 +51,9 @@ class Counterparts:
 
     def is_near_miss(self, value: TracedValue) -> bool:
         """Whether the other side has what is plainly this value, but wrong."""
-        return not self.has_counterpart(value) and self.nearest(value).distance < _UNRELATED
+        nearest = self.nearest(value)
+        is_near = nearest.distance < _UNRELATED and nearest.value not in self._taken
+        return is_near and not self.has_counterpart(value)
 
     def suspects(self, wrong_outputs: Collection[TracedValue]) -> list[TracedValue]:
         """In order, the values without a counterpart that lead to these outputs.
@@ -61,28 +65,44 @@ class Counterparts:
         cleared: set[TracedValue] = set()
         found = []
         for value in reversed(self._own.values):
-            is_right = value not in wrong_outputs and self.has_counterpart(value)
+            is_output = value in wrong_outputs
+            is_right = not is_output and self.has_counterpart(value)
             if value.is_data and (value in cleared or (is_right and _is_telling(value))):
                 cleared.update(value.parents)
-            if value in leads_there and value.is_computed and not is_right:
+            if value not in leads_there or not value.is_computed:
+                continue
+            # An error may shrink below the allowance beside a large residual, and then grow again.
+            if is_output or not self._is_exact(value):
                 leads_there.update(value.parents)
-                if value not in cleared or value in wrong_outputs or self.is_near_miss(value):
-                    found.append(value)
+            if is_output or self.is_near_miss(value) or not (is_right or value in cleared):
+                found.append(value)
         return found[::-1]
+
+    @functools.cached_property
+    def _taken(self) -> set[TracedValue | None]:
+        """The other side's values that are some value's counterpart."""
+        return {self.nearest(value).value for value in self._own.values if self._is_exact(value)}
+
+    def _is_exact(self, value: TracedValue) -> bool:
+        return value.array is not None and self.nearest(value).distance <= _noise(value.array)
 
     def _allowance(self, array: Array) -> float:
         if not is_inexact(array):
             return 0.0
-        noise = _NOISE_ULPS * float(ml_dtypes.finfo(array.dtype).eps)
-        return min(default_rtol(array), max(noise, self._output_error / _AMPLIFICATION))
+        return min(default_rtol(array), max(_noise(array), self._output_error / _AMPLIFICATION))
 
     def _nearest(self, value: TracedValue) -> Nearest:
         array = value.array
         if array is None or not (others := self._others.get(_form(array))):
             return Nearest(None)
         # A few elements of each give a least distance, which rules most of them out at once.
-        gaps = np.abs(self._sketches(_form(array)) - _sketch(array)).max(axis=1, initial=0)
-        least = gaps / (largest_magnitude(array) or 1) if is_inexact(array) else gaps > 0
+        sketch = _sketch(array)
+        with np.errstate(all="ignore"):
+            gaps = np.abs(self._sketches(_form(array)) - sketch)
+            gaps = (
+                gaps / np.maximum(np.abs(sketch), _scale(array)) if is_inexact(array) else gaps > 0
+            )
+        least = gaps.max(axis=1, initial=0)
         best = Nearest(others[int(least.argmin())])
         for position in np.argsort(least, kind="stable"):
             if least[position] >= min(best.distance, _UNRELATED):
@@ -91,7 +111,7 @@ class Counterparts:
             assert candidate.array is not None
             if (apart := distance(array, candidate.array)) < best.distance:
                 best = Nearest(candidate, apart)
-            if best.distance <= self._allowance(array):
+            if best.distance <= _noise(array):
                 break
         return best
 
@@ -111,8 +131,8 @@ def distance(first: Array, second: Array) -> float:
     if not np.array_equal(first[~finite], second[~finite], equal_nan=True):
         return math.inf
     with np.errstate(all="ignore"):
-        largest_gap = float(np.abs(first - second).max(initial=0, where=finite))
-    return largest_gap / (largest_magnitude(first) or 1)
+        gaps = np.abs(first - second) / np.maximum(np.abs(first), _scale(first))
+    return float(np.max(gaps, initial=0, where=finite))
 
 
 def behind(value: TracedValue, among: Iterable[TracedValue]) -> list[TracedValue]:
@@ -123,6 +143,17 @@ def behind(value: TracedValue, among: Iterable[TracedValue]) -> list[TracedValue
             found.append(candidate)
             wanted.update(candidate.parents)
     return found[::-1]
+
+
+def _noise(array: Array) -> float:
+    if not is_inexact(array):
+        return 0.0
+    return min(default_rtol(array), _NOISE_ULPS * float(ml_dtypes.finfo(array.dtype).eps))
+
+
+def _scale(array: Array) -> float:
+    with np.errstate(all="ignore"):
+        return largest_magnitude(array[array.real > _MASKED]) or 1
 
 
 def _form(array: Array) -> object:

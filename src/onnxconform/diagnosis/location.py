@@ -102,7 +102,7 @@ class _SubmoduleSearch:
             return _describe("the model's own forward, after its submodules", self._wrong)
         owner = culprit.submodule
         if culprit.passed_to:
-            forward = f"the forward of {owner.path}" if owner.path else "the model's own forward"
+            forward = f"{owner}, in its own forward" if owner.path else "the model's own forward"
             place = f"{forward}, before submodule {culprit.passed_to.path}"
         elif not owner.path:
             after = any(parent.submodule for parent in culprit.parents)

@@ -104,9 +104,14 @@ def _carry_out(assignment: Assignment, send: Callable[[object], None]) -> Result
         task.warm_up()
     _freeze_imports()
 
+    started = False
+
     def report(progress: object) -> None:
-        if timeout:
+        nonlocal started
+        # As the parent's clock does, this starts with the first activity and with a diagnosis.
+        if timeout and (not started or isinstance(progress, Result)):
             faulthandler.dump_traceback_later(timeout + _GRACE_SECONDS, exit=True)
+        started = True
         send(progress.noting(*notes) if isinstance(progress, Result) else progress)
 
     workspace = Workspace(assignment.scratch, report, policy.artifacts is not None)
@@ -119,9 +124,9 @@ def _carry_out(assignment: Assignment, send: Callable[[object], None]) -> Result
 def _adopt(assignment: Assignment) -> None:
     sys.path[:] = assignment.sys_path
     os.chdir(assignment.directory)
-    if dict(os.environ) != assignment.environment:
-        os.environ.clear()
-        os.environ.update(assignment.environment)
+    for name in os.environ.keys() - assignment.environment.keys():
+        del os.environ[name]
+    os.environ.update(assignment.environment.items() - os.environ.items())
 
 
 def _import_all(module_files: dict[str, str]) -> Iterator[str]:

@@ -8,6 +8,7 @@ import importlib
 import io
 import sys
 import types
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -42,8 +43,9 @@ class TorchPickler(Pickler):
 
 
 def pickler_for(model: object) -> TorchPickler:
-    names = SharedState(model).global_names
-    return _GlobalsPickler(names) if names else TorchPickler()
+    shared = SharedState(model)
+    could_part = shared.global_names or shared.has_assigned_variables
+    return _SharedStatePickler(shared) if could_part else TorchPickler()
 
 
 def fingerprint(value: object) -> str | None:
@@ -54,21 +56,48 @@ def fingerprint(value: object) -> str | None:
         return None
 
 
-class _GlobalsPickler(TorchPickler):
-    """The other process imports a model's module, so a module-level dict must be that module's."""
+class _SharedStatePickler(TorchPickler):
+    """Keeps together what cloudpickle would part.
 
-    def __init__(self, global_names: dict[int, tuple[str, str]]) -> None:
+    It gives a nested function its own globals and cells, while the other process imports a class.
+    """
+
+    def __init__(self, shared: SharedState) -> None:
         super().__init__()
-        self._global_names = global_names
+        self._shared = shared
         self._sent: set[int] = set()
+        self._cells: defaultdict[int, types.CellType] = defaultdict(types.CellType)
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if not isinstance(value, types.FunctionType) or reduced is NotImplemented:
+            return reduced
+        make, (code, namespace, name, defaults, closure), *state = reduced
+        if closure:
+            cells = zip(
+                closure, value.__closure__ or (), self._shared.assigned_cells(value), strict=True
+            )
+            closure = tuple(self._cells[id(old)] if joint else new for new, old, joint in cells)
+        module = value.__globals__.get("__name__")
+        if self._shared.needs_its_module(value) and module != "__main__" and module in sys.modules:
+            namespace = _NamespaceOf(sys.modules[module])
+        return make, (code, namespace, name, defaults, closure), *state
 
     def persistent_id(self, value: object) -> Any:
-        if (name := self._global_names.get(id(value))) is None:
+        if (name := self._shared.global_names.get(id(value))) is None:
             return None
         self.note_module(name[0])
         is_new = id(value) not in self._sent
         self._sent.add(id(value))
         return _global, *name, type(value), contents_of(value) if is_new else None
+
+
+class _NamespaceOf:
+    def __init__(self, module: types.ModuleType) -> None:
+        self._module = module
+
+    def __reduce__(self) -> Any:
+        return vars, (self._module,)
 
 
 class _Fingerprinter(TorchPickler):

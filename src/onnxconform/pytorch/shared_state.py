@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 import types
 from collections import deque
@@ -19,6 +20,7 @@ import torch
 
 from onnxconform.core.frames import is_users_code
 from onnxconform.pytorch.reachability import (
+    globals_read,
     holds_state,
     operands,
     reachable,
@@ -54,15 +56,29 @@ class SharedState:
         self._contents = [(holder, contents_of(holder)) for holder in self.holders.values()]
         self._values = [(variable, variable.get()) for variable in self._assigned.values()]
 
+    @property
+    def has_assigned_variables(self) -> bool:
+        return bool(self._assigned)
+
+    def assigned_cells(self, function: types.FunctionType) -> list[bool]:
+        """For each cell of its closure, whether any function assigns to it."""
+        return [_key(function, name) in self._assigned for name in function.__code__.co_freevars]
+
+    def needs_its_module(self, function: types.FunctionType) -> bool:
+        """Whether it uses a global variable that any function assigns to."""
+        code = function.__code__
+        names = (*globals_read(code), *operands(code, "STORE_GLOBAL"))
+        return any((id(function.__globals__), name) in self._assigned for name in names)
+
     def slots_to_copy(self, holder: object) -> dict[str, Any]:
         """Those of its variables or attributes that a copy of it needs its own of."""
         slots = stateful_slots(holder)
         if not isinstance(holder, types.FunctionType):
             return slots
-        shared = {name for name in slots_of(holder) if _key(holder, name) in self._assigned}
         cells = holder.__code__.co_freevars
+        shared = set(itertools.compress(cells, self.assigned_cells(holder)))
         # Globals cannot be shared one by one: a function has either its module's or its own.
-        if (shared - {*cells}) or operands(holder.__code__, "STORE_GLOBAL"):
+        if self.needs_its_module(holder):
             shared |= {name for name in slots if name not in cells and name in holder.__globals__}
         return {n: x for n, x in slots.items() if n not in shared and id(x) not in self.holders}
 

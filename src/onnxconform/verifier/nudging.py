@@ -7,7 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxconform.core.tolerance import Array, is_inexact, widen
+from onnxconform.core.tolerance import Array, is_inexact
+
+# Weights are large, and a block of this size stays in the cache.
+_BLOCK = 1 << 15
 
 
 def nudged(array: Array, attempt: int, thresholds: Sequence[float]) -> Array:
@@ -21,18 +24,28 @@ def nudged(array: Array, attempt: int, thresholds: Sequence[float]) -> Array:
         return pairs.view(array.dtype)[..., 0]
     if not is_inexact(array) or array.itemsize == 1:
         return array
-    integer = np.dtype(f"i{array.itemsize}")
-    reach = 4 if array.itemsize >= 4 else 1
-    multiplier = zlib.crc32(bytes([attempt // 2])) | 1 << 31 | 1
-    with np.errstate(all="ignore"):
-        magnitude = np.asarray(np.abs(array))
-        scrambled = (magnitude.view(integer).astype(np.int64) * multiplier) >> 24
-        steps = (scrambled % (2 * reach + 1) - reach) * (-1) ** attempt
-        moved = np.asarray(array.view(integer) + steps.astype(integer)).view(array.dtype)
-        stays = (magnitude * 16 % 1 == 0) | at_threshold(array, thresholds)
-        return np.where(stays | ~np.isfinite(array) | ~np.isfinite(moved), array, moved)
+    result = np.copy(array)
+    flat = result.ravel(order="K")
+    for start in range(0, flat.size, _BLOCK):
+        _nudge_in_place(flat[start : start + _BLOCK], attempt, thresholds)
+    return result
 
 
 def at_threshold(array: Array, thresholds: Sequence[float]) -> Array:
     with np.errstate(all="ignore"):
-        return np.isin(widen(array), widen(np.array(thresholds).astype(array.dtype)))
+        return np.isin(array, np.unique(np.array(thresholds)).astype(array.dtype))
+
+
+def _nudge_in_place(values: Array, attempt: int, thresholds: Sequence[float]) -> None:
+    integer = np.dtype(f"i{values.itemsize}")
+    reach = 4 if values.itemsize >= 4 else 1
+    multiplier = zlib.crc32(bytes([attempt // 2])) | 1 << 31 | 1
+    with np.errstate(all="ignore"):
+        magnitude = np.abs(values)
+        scrambled = (magnitude.view(integer).astype(np.int64) * multiplier) >> 24
+        choices = 2 * reach + 1
+        steps = scrambled - scrambled // choices * choices - reach  # Far quicker than `%`.
+        moved = (values.view(integer) + steps.astype(integer) * (-1) ** attempt).view(values.dtype)
+        sixteenths = magnitude * 16
+        stays = (sixteenths - np.floor(sixteenths) == 0) | at_threshold(values, thresholds)
+        np.copyto(values, moved, where=~stays & np.isfinite(values) & np.isfinite(moved))
