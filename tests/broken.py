@@ -5,6 +5,7 @@ import time
 
 import onnx
 import onnx.reference
+import onnx.reference.op_run
 from onnx import TensorProto, helper, numpy_helper
 
 import onnxconform as oc
@@ -109,3 +110,25 @@ def backend_with_sigmoid_for_tanh(request):
             node.op_type = "Sigmoid"
     evaluator = onnx.reference.ReferenceEvaluator(model)
     return lambda feeds: evaluator.run(None, feeds)
+
+
+def add_identity(model):
+    return append_node(model, "Identity")
+
+
+def _backend_with_div(divide):
+    def load(request):
+        class Div(onnx.reference.op_run.OpRun):
+            op_domain = ""
+
+            def _run(self, a, b):
+                return (divide(a, b),)
+
+        evaluator = onnx.reference.ReferenceEvaluator(request.model, new_ops=[Div])
+        return lambda feeds: evaluator.run(None, feeds)
+
+    return load
+
+
+backend_that_raises_on_div = _backend_with_div(lambda a, b: raises(None))
+backend_with_12345_for_div = _backend_with_div(lambda a, b: a * 0 + b * 0 + 12345)

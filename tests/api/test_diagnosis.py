@@ -160,3 +160,31 @@ def test_a_slip_shared_with_the_reference_alone_is_not_put_on_the_exporter():
     result = oc.check(torch.mm, (a, b), exporter="torchscript", backend=backend)
     assert "on reference: wrong in the same way" in result.evidence
     assert (result.verdict, result.blame) == ("mismatch", "unknown")
+
+
+def test_a_dtype_that_the_graph_declares_is_the_exporters_fault():
+    result = oc.check(torch.diagonal, torch.arange(9).view(3, 3), exporter="torchscript")
+    assert (result.verdict, result.blame) == ("mismatch", "exporter")
+    assert "the graph declares 'output_0' as float32" in result.evidence
+
+
+def test_one_that_it_does_not_declare_is_the_backends():
+    def backend(request):
+        return lambda feeds: [x.astype("float64") for x in feeds.values()]
+
+    result = oc.check(torch.relu, torch.ones(3), exporter="torchscript", backend=backend)
+    assert (result.verdict, result.blame) == ("mismatch", "runtime")
+
+
+def test_without_a_diagnosis_there_is_the_verdict_and_a_bundle(tmp_path):
+    requests = []
+
+    def exporter(request):
+        requests.append(request)
+        return broken.negate(broken.sound(request))
+
+    options = {"exporter": exporter, "diagnose": False, "artifacts": tmp_path}
+    result = oc.check(Network(), randn(2, 4, 5), **options)
+    assert (result.verdict, result.blame, len(requests)) == ("mismatch", "unknown", 1)
+    assert (result.evidence, result.location) == ((), "")
+    assert (result.bundle / "model.onnx").exists()

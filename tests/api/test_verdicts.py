@@ -139,6 +139,14 @@ def test_run_model_test_raises_an_assertion_error_with_the_result():
     assert caught.value.result.verdict is oc.Verdict.UNSUPPORTED
 
 
+def test_a_result_raises_for_a_failure_only():
+    assert check(exporter="torchscript").raise_for_failure() is None
+    result = check(exporter=broken.declines)
+    with pytest.raises(oc.ConformanceError) as caught:
+        result.raise_for_failure()
+    assert caught.value.result is result
+
+
 def test_the_request_is_flat_and_names_its_parameters():
     seen = []
 

@@ -2,9 +2,12 @@ import json
 import shlex
 import sys
 
+import onnx
 import pytest
 
+import onnxconform as oc
 from onnxconform.cli import main
+from onnxconform.cli.builders import build
 
 MINE = """
 import ctypes, os, time
@@ -29,6 +32,10 @@ def sound():
 
 def rolled():
     return {"model": lambda x: x.roll(7, 0), "args": torch.randn(3), "isolate": False}
+
+def with_axes():
+    model, x = sound()
+    return {"model": model, "args": x, "dynamic_axes": {"input": [0]}, "isolate": False}
 
 def nothing():
     pass
@@ -118,6 +125,15 @@ def test_the_command_in_a_bundle_repeats_the_failure(pytester):
         ("check missing.py:build", "cannot import"),
         ("check models.py:nothing", "must return (model, args)"),
         ("check models.py:sound --opsett 9", "did you mean '--opset'"),
+        ("check model.onnx", "use `onnxconform verify MODEL.onnx models.py:build`"),
+        ("verify models.py:sound model.onnx", "model.onnx is an ONNX file, where a function"),
+        ("verify broken.toml models.py:sound", "broken.toml is not an ONNX model"),
+        ("verify missing.onnx models.py:sound", "No such file"),
+        ("verify model.onnx models.py:sound --opset 17", "--opset is for exporting"),
+        ("compare broken.toml broken.toml", "broken.toml is not an ONNX model"),
+        ("compare . .", "Is a directory"),
+        ("compare a.onnx b.onnx --rtol -1", "rtol must be"),
+        ("compare a.onnx b.onnx --input x.npz", "did you mean '--inputs'"),
         ("replay missing", "not a folder"),
         ("replay .", "has no model.onnx"),
         ("rum", "invalid choice"),
@@ -153,6 +169,22 @@ def test_check_prints_a_row_for_each_target(project, capsys):
         ]
     )
     assert list(project.path.glob("out/*torchscript-opset18/model.onnx"))
+
+
+def test_verify_takes_the_builder_that_check_does(project, capsys):
+    project.makepyfile(models=MODELS)
+    model, args, _, options = build("models.py:with_axes")
+    onnx.save(oc.run_model_test(model, args, exporter="torchscript", **options).model, "m.onnx")
+    assert main(["verify", "m.onnx", "models.py:with_axes", "--backend=onnxruntime,reference"]) == 0
+    assert capsys.readouterr().out.splitlines() == [
+        *("== onnxruntime", "pass", "== reference", "pass"),
+        "note: the builder's dynamic_axes cannot apply to a file, and went unused",
+    ]
+    other_weights = ["verify", "m.onnx", "models.py:sound", "--artifacts=out"]
+    assert main(other_weights) == 1
+    assert capsys.readouterr().out.startswith("mismatch (blame: exporter): out: ")
+    meta = json.loads((project.path / "out" / "m" / "meta.json").read_text())
+    assert shlex.split(meta["command"]) == ["onnxconform", *other_weights]
 
 
 def test_a_run_ends_with_case_ids_that_select_those_cases(pytester):

@@ -132,12 +132,52 @@ def test_one_export_serves_every_backend(project, workers):
         test_mine="""
         import pytest, torch
         @pytest.mark.parametrize("size", [1, 2, 3])
-        def test_a(conform, size): conform(torch.exp, torch.randn(size), isolate=False)
+        def test_a(conform, size):
+            class Local(torch.nn.Linear):
+                def forward(self, x): return super().forward(x) * size
+            conform(Local(size, 2), torch.randn(size), isolate=size == 3)
         """,
     )
     options = ("--onnx-exporter=counting:export", "--onnx-backend=onnxruntime,reference")
     project.runpytest_inprocess(*options, workers).assert_outcomes(passed=6)
     assert (project.path / "exports").read_text().split() == ["20"] * 3
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "conform(torch.relu if first else torch.abs, torch.ones(3))",
+        "conform(lambda x: x.clamp(min=0 if first else -1), torch.ones(3))",
+        "conform(torch.nn.LeakyReLU(0.1 if first else 0.2), torch.ones(3))",
+        "conform(torch.exp, torch.ones(3, 2), dynamic_axes={'input_0': [0 if first else 1]})",
+        "conform(torch.exp, torch.ones(3), output_names=['a' if first else 'b'])",
+        "SLOPE[:] = [0.1 if first else 0.2]; conform(leaky, torch.ones(3), isolate=False)",
+    ],
+)
+def test_but_only_identical_requests_share_one(project, call):
+    project.makepyfile(f"""
+        import torch
+        SLOPE = []
+        def leaky(x): return torch.where(x > 0, x, x * SLOPE[0])
+        def test_a(conform):
+            first = conform.target.backend == "onnxruntime"
+            {call}
+    """)
+    result = project.runpytest_inprocess(TS, "--onnx-backend=onnxruntime,reference")
+    result.assert_outcomes(passed=2)
+    assert ("a shared export gave" in result.stdout.str()) == call.startswith("SLOPE")
+
+
+def test_a_conftest_that_the_isolated_process_cannot_import_is_noted(project):
+    project.makeconftest("""
+        import os
+        assert os.environ.setdefault("FIRST_PID", str(os.getpid())) == str(os.getpid()), "once only"
+        def pytest_unconfigure(): del os.environ["FIRST_PID"]
+    """)
+    project.makepyfile("import torch\ndef test_a(conform): conform(torch.exp, torch.ones(1))")
+    project.runpytest_inprocess(TS, "--onnx-results=r.jsonl").assert_outcomes(passed=1)
+    message = json.loads((project.path / "r.jsonl").read_text().splitlines()[1])["message"]
+    assert "conftest.py: AssertionError: once only" in message
 
 
 def test_a_mistake_in_a_call_is_not_buried_under_our_frames(project):

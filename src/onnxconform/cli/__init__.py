@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from onnxconform.core.errors import UsageError, printable, unknown_name
 from onnxconform.core.versions import version_of
@@ -18,6 +18,12 @@ USAGE_ERROR = 2
 _INTERRUPTED = 130
 _FOR_EXPORTING = ("exporter", "opset", "initializers", "cold")
 _FILE_OPTIONS = [o for o in (*MATRIX_OPTIONS, *CHECK_OPTIONS) if o.name not in _FOR_EXPORTING]
+_FILE_FLAGS: dict[str, dict[str, Any]] = {
+    "rtol": {"type": float, "help": "by default it follows from the dtype"},
+    "atol": {"type": float, "help": "by default it follows from rtol"},
+    "no-probe": {"action": "store_true", "help": "try no other values and sizes"},
+    "no-diagnose": {"action": "store_true", "help": "stop at the verdict"},
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -61,7 +67,8 @@ def _refusal(command: str, argument: str) -> UsageError:
         return UsageError(
             f"{flag} is for exporting, and {command} takes a file as it is; leave it out"
         )
-    return unknown_name("argument", argument, (f"--{option.name}" for option in _FILE_OPTIONS))
+    names = (*(option.name for option in _FILE_OPTIONS), *_FILE_FLAGS, "inputs")
+    return unknown_name("argument", argument, (f"--{name}" for name in names))
 
 
 def _refuse_a_file_as_builder(written: str) -> None:
@@ -109,10 +116,8 @@ def _parser() -> argparse.ArgumentParser:
         help="an .npz file or a folder of ONNX test data; by default inputs are generated",
     )
     for sub in (verify, compare):
-        sub.add_argument("--rtol", type=float, help="by default it follows from the dtype")
-        sub.add_argument("--atol", type=float, help="by default it follows from rtol")
-        sub.add_argument("--no-probe", action="store_true", help="try no other values and sizes")
-        sub.add_argument("--no-diagnose", action="store_true", help="stop at the verdict")
+        for name, settings in _FILE_FLAGS.items():
+            sub.add_argument(f"--{name}", **settings)
 
     replay = command("replay", "Run a failure's bundle, or other ONNX test data.", ())
     replay.add_argument("folder", metavar="FOLDER")

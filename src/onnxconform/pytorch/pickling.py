@@ -108,10 +108,12 @@ class _Fingerprinter(TorchPickler):
             digest = hashlib.blake2b(to_numpy(value).tobytes()).digest()
             form = str(value.dtype), tuple(value.shape), value.stride(), str(value.device)
             return tuple, ((type(value), *form, value.requires_grad, digest),)
-        if isinstance(value, type) and "<locals>" in value.__qualname__:
+        reduced = super().reducer_override(value)
+        is_by_value = reduced is not NotImplemented and len(reduced) > 2
+        if isinstance(value, type) and is_by_value:
             members = {name: x for name, x in vars(value).items() if name != "__slotnames__"}
-            return type, (value.__qualname__, value.__bases__), members
-        return super().reducer_override(value)
+            return type, (value.__name__, value.__bases__), members
+        return reduced
 
 
 def _global(module: str, name: str, kind: type, contents: list[Any] | None) -> Any:
