@@ -221,5 +221,5 @@ def test_further_inputs():
     proto = exported(model, PAIR[:1])
     result = oc.verify(proto, model, PAIR[0], test_with_inputs=[PAIR[1]], probe=False)
     assert "the input was test_with_inputs[0]" in result.message
-    with pytest.raises(oc.UsageError, match="does not fit.*declared shape"):
+    with pytest.raises(oc.UsageError, match=r"does not fit.*declared shape"):
         oc.verify(proto, model, PAIR[0], test_with_inputs=[randn(5)])

@@ -9,10 +9,10 @@ from typing import Unpack
 import numpy as np
 import onnx
 
-from onnxconform.api.files import REMEDY_FOR_SIZE, interface_of, name_for, open_model
 from onnxconform.api.given_inputs import GivenInputs, InputReader
 from onnxconform.api.keywords import CompareOptions, Options
 from onnxconform.api.matching import Port, Side, match_inputs, match_outputs, unmatched
+from onnxconform.api.opening import REMEDY_FOR_SIZE, interface_of, name_for, open_model
 from onnxconform.api.probing import chosen_probes
 from onnxconform.core.errors import UsageError, headline
 from onnxconform.core.failure import Failure, Stage

@@ -11,10 +11,10 @@ from typing import Any, Unpack
 import numpy as np
 import onnx
 
-from onnxconform.api.files import REMEDY_FOR_SIZE, interface_of, name_for, open_model
 from onnxconform.api.keywords import Options, VerifyOptions
 from onnxconform.api.matching import Port, Side, match_inputs, match_outputs, unmatched
 from onnxconform.api.models import ModelTask, notes_on_hidden_tensors, reading_arguments
+from onnxconform.api.opening import REMEDY_FOR_SIZE, interface_of, name_for, open_model
 from onnxconform.api.probing import chosen_probes
 from onnxconform.core.compare import Output, in_graph_form
 from onnxconform.core.errors import UsageError
