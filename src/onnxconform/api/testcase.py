@@ -1,4 +1,4 @@
-"""The harness for `unittest`-style suites."""
+"""A base class for `unittest`-style suites."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """What a model can say about its own graph from inside `forward`.
 
-Each of these tells the current listener. Only the harness sets one, so elsewhere they do nothing.
+Each of these tells the current listener. Only a check sets one, so elsewhere they do nothing.
 """
 
 from __future__ import annotations
