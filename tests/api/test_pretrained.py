@@ -118,6 +118,18 @@ def test_a_changed_weight_in_it_is_located_with_every_node_renamed(path):
     assert oc.compare(file, changed).location.splitlines()[1] == f"nodes: {reader}"
 
 
+def test_so_is_one_changed_element_whose_error_shrinks_to_noise_on_the_way():
+    def change(values):
+        values.flat[abs(values).argmax()] *= 1.05
+        return values
+
+    model, kwargs, file = minilm_and_its_published_file()
+    weight = model.encoder.layer[3].intermediate.dense.weight
+    changed, reader = with_changed_weight(onnx.load(file), weight, change)
+    assert reader in oc.verify(changed, model, kwargs=kwargs).location
+    assert reader in oc.compare(file, changed).location
+
+
 def test_swin_is_located_where_its_size_froze():
     import transformers
 

@@ -59,6 +59,12 @@ def test_a_sound_backend_is_not(suite):
     assert (status, line["blame"], line["known"]) == (0, "exporter", True)
 
 
+def test_nor_one_that_is_right_in_some_places_where_onnxruntime_is_not(project):
+    project.makepyfile(test_mine="from onnxconform.suite import TestLosses")
+    status, line = run(project, "-k", "entropy_of_large_logits", "--onnx-backend=reference")
+    assert (status, line["known"]) == (0, True)
+
+
 def test_the_same_goes_for_an_entry_of_the_users_that_names_no_backend(project):
     project.makepyfile(test_mine=OWN_TEST)
     project.makefile(".toml", known=OWN_ENTRY.format("values differ"))

@@ -71,8 +71,7 @@ class Counterparts:
                 cleared.update(value.parents)
             if value not in leads_there or not value.is_computed:
                 continue
-            # An error may shrink below the allowance beside a large residual, and then grow again.
-            if is_output or not self._is_exact(value):
+            if is_output or self._could_carry_the_error(value):
                 leads_there.update(value.parents)
             if is_output or self.is_near_miss(value) or not (is_right or value in cleared):
                 found.append(value)
@@ -85,6 +84,11 @@ class Counterparts:
 
     def _is_exact(self, value: TracedValue) -> bool:
         return value.array is not None and self.nearest(value).distance <= _noise(value.array)
+
+    def _could_carry_the_error(self, value: TracedValue) -> bool:
+        """An error may shrink to mere noise beside a large residual, and then grow again."""
+        least = self._output_error / _AMPLIFICATION
+        return not self._is_exact(value) or self.nearest(value).distance > least
 
     def _allowance(self, array: Array) -> float:
         if not is_inexact(array):

@@ -10,6 +10,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from onnxconform.backends.interface import Backend
 from onnxconform.core.failure import Failure
 from onnxconform.core.known import (
@@ -91,12 +93,20 @@ def _beyond_the_known_fault(
     if not reference.repeats(held, seeds=[1]):  # Two random draws have only their form in common.
         case = case.but(comparator=ShapesOnly())
     news = verify_case(case, product, workspace)
-    if news.failure is None:
+    if news.failure is None or _agrees_with_one_or_other(outcome.failure, news.failure):
         return None
     if news.failure.verdict is Verdict.MISMATCH:
         against = AGAINST_THE_EXPORT if case.passes else AGAINST_THE_HOME_BACKEND
         news.failure.message = f"{against}, {news.failure.message}"
     return news
+
+
+def _agrees_with_one_or_other(first: Failure, second: Failure) -> bool:
+    """Whether each element that differs from the wrong graph's is the right one."""
+    if not first.kind == second.kind == "values":
+        return False
+    wrong = {miss.output_index: miss.where for miss in first.misses}
+    return not any(np.isin(m.where, wrong.get(m.output_index, ())).any() for m in second.misses)
 
 
 def _match(known: Sequence[KnownFailure], outcome: Outcome, scope: Scope) -> KnownFailure | None:
