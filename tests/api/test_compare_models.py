@@ -93,6 +93,8 @@ def test_a_size_that_the_candidate_fixes_is_used_and_noted():
     result = oc.compare(unary("Relu"), unary("Relu", shape="5, 3"))
     assert (result.ok, result.outputs[0].shape) == (True, (5, 3))
     assert "takes only the size 5" in result.notes[0]
+    with pytest.raises(oc.UsageError, match=r"declared with shape \[5, 3\], but has \[1, 3\]"):
+        oc.compare(unary("Relu"), unary("Relu", shape="5, 3"), X)
 
 
 def test_sizes_grow_until_the_reference_takes_them():
@@ -132,6 +134,12 @@ def test_masks_are_ones_and_then_padding(name, use):
     rows = [row.tolist() for feeds in feeds_seen(model) for row in feeds[name]]
     assert all(row[0] == 1 and set(row) <= {0, 1} and row == sorted(row)[::-1] for row in rows)
     assert any(0 in row for row in rows)
+
+
+def test_an_index_that_is_computed_from_an_input_is_kept_small():
+    graph = "g (int64[9] i) => (float[9, 4] y) { row = Mul(i, step) y = Gather(table, row) }"
+    model = parsed(graph, table=TABLE, step=np.int64(25))
+    assert str(oc.compare(model, model)) == "pass"
 
 
 def test_a_divisor_is_never_zero():

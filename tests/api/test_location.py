@@ -87,6 +87,17 @@ def test_layers_that_were_fused_before_the_fault_are_passed_over():
     assert oc.verify(changed, model, x).location.startswith("submodule 4 (Linear)")
 
 
+def test_a_fault_in_a_folded_batch_norm_names_both_layers():
+    model, x = nn.Sequential(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3), nn.Tanh()), randn(2, 2, 4)
+    model[1].running_var.fill_(2)
+    proto = anonymous(exported(model, (x,)))
+    model[1].running_var.fill_(3)
+    assert oc.verify(proto, model, x).location.splitlines() == [
+        "submodule 0 (Conv1d), or submodule 1 (BatchNorm1d), which is folded into it",
+        "nodes: n0 (Conv)",
+    ]
+
+
 class KeepsAFrozenNumberOfRows(nn.Module):
     def forward(self, x):
         return x[:, :, : int(x.shape[2]) // 2] * 2

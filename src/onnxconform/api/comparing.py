@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Unpack
 
-import numpy as np
 import onnx
 
 from onnxconform.api.given_inputs import GivenInputs, InputReader
@@ -18,7 +17,6 @@ from onnxconform.core.errors import UsageError, headline
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.result import Result
 from onnxconform.core.sample import NamedValues, Sample
-from onnxconform.core.tolerance import is_inexact
 from onnxconform.execution.runner import run_task
 from onnxconform.execution.task import CaseTask
 from onnxconform.graph.reading import declared_shape, fed_inputs
@@ -26,11 +24,10 @@ from onnxconform.graph.storage import ModelSource
 from onnxconform.verifier.axes import declared_axes, size_formulas
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.comparators import Allclose
-from onnxconform.verifier.generation import Generated, InputGenerator
+from onnxconform.verifier.generation import ASK_FOR_INPUTS, Generated, InputGenerator
 from onnxconform.verifier.inputs import Given, Inputs
 from onnxconform.verifier.onnx_reference import OnnxModel
-from onnxconform.verifier.probes import Draws, Probes
-from onnxconform.verifier.references import converted
+from onnxconform.verifier.probes import Probes
 from onnxconform.verifier.source import OnnxFile
 from onnxconform.verifier.workspace import Workspace
 
@@ -91,8 +88,12 @@ class CompareTask(CaseTask):
         workspace.report(reference.activity)
         inputs: list[Inputs]
         if self.inputs is None:
-            generator = InputGenerator(right.proto, tested.proto, own_names)
-            example, inputs = _generated(generator, reference, names, vary=options.probe is True)
+            generator = InputGenerator(right.proto, tested.proto, names)
+            try:
+                example, draws = generator.example_for(reference)
+            except Failure as failure:
+                raise _unusable(failure, "every generated input", ASK_FOR_INPUTS) from failure
+            inputs = [Generated([example]), *(draws if options.probe is True else ())]
         else:
             samples = [
                 _given_sample(reference, label, _renamed(values, names))
@@ -100,6 +101,8 @@ class CompareTask(CaseTask):
             ]
             example, inputs = samples[0], [Given(samples)]
         axes = declared_axes(tested.proto, example.inputs, notes)
+        contract = interface_of(tested.proto, example, axes)
+        contract.require_fit(tested.proto, example)
         usual = Probes(reference, example, axes, remedy_for_size=REMEDY_FOR_SIZE)
         inputs += chosen_probes(
             options.probe, usual, lambda drawn, label: _renamed(reader.named(drawn, label), names)
@@ -108,7 +111,7 @@ class CompareTask(CaseTask):
             source=OnnxFile(tested),
             passes=passes,
             backend=backend,
-            contract=interface_of(tested.proto, example, axes),
+            contract=contract,
             reference=reference,
             example=example,
             inputs=inputs,
@@ -153,46 +156,7 @@ def _given_sample(reference: OnnxModel, label: str, inputs: NamedValues) -> Samp
         raise _unusable(failure, label, "give inputs that it takes") from failure
 
 
-def _generated(
-    generator: InputGenerator, reference: OnnxModel, names: Mapping[str, str], *, vary: bool
-) -> tuple[Sample, list[Inputs]]:
-    """An example; and with `vary` other integers and masks like its own, which probes leave be."""
-    example = _first_accepted(generator, reference, names)
-    if not (vary and generator.has_discrete_inputs):
-        return example, [Generated([example])]
-    shapes = {own: example.inputs[theirs].shape for own, theirs in names.items()}
-
-    def draw(rng: np.random.Generator, _label: str) -> NamedValues:
-        return _renamed(generator.draw(shapes, rng), names)
-
-    return example, [Generated([example]), Draws(reference, example, draw, "the input generator")]
-
-
-def _first_accepted(
-    generator: InputGenerator, reference: OnnxModel, names: Mapping[str, str]
-) -> Sample:
-    rng, failures = np.random.default_rng(1), []
-    for shapes in generator.shapes():
-        drawn = _renamed(generator.draw(shapes, rng), names)
-        # A logarithm would make NaN of negative values, and a size cannot be one.
-        for inputs in (drawn, converted(drawn, lambda x: np.asarray(np.abs(x)))):
-            try:
-                example = Sample("a generated input", inputs, reference.run(inputs), generated=True)
-            except Failure as failure:
-                if failure.stage is Stage.LOAD:
-                    raise _unusable(failure) from failure
-                failures.append(failure)
-            else:
-                if inputs is not drawn or not _has_nan(example):
-                    return example
-    raise _unusable(failures[0], "every generated input", "pass inputs of your own")
-
-
-def _has_nan(sample: Sample) -> bool:
-    return any(np.isnan(out.value).any() for out in sample.expected if is_inexact(out.value))
-
-
-def _unusable(failure: Failure, label: str = "", remedy: str = "") -> UsageError:
+def _unusable(failure: Failure, label: str, remedy: str) -> UsageError:
     """With no outputs from the reference there is no verdict on the candidate."""
     problem = headline(failure.message)
     if failure.stage is Stage.LOAD:

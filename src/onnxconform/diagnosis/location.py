@@ -109,6 +109,8 @@ class _SubmoduleSearch:
             place = "the model's own forward" + ", after its submodules" * after
         elif self._left_no_node(culprit, owner):
             place = f"{owner}, which left no node"
+        elif norm := self._batch_norm_folded_into(culprit, unmet):
+            place = f"{owner}, or {norm}, which is folded into it"
         else:
             place = str(owner)
         return _describe(place, self._nodes_of(culprit, owner))
@@ -141,6 +143,16 @@ class _SubmoduleSearch:
         since = _following(start, self._wrong) if start else self._wrong
         end = next((value for value in since if _same_shape(value, culprit)), None)
         return behind(end, self._wrong) if end else since
+
+    def _batch_norm_folded_into(
+        self, culprit: TracedValue, unmet: Sequence[TracedValue]
+    ) -> Submodule | None:
+        """The graph has one value for the two, so nothing can tell which is wrong."""
+        if any(value.node and value.node.op_type == "BatchNormalization" for value in self._wrong):
+            return None
+        after = (value.submodule for value in unmet if value.parents == (culprit,))
+        norm = next((each for each in after if each and "BatchNorm" in each.kind), None)
+        return norm if culprit.submodule and "Conv" in culprit.submodule.kind else None
 
     def _left_no_node(self, culprit: TracedValue, owner: Submodule) -> bool:
         """As when tracing takes a branch that returns the input. Only names can tell."""

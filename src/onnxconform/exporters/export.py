@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import tempfile
 from collections import OrderedDict
@@ -109,7 +110,9 @@ class TorchExport(Source):
                 call = call.by_position()
             if self.has_extra_outputs:
                 return_extra_outputs(model)
-            settings = {name: _own(value) for name, value in self.settings.items()}
+            # An exporter may change these too, and a diagnosis exports again.
+            settings = {name: copy.copy(value) for name, value in self.settings.items()}
+            settings["dynamic_axes"] = copy.deepcopy(settings["dynamic_axes"])
             folder = _empty_folder(scratch)
             yield ExportRequest(model, call.args, call.kwargs, scratch=folder, **settings)
 
@@ -128,13 +131,6 @@ def export_failure(error: BaseException) -> Failure:
         message, kind = describe(error), kind_of(error)
         return Failure(Verdict.UNSUPPORTED, Stage.EXPORT, message, kind, blame=Blame.EXPORTER)
     return Failure(Verdict.EXPORT_ERROR, Stage.EXPORT, with_origin(error), kind_of(error))
-
-
-def _own(setting: Any) -> Any:
-    """A copy of its lists and dicts, which an exporter may change."""
-    if type(setting) is dict:
-        return {key: _own(value) for key, value in setting.items()}
-    return list(setting) if type(setting) is list else setting
 
 
 def _empty_folder(scratch: Path) -> Path:

@@ -103,15 +103,8 @@ class SharedState:
 
     def _share(self, values: Iterable[Any]) -> None:
         for value in values:
-            if type(value) is tuple:
-                self._share(value)
-            elif id(value) not in self.holders and _is_mutable(value):
-                held = contents_of(value)
-                owned = held[1::2] if isinstance(value, dict) else held
-                # A list of layers is part of the model, and each copy needs its own.
-                if not any(isinstance(x, torch.nn.Module | torch.nn.Parameter) for x in owned):
-                    self.holders[id(value)] = value
-                    self._share(held)
+            if id(value) not in self.holders:
+                self.holders |= _holders_within(value)
 
 
 class _Variable:
@@ -156,6 +149,23 @@ def refill(holder: Any, contents: list[Any]) -> None:
         items.update(contents)
     else:
         items.extend(contents)
+
+
+def _holders_within(root: object) -> dict[int, Any]:
+    """None if it leads to layers: they are part of the model, and each copy needs its own."""
+    found: dict[int, Any] = {}
+    pending = [root]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, torch.nn.Module | torch.nn.Parameter):
+            return {}
+        if type(value) is tuple:
+            pending += value
+        elif id(value) not in found and _is_mutable(value):
+            found[id(value)] = value
+            # Not a dict's keys: hooks often file activations under their module.
+            pending += contents_of(value)[1::2] if isinstance(value, dict) else contents_of(value)
+    return found
 
 
 def _is_mutable(value: object) -> bool:

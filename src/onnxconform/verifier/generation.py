@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,21 +11,31 @@ import numpy as np
 import onnx
 
 from onnxconform.core.errors import UsageError
+from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array, is_inexact
 from onnxconform.graph.reading import declared_dtype, declared_shape, fed_inputs
 from onnxconform.graph.uses import UseFinder, Uses
 from onnxconform.verifier.axes import size_formulas
-from onnxconform.verifier.inputs import Given, listed
+from onnxconform.verifier.inputs import Given, Inputs, listed
+from onnxconform.verifier.probes import Draws
+from onnxconform.verifier.references import Reference
 
 # Unequal, so that axes which get mixed up show.
 _BATCH, _SIZES = 2, (7, 9, 11, 5)
 # For a model that needs equal sizes, or an image large enough for its strides.
 _UNIFORM_SIZES = (8, 32, 64, 224, 1)
 _SMALL_INTEGERS = 10
-_ASK_FOR_INPUTS = "pass inputs of your own"
+ASK_FOR_INPUTS = "pass inputs of your own"
 
 Shapes = Mapping[str, tuple[int, ...]]
+Narrowing = Callable[[Array], Array]
+# A logarithm makes NaN of negative values, and an index may be scaled before it is used.
+_NARROWINGS: tuple[Narrowing, ...] = (
+    lambda x: x,
+    np.abs,
+    lambda x: np.abs(x) % 2 if x.dtype.kind == "i" else np.abs(x),
+)
 
 
 @dataclass(frozen=True)
@@ -34,15 +44,15 @@ class Generated(Given):
 
     def describe(self, sample: Sample) -> str:
         heading = "the input was generated from the declared types and shapes"
-        advice = f"if the model is not meant for it, {_ASK_FOR_INPUTS}"
+        advice = f"if the model is not meant for it, {ASK_FOR_INPUTS}"
         return "\n".join([heading, *listed(sample.inputs), advice])
 
 
 class InputGenerator:
-    """Inputs for `model`. `peer` takes them too, under the names in `peer_names`."""
+    """Inputs for `model`. `peer` takes them too, and `names` has its name for each of them."""
 
     def __init__(
-        self, model: onnx.ModelProto, peer: onnx.ModelProto, peer_names: Mapping[str, str]
+        self, model: onnx.ModelProto, peer: onnx.ModelProto, names: Mapping[str, str]
     ) -> None:
         self._inputs = {value.name: value for value in fed_inputs(model)}
         self._formulas = size_formulas(model)
@@ -50,19 +60,43 @@ class InputGenerator:
         discrete = [name for name, dtype in self._dtypes.items() if dtype.kind in "iub"]
         finder = UseFinder(model) if discrete else None
         self._uses = {name: finder.uses_of(name) for name in discrete if finder}
-        peers = {peer_names[value.name]: declared_shape(value) for value in fed_inputs(peer)}
+        self._names = names
+        peers = {value.name: declared_shape(value) for value in fed_inputs(peer)}
         self._fixed = {
             min(formula.factors): formula.value_for(size)
             for (name, axis), formula in self._formulas.items()
-            if isinstance(size := dict(enumerate(peers.get(name) or ())).get(axis), int)
+            if isinstance(size := dict(enumerate(peers.get(names[name]) or ())).get(axis), int)
             if len(formula.factors) == 1
         }
 
-    @property
-    def has_discrete_inputs(self) -> bool:
-        return bool(self._uses)
+    def example_for(self, reference: Reference) -> tuple[Sample, list[Inputs]]:
+        """The first that it takes; and other integers and masks like those, which no probe varies.
 
-    def shapes(self) -> Iterator[Shapes]:
+        Raises the reference's first `Failure` if it takes none.
+        """
+        example, shapes, narrow = self._first_accepted(reference)
+
+        def draw(rng: np.random.Generator, _label: str) -> NamedValues:
+            return self._draw(shapes, narrow, rng)
+
+        return example, [Draws(reference, example, draw, "the generator")] if self._uses else []
+
+    def _first_accepted(self, reference: Reference) -> tuple[Sample, Shapes, Narrowing]:
+        rng, failures = np.random.default_rng(1), []
+        for shapes, narrow in itertools.product(self._shape_choices(), _NARROWINGS):
+            inputs = self._draw(shapes, narrow, rng)
+            try:
+                example = Sample("a generated input", inputs, reference.run(inputs), generated=True)
+            except Failure as failure:
+                if failure.stage is Stage.LOAD:
+                    raise
+                failures.append(failure)
+            else:
+                if narrow is _NARROWINGS[-1] or not _has_nan(example):
+                    return example, shapes, narrow
+        raise failures[0]
+
+    def _shape_choices(self) -> Iterator[Shapes]:
         """Sets of shapes to try until the model takes one."""
         names = dict.fromkeys(name for f in self._formulas.values() for name in f.factors)
         leading = {
@@ -80,13 +114,14 @@ class InputGenerator:
                 seen.append(shapes)
                 yield shapes
 
-    def draw(self, shapes: Shapes, rng: np.random.Generator) -> NamedValues:
+    def _draw(self, shapes: Shapes, narrow: Narrowing, rng: np.random.Generator) -> NamedValues:
         # No sequence is longer than the shortest dynamic axis, or else than any leading one.
         dynamic = [shapes[name][axis] for name, axis in self._formulas]
         shortest = min(dynamic or [n for shape in shapes.values() for n in shape[:2]], default=1)
+        drawn = {name: self._values(name, shape, rng, shortest) for name, shape in shapes.items()}
         return {
-            name: np.asarray(self._values(name, shape, rng, shortest)).astype(self._dtypes[name])
-            for name, shape in shapes.items()
+            self._names[name]: np.asarray(narrow(np.asarray(x))).astype(self._dtypes[name])
+            for name, x in drawn.items()
         }
 
     def _shapes_for(self, values: Mapping[str, int]) -> Shapes:
@@ -119,6 +154,10 @@ class InputGenerator:
         return rng.integers(lowest, _SMALL_INTEGERS, shape)
 
 
+def _has_nan(sample: Sample) -> bool:
+    return any(np.isnan(out.value).any() for out in sample.expected if is_inexact(out.value))
+
+
 def _padding_mask(shape: Sequence[int], rng: np.random.Generator) -> Array:
     """Ones and then zeros along the last axis, with at least a one in each row."""
     if not shape or not shape[-1]:
@@ -132,6 +171,6 @@ def _dtype_of(value: onnx.ValueInfoProto) -> np.dtype[Any]:
     if dtype is None or dtype.kind == "O" or declared_shape(value) is None:
         raise UsageError(
             f"cannot generate input {value.name!r}, which is not a tensor of numbers with a "
-            f"declared rank; {_ASK_FOR_INPUTS}"
+            f"declared rank; {ASK_FOR_INPUTS}"
         )
     return dtype
