@@ -79,6 +79,14 @@ def test_the_same_goes_for_an_entry_of_the_users_that_names_no_backend(project):
     assert run(project, "--onnx-baseline=known.toml")[0] == 0
 
 
+@pytest.mark.parametrize("target", ["--onnx-pass=broken:add_identity", "--onnx-backend=reference"])
+def test_an_entry_for_the_target_counts_even_if_it_reads_like_a_shipped_one(suite, target):
+    options = (*FLOOR, target)
+    run(suite, *options, "--onnx-no-baseline", "--onnx-record=new.toml")
+    status, line = run(suite, *options, "--onnx-baseline=new.toml")
+    assert (status, line["known"]) == (0, True)
+
+
 def test_two_random_draws_are_not_compared(suite):
     options = ("-k", "test_normal[of_numbers]", "--onnx-pass=broken:add_identity")
     status, line = run(suite, *options)

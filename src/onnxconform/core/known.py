@@ -32,6 +32,8 @@ class KnownFailure:
     pattern: str = ""
     blame: Blame = Blame.UNKNOWN
     scope: Scope = Scope.TARGET
+    place: str = ""
+    """The file and line of its entry, which tell apart two that expect the same."""
 
     def matches(self, verdict: Verdict, message: str) -> bool:
         """`message` is the failure's own, without evidence, location or notes."""

@@ -32,7 +32,7 @@ class Expectation:
 
     @property
     def known(self) -> KnownFailure:
-        return dataclasses.replace(self.entry.failure, scope=self.scope)
+        return dataclasses.replace(self.entry.failure, scope=self.scope, place=self.entry.place)
 
 
 @dataclass(frozen=True)
