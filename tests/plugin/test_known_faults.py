@@ -5,6 +5,8 @@ import shlex
 
 import pytest
 
+from onnxconform.core.versions import version_of
+
 TS = "--onnx-exporter=torchscript"
 FLOOR = ("-k", "test_division_of_integers and floor_operator")
 OWN_ENTRY = """
@@ -63,6 +65,12 @@ def test_nor_one_that_is_right_in_some_places_where_onnxruntime_is_not(project):
     project.makepyfile(test_mine="from onnxconform.suite import TestLosses")
     status, line = run(project, "-k", "entropy_of_large_logits", "--onnx-backend=reference")
     assert (status, line["known"]) == (0, True)
+
+
+@pytest.mark.skipif(not version_of("openvino"), reason="needs onnxconform[openvino]")
+def test_nor_one_that_casts_an_infinity_to_another_integer(suite):
+    status, line = run(suite, "-k", "test_division_by_zero[trunc]", "--onnx-backend=openvino")
+    assert (status, line["blame"], line["known"]) == (0, "exporter", True)
 
 
 def test_the_same_goes_for_an_entry_of_the_users_that_names_no_backend(project):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxconform.backends.interface import Backend
+from onnxconform.core.compare import Miss
 from onnxconform.core.failure import Failure
 from onnxconform.core.known import (
     AGAINST_THE_EXPORT,
@@ -22,6 +23,7 @@ from onnxconform.core.known import (
     first_match,
 )
 from onnxconform.core.sample import Sample
+from onnxconform.core.tolerance import Array, is_inexact
 from onnxconform.core.verdicts import Verdict
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.comparators import ShapesOnly
@@ -105,8 +107,13 @@ def _agrees_with_one_or_other(first: Failure, second: Failure) -> bool:
     """Whether each element that differs from the wrong graph's is the right one."""
     if not first.kind == second.kind == "values":
         return False
-    wrong = {miss.output_index: miss.where for miss in first.misses}
+    wrong = {miss.output_index: _where_a_number_is_due(miss) for miss in first.misses}
     return not any(np.isin(m.where, wrong.get(m.output_index, ())).any() for m in second.misses)
+
+
+def _where_a_number_is_due(miss: Miss) -> Array:
+    """ONNX leaves open what a graph makes of a NaN or an infinity, as when it casts one to int."""
+    return miss.where[np.isfinite(miss.expected)] if is_inexact(miss.expected) else miss.where
 
 
 def _match(known: Sequence[KnownFailure], outcome: Outcome, scope: Scope) -> KnownFailure | None:
