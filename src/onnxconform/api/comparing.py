@@ -19,9 +19,9 @@ from onnxconform.core.result import Result
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.execution.runner import run_task
 from onnxconform.execution.task import CaseTask
-from onnxconform.graph.reading import declared_shape, fed_inputs
+from onnxconform.graph.reading import fed_inputs
 from onnxconform.graph.storage import ModelSource
-from onnxconform.verifier.axes import declared_axes, size_formulas
+from onnxconform.verifier.axes import declared_axes, fixed_sizes, size_formulas
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.comparators import Allclose
 from onnxconform.verifier.generation import ASK_FOR_INPUTS, Generated, InputGenerator
@@ -129,9 +129,9 @@ def _candidates_names(
     positions = match_inputs(theirs, own, "give the inputs the same names in both")
     names = {own.ports[n].name: port.name for n, port in zip(positions, theirs.ports, strict=True)}
     notes += [f"{_CANDIDATE} has no input for {name}" for name in unmatched(own, positions)]
-    shapes = {value.name: declared_shape(value) or [] for value in fed_inputs(candidate)}
+    fixed = fixed_sizes(candidate)
     for name, axis in size_formulas(reference):
-        if isinstance(size := dict(enumerate(shapes.get(names.get(name, ""), []))).get(axis), int):
+        if (size := fixed.get((names.get(name, ""), axis))) is not None:
             notes.append(
                 f"axis {axis} of {name!r} is dynamic in {_REFERENCE}, "
                 f"but {_CANDIDATE} takes only the size {size}"

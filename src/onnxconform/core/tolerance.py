@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,10 @@ _DEFAULT_RTOL = {
 def is_inexact(array: Array) -> bool:
     """Whether the values are floating-point. NumPy files the ml_dtypes types under "void"."""
     return array.dtype.kind in "fc" or "float" in array.dtype.name
+
+
+def has_nan(arrays: Iterable[Array]) -> bool:
+    return any(np.isnan(array).any() for array in arrays if is_inexact(array))
 
 
 def default_rtol(array: Array) -> float:

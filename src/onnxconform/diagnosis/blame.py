@@ -12,7 +12,7 @@ from onnxconform.core.compare import agree
 from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.result import Result
-from onnxconform.core.tolerance import is_inexact
+from onnxconform.core.tolerance import has_nan, is_inexact
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.diagnosis.location import first_disagreeing_node, first_wrong_place
 from onnxconform.graph.reading import STANDARD_DOMAINS, declared_dtype, nodes
@@ -138,8 +138,7 @@ class _Diagnosis:
         return True
 
     def _nan_goes_in(self) -> bool:
-        arrays = flat_arrays(self._sample.inputs.values())
-        return any(np.isnan(x).any() for x in arrays if is_inexact(x))
+        return has_nan(flat_arrays(self._sample.inputs.values()))
 
     def _author_of_the_graph(self) -> Blame:
         """The graph is wrong: find the last step before which it was right."""

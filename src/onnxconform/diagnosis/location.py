@@ -109,7 +109,7 @@ class _SubmoduleSearch:
             place = "the model's own forward" + ", after its submodules" * after
         elif self._left_no_node(culprit, owner):
             place = f"{owner}, which left no node"
-        elif norm := self._batch_norm_folded_into(culprit, unmet):
+        elif "Conv" in owner.kind and (norm := self._batch_norm_folded_into(culprit, unmet)):
             place = f"{owner}, or {norm}, which is folded into it"
         else:
             place = str(owner)
@@ -151,8 +151,7 @@ class _SubmoduleSearch:
         if any(value.node and value.node.op_type == "BatchNormalization" for value in self._wrong):
             return None
         after = (value.submodule for value in unmet if value.parents == (culprit,))
-        norm = next((each for each in after if each and "BatchNorm" in each.kind), None)
-        return norm if culprit.submodule and "Conv" in culprit.submodule.kind else None
+        return next((each for each in after if each and "BatchNorm" in each.kind), None)
 
     def _left_no_node(self, culprit: TracedValue, owner: Submodule) -> bool:
         """As when tracing takes a branch that returns the input. Only names can tell."""

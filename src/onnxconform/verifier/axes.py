@@ -81,6 +81,16 @@ def size_formulas(model: onnx.ModelProto) -> dict[tuple[str, int], SizeFormula]:
     }
 
 
+def fixed_sizes(model: onnx.ModelProto) -> dict[tuple[str, int], int]:
+    """For each static axis, by its input and position."""
+    return {
+        (value.name, axis): size
+        for value in fed_inputs(model)
+        for axis, size in enumerate(declared_shape(value) or ())
+        if isinstance(size, int)
+    }
+
+
 def declared_axes(
     model: onnx.ModelProto, example: NamedValues, notes: list[str]
 ) -> Sequence[DynamicAxis]:

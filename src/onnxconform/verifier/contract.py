@@ -27,7 +27,7 @@ from onnxconform.graph.reading import (
 )
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.validity import checked
-from onnxconform.verifier.axes import DynamicAxis
+from onnxconform.verifier.axes import DynamicAxis, fixed_sizes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,10 +129,10 @@ class Interface(Contract):
                     yield f"asked for an output named {asked!r}, got {value.name!r}"
 
     def _frozen_axes(self, model: onnx.ModelProto) -> Iterator[str]:
-        shapes = {value.name: declared_shape(value) or [] for value in fed_inputs(model)}
+        fixed = fixed_sizes(model)
         for axis in self.dynamic_axes:
-            size = dict(enumerate(shapes.get(axis.input_name, []))).get(axis.axis)
-            if axis.required and isinstance(size, int):
+            size = fixed.get((axis.input_name, axis.axis))
+            if axis.required and size is not None:
                 yield f"axis {axis.axis} of {axis.input_name!r} is fixed at {size}, not dynamic"
 
     def _other_initializer_style(self, model: onnx.ModelProto) -> Iterator[str]:

@@ -13,10 +13,10 @@ import onnx
 from onnxconform.core.errors import UsageError
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.sample import NamedValues, Sample
-from onnxconform.core.tolerance import Array, is_inexact
+from onnxconform.core.tolerance import Array, has_nan, is_inexact
 from onnxconform.graph.reading import declared_dtype, declared_shape, fed_inputs
 from onnxconform.graph.uses import UseFinder, Uses
-from onnxconform.verifier.axes import size_formulas
+from onnxconform.verifier.axes import fixed_sizes, size_formulas
 from onnxconform.verifier.inputs import Given, Inputs, listed
 from onnxconform.verifier.probes import Draws
 from onnxconform.verifier.references import Reference
@@ -61,11 +61,11 @@ class InputGenerator:
         finder = UseFinder(model) if discrete else None
         self._uses = {name: finder.uses_of(name) for name in discrete if finder}
         self._names = names
-        peers = {value.name: declared_shape(value) for value in fed_inputs(peer)}
+        peers = fixed_sizes(peer)
         self._fixed = {
             min(formula.factors): formula.value_for(size)
             for (name, axis), formula in self._formulas.items()
-            if isinstance(size := dict(enumerate(peers.get(names[name]) or ())).get(axis), int)
+            if (size := peers.get((names[name], axis))) is not None
             if len(formula.factors) == 1
         }
 
@@ -92,7 +92,7 @@ class InputGenerator:
                     raise
                 failures.append(failure)
             else:
-                if narrow is _NARROWINGS[-1] or not _has_nan(example):
+                if narrow is _NARROWINGS[-1] or not has_nan(out.value for out in example.expected):
                     return example, shapes, narrow
         raise failures[0]
 
@@ -152,10 +152,6 @@ class InputGenerator:
             return _padding_mask(shape, rng) if len(shape) > 1 else rng.integers(0, 2, shape)
         lowest = 1 if uses.is_divisor or dtype.kind != "i" or not shape else -_SMALL_INTEGERS
         return rng.integers(lowest, _SMALL_INTEGERS, shape)
-
-
-def _has_nan(sample: Sample) -> bool:
-    return any(np.isnan(out.value).any() for out in sample.expected if is_inexact(out.value))
 
 
 def _padding_mask(shape: Sequence[int], rng: np.random.Generator) -> Array:
