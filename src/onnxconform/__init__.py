@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from onnxconform import graph
     from onnxconform.api.checks import check, export_testcase, run_model_test
     from onnxconform.api.comparing import compare
+    from onnxconform.api.generating import check_generation
     from onnxconform.api.marks import max_opset, min_opset
     from onnxconform.api.nodes import random_inputs, run_node
     from onnxconform.api.testcase import TestCase, for_opsets
     from onnxconform.api.verifying import verify
     from onnxconform.backends.request import BackendRequest
+    from onnxconform.core.accuracy import Accuracy
     from onnxconform.core.errors import Unsupported, UsageError
     from onnxconform.core.result import ConformanceError, Result
     from onnxconform.core.verdicts import Blame, Verdict
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "Accuracy",
     "BackendRequest",
     "Blame",
     "Conform",
@@ -46,6 +49,7 @@ __all__ = [
     "apply_annotation",
     "as_output",
     "check",
+    "check_generation",
     "compare",
     "export_testcase",
     "for_opsets",
@@ -63,11 +67,13 @@ __all__ = [
 _HOMES = {
     "api.checks": ("check", "export_testcase", "run_model_test"),
     "api.comparing": ("compare",),
+    "api.generating": ("check_generation",),
     "api.marks": ("max_opset", "min_opset"),
     "api.nodes": ("random_inputs", "run_node"),
     "api.testcase": ("TestCase", "for_opsets"),
     "api.verifying": ("verify",),
     "backends.request": ("BackendRequest",),
+    "core.accuracy": ("Accuracy",),
     "core.errors": ("Unsupported", "UsageError"),
     "core.result": ("ConformanceError", "Result"),
     "core.verdicts": ("Blame", "Verdict"),

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -52,12 +53,14 @@ def export_testcase(
 ) -> Result:
     """Like `run_model_test`, and on a pass write the model and its data as an ONNX test case.
 
-    There is a data set for the example and for each of `test_with_inputs`.
+    There is a data set for the example and for each of `test_with_inputs`, and their steps.
     """
     __tracebackhide__ = True
     if not isinstance(out_dir, str | os.PathLike):
         raise UsageError(f"out_dir must be the path of a folder, not a {type(out_dir).__name__}")
     folder, parsed = Path(out_dir).resolve(), Options.parse(options)
+    if isinstance(parsed.test_with_inputs, Iterator):  # It is read again to be written.
+        parsed = dataclasses.replace(parsed, test_with_inputs=list(parsed.test_with_inputs))
     try:
         require_free(folder)
         with drafting(folder) as draft:

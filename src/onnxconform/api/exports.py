@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from onnxconform.api.accepting import chosen_comparator
 from onnxconform.api.keywords import EXPORT_ONLY, Options
 from onnxconform.api.models import ModelTask, notes_on_hidden_tensors, reading_arguments
 from onnxconform.api.probing import chosen_probes
@@ -25,7 +26,6 @@ from onnxconform.verifier.axes import DynamicAxis
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.comparators import Allclose, Comparator
 from onnxconform.verifier.contract import Interface
-from onnxconform.verifier.inputs import Given
 from onnxconform.verifier.workspace import Workspace
 
 
@@ -53,7 +53,7 @@ class ExportTask(ModelTask):
         example = eager.given_sample("the example", call.tensors)
         eager.initialize_lazy_buffers()
         output_names = _output_names(options, input_names, example.expected, is_scripted(model))
-        given = Given([example, *self.further_samples(eager)])
+        given = self.given(eager, example)
         ranks = {n: out.value.ndim for n, out in zip(output_names, example.expected, strict=False)}
         axes, dynamic_settings = _dynamic_axes(options, eager, ranks, flatten)
 
@@ -68,11 +68,19 @@ class ExportTask(ModelTask):
         }
         extras = [output.name for output in example.expected if output.name]
         chosen = {*options.output_names, *extras}
-        probes = chosen_probes(options.probe, Probes(), reading_arguments(eager))
+        notes = notes_on_hidden_tensors(call, "the export")
+        comparator = (self.comparator or Allclose)(options.tolerance)
+        if self.comparator is Allclose:
+            comparator = chosen_comparator(options, example.expected, output_names, notes)
+        probes = chosen_probes(
+            options.probe, Probes(), reading_arguments(eager), comparator, example
+        )
+        source = TorchExport(
+            eager, exporter, settings, flatten, bool(extras), self.warm, self._key(example)
+        )
         return Case(
-            source=TorchExport(
-                eager, exporter, settings, flatten, bool(extras), self.warm, self._key(example)
-            ),
+            # Confirming a failure without the shortcuts would read the stream again.
+            source=source.without_shortcuts() if self.is_streamed else source,
             passes=passes,
             backend=backend,
             contract=Interface(
@@ -86,8 +94,9 @@ class ExportTask(ModelTask):
             reference=eager,
             example=example,
             inputs=[given, *probes] if self.comparator else [],
-            comparator=(self.comparator or Allclose)(options.tolerance),
-            notes=notes_on_hidden_tensors(call, "the export"),
+            comparator=comparator,
+            masking=self.masking(eager),
+            notes=notes,
         )
 
     def warm_up(self) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import onnx
@@ -20,7 +20,7 @@ from onnxconform.graph.reading import fed_inputs
 from onnxconform.graph.testdata import read_data_sets
 
 _OneInput = Mapping[str, Any] | str | os.PathLike[str]
-GivenInputs = _OneInput | ArrayLike | Sequence[_OneInput | ArrayLike]
+GivenInputs = _OneInput | ArrayLike | Iterable[_OneInput | ArrayLike]
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,19 @@ class InputReader:
 
     def _from_disk(self, path: Path) -> dict[str, NamedValues]:
         if not path.is_dir():
-            return {str(path): self.named(_read_npz(path), str(path))}
+            return {str(path): self.named(read_npz(path), str(path))}
         data_sets = read_data_sets(path, self.reference, self.candidate_names)
         if not data_sets:
             raise UsageError(f"{path} has no test_data_set_0; name a folder of ONNX test data")
         labels = (str(path if data.name == path.name else path / data.name) for data in data_sets)
         pairs = zip(labels, data_sets, strict=True)
         return {label: self.named(data.inputs, label) for label, data in pairs}
+
+
+def is_a_data_set(given: object) -> TypeGuard[Iterable[Any]]:
+    """An iterable of inputs, other than a list, which is read as it goes."""
+    is_whole = _is_a_whole_set(given) or isinstance(given, list | tuple | bytes)
+    return isinstance(given, Iterable) and not is_whole and not hasattr(given, "__array__")
 
 
 def _is_a_whole_set(given: object) -> bool:
@@ -93,7 +99,7 @@ def _as_value(given: Any, label: str, *, is_sequence: bool = False) -> Any:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def _read_npz(path: Path) -> dict[str, Any]:
+def read_npz(path: Path) -> dict[str, Any]:
     advice = "write it with numpy.savez(file, name=array, ...)"
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:

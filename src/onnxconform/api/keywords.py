@@ -5,28 +5,32 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 import numpy as np
-import onnx
 
 from onnxconform.backends.interface import Backend
 from onnxconform.backends.providers import ProviderSpec
+from onnxconform.core.accuracy import Accuracy, Criterion
 from onnxconform.core.errors import UsageError, unknown_name
 from onnxconform.core.tolerance import Tolerance
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.graph.reading import require_known_opset
 from onnxconform.verifier.passes import Pass
+from onnxconform.verifier.steps import Feedback
 
-PassSpec = str | Callable[[onnx.ModelProto], Any]
+PassSpec = str | Callable[..., Any]
+AcceptSpec = Criterion | Mapping[Any, Criterion]
+WhereSpec = Callable[[dict[str, Any]], Any]
 ProbeSpec = bool | Literal["shapes"] | Callable[[np.random.Generator], Any]
 
 
-class CompareOptions(TypedDict, total=False):
+class _CommonOptions(TypedDict, total=False):
     """What every check takes. None stands for an option's default."""
 
     passes: PassSpec | Sequence[PassSpec] | None
@@ -34,6 +38,7 @@ class CompareOptions(TypedDict, total=False):
     providers: ProviderSpec
     rtol: float | None
     atol: float | None
+    accept: AcceptSpec | None
     probe: ProbeSpec | None
     diagnose: bool | None
     isolate: bool | None
@@ -41,27 +46,40 @@ class CompareOptions(TypedDict, total=False):
     artifacts: str | os.PathLike[str] | None
 
 
+class CompareOptions(_CommonOptions, total=False):
+    """With those that `check_generation` sets itself."""
+
+    where: WhereSpec | None
+    steps: int | None
+    feedback: Feedback | None
+
+
 class VerifyOptions(CompareOptions, total=False):
     """With those for a PyTorch model."""
 
-    test_with_inputs: Sequence[Any] | None
+    test_with_inputs: Iterable[Any] | None
     input_names: Sequence[str] | None
     output_names: Sequence[str] | None
     training: bool | Enum | None
     state_dict: Mapping[str, Any] | None
 
 
-class CheckOptions(VerifyOptions, total=False):
-    """With those for exporting it."""
+class GenerationOptions(_CommonOptions, total=False):
+    """With those that say how to export a model."""
 
     exporter: object
     opset_version: int | None
-    flatten: bool | None
-    dynamic_axes: Mapping[str, Sequence[int] | Mapping[int, str]] | None
-    dynamic_shapes: Any
     do_constant_folding: bool | None
     keep_initializers_as_inputs: bool | None
     export_options: Mapping[str, Any] | None
+
+
+class CheckOptions(VerifyOptions, GenerationOptions, total=False):
+    """All of those, and the ones that shape the graph's inputs."""
+
+    flatten: bool | None
+    dynamic_axes: Mapping[str, Sequence[int] | Mapping[int, str]] | None
+    dynamic_shapes: Any
 
 
 EXPORT_ONLY = CheckOptions.__optional_keys__ - VerifyOptions.__optional_keys__
@@ -78,7 +96,11 @@ class Options:
     providers: ProviderSpec = None
     rtol: float | None = None
     atol: float | None = None
-    test_with_inputs: Sequence[Any] = ()
+    accept: AcceptSpec | None = None
+    where: WhereSpec | None = None
+    steps: int = 1
+    feedback: Feedback | None = None
+    test_with_inputs: Iterable[Any] = ()
     probe: ProbeSpec = True
     flatten: bool = True
     dynamic_axes: Mapping[str, Sequence[int] | Mapping[int, str]] | None = None
@@ -102,6 +124,8 @@ class Options:
             if name not in allowed.__optional_keys__:
                 raise _refusal(name, allowed)
         chosen = {name: value for name, value in given.items() if value is not None}
+        if "feedback" in chosen and "steps" not in chosen:
+            raise UsageError("feedback leads from one step to the next; say how many with steps")
         if isinstance(chosen.get("passes"), str) or callable(chosen.get("passes")):
             chosen["passes"] = (chosen["passes"],)
         # torch.onnx.TrainingMode, by name so as not to import torch.
@@ -126,6 +150,10 @@ class Options:
     def tolerance(self) -> Tolerance:
         return Tolerance(self.rtol, self.atol)
 
+    @property
+    def expects_less_precision(self) -> bool:
+        return self.accept is not None or self.tolerance.binding
+
     def resolved_passes(self) -> list[Pass]:
         return list(map(Pass.resolve, self.passes))
 
@@ -136,11 +164,17 @@ class Options:
         for option in dataclasses.fields(self):
             if option.type == "bool":
                 self._require(option.name, "True or False", bool)
-        for name in ("passes", "test_with_inputs", "input_names", "output_names"):
+        for name in ("passes", "input_names", "output_names"):
             self._require(name, "a list or a tuple", list | tuple)
         self._require("export_options", "a dict", Mapping)
         self._require("artifacts", "the path of a folder", str | os.PathLike | None)
+        self._require("where", "a function of the inputs", Callable | None)
+        self._require("feedback", "a function of the inputs and outputs", Callable | None)
+        self._require_batches()
+        self._require_criteria()
         self._require_distinct_names()
+        if isinstance(self.steps, bool) or not isinstance(self.steps, Integral) or self.steps < 1:
+            raise UsageError(f"steps must be a whole number above 0, not {self.steps!r}")
         Tolerance(self.rtol, self.atol)
         if self.opset_version is not None:
             require_known_opset(self.opset_version)
@@ -157,6 +191,29 @@ class Options:
         if not isinstance(value := getattr(self, name), kind):
             raise UsageError(f"{name} must be {wanted}, not a {type(value).__name__}")
 
+    def _require_batches(self) -> None:
+        """One tensor or dict can be iterated too, but is surely meant as one input."""
+        given = self.test_with_inputs
+        is_one = isinstance(given, str | bytes | Mapping) or hasattr(given, "__array__")
+        if is_one or not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
+            raise UsageError(
+                "test_with_inputs must be a list or a tuple, or another iterable of inputs, "
+                f"not a {type(given).__name__}"
+            )
+
+    def _require_criteria(self) -> None:
+        accept = self.accept
+        criteria = list(accept.values()) if isinstance(accept, Mapping) else [accept]
+        are_valid = (
+            isinstance(each, Accuracy) or (callable(each) and each is not Accuracy)
+            for each in criteria
+        )
+        if accept is not None and not (criteria and all(are_valid)):
+            raise UsageError(
+                "accept must be an Accuracy, a function (expected, actual) -> bool, "
+                f"or a dict of these by output, not {accept!r:.60}"
+            )
+
     def _require_distinct_names(self) -> None:
         names = [*self.input_names, *self.output_names]
         for name in names:
@@ -167,6 +224,8 @@ class Options:
 
 
 def _refusal(name: str, allowed: Any) -> UsageError:
+    if allowed is GenerationOptions and name in CheckOptions.__optional_keys__:
+        return UsageError(f"check_generation takes no {name}: it makes the inputs and steps itself")
     if name in EXPORT_ONLY:
         return UsageError(
             f"{name} is an option for exporting, and this model is exported already: "

@@ -22,10 +22,12 @@ class Port:
     shape: Sequence[int | str] | None = None
     aliases: Sequence[str] = ()
     """What a graph may call it besides."""
+    may_be_narrowed: bool = False
+    """Whether its float16 may stand for the other side's float32."""
 
     @classmethod
-    def declared(cls, value: onnx.ValueInfoProto) -> Port:
-        return cls(value.name, declared_dtype(value), declared_shape(value))
+    def declared(cls, value: onnx.ValueInfoProto, *, may_be_narrowed: bool = False) -> Port:
+        return cls(value.name, declared_dtype(value), declared_shape(value), (), may_be_narrowed)
 
     @classmethod
     def holding(cls, name: str, value: Any, aliases: Sequence[str] = ()) -> Port:
@@ -35,7 +37,8 @@ class Port:
 
     def fits(self, other: Port) -> bool:
         """Whether one value could be both."""
-        if self.dtype is not None and other.dtype is not None and self.dtype != other.dtype:
+        are_known = self.dtype is not None and other.dtype is not None
+        if are_known and self.dtype != other.dtype and not self.narrows(other):
             return False
         if self.shape is None or other.shape is None:
             return True
@@ -43,6 +46,9 @@ class Port:
             a == b or isinstance(a, str) or isinstance(b, str)
             for a, b in zip(self.shape, other.shape, strict=True)
         )
+
+    def narrows(self, other: Port) -> bool:
+        return self.may_be_narrowed and self.dtype == np.float16 and other.dtype == np.float32
 
     @property
     def form(self) -> str:
@@ -58,6 +64,14 @@ class Port:
 class Side:
     name: str
     ports: Sequence[Port]
+
+    @classmethod
+    def declared(
+        cls, name: str, values: Iterable[onnx.ValueInfoProto], *, may_be_narrowed: bool = False
+    ) -> Side:
+        return cls(
+            name, [Port.declared(value, may_be_narrowed=may_be_narrowed) for value in values]
+        )
 
     def __str__(self) -> str:
         return f"{self.name} has ({', '.join(map(str, self.ports))})"
@@ -85,6 +99,11 @@ def match_inputs(graph: Side, other: Side, remedy: str) -> list[int]:
 
 def unmatched(side: Side, positions: Sequence[int]) -> list[str]:
     return [port.name for position, port in enumerate(side.ports) if position not in positions]
+
+
+def narrowed(graph: Side, other: Side, positions: Sequence[int]) -> list[str]:
+    pairs = zip(graph.ports, positions, strict=True)
+    return [port.name for port, position in pairs if port.narrows(other.ports[position])]
 
 
 def _match(kind: str, graph: Side, other: Side, remedy: str) -> tuple[list[int], bool]:
@@ -118,6 +137,8 @@ def _in_order(
 
 
 def _misfit(first: Port, second: Port) -> str:
-    if not Port("", first.dtype).fits(second):
+    if not Port("", first.dtype, may_be_narrowed=True).fits(second):
         return "dtype"
+    if not Port("", first.dtype, may_be_narrowed=first.may_be_narrowed).fits(second):
+        return "dtype, or say with accept, rtol or atol how close float16 has to come"
     return "rank" if len(first.shape or ()) != len(second.shape or ()) else "shape"

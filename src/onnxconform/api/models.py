@@ -3,23 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from onnxconform.api.keywords import Options
 from onnxconform.core.loading import name_of
 from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.core.tolerance import Array
 from onnxconform.execution.pickling import Pickler
+from onnxconform.execution.streams import Stream
 from onnxconform.execution.task import CaseTask
 from onnxconform.pytorch.arguments import tensors_like
+from onnxconform.pytorch.arrays import to_numpy
+from onnxconform.pytorch.batches import batches_of
 from onnxconform.pytorch.call import Call
 from onnxconform.pytorch.eager import Eager
 from onnxconform.pytorch.pickling import pickler_for
 from onnxconform.pytorch.reachability import holds_state
-from onnxconform.pytorch.state import as_for_a_check
+from onnxconform.pytorch.state import RandomState, as_for_a_check
+from onnxconform.pytorch.stepping import EagerSteps
+from onnxconform.verifier.inputs import Given
+from onnxconform.verifier.masking import Masking, by_leading_axes
+
+_FURTHER = "test_with_inputs"
 
 
 @dataclass(frozen=True)
@@ -29,9 +41,23 @@ class ModelTask(CaseTask):
     kwargs: Any
     options: Options
 
+    def __post_init__(self) -> None:
+        """This runs in the caller's process, while the random state is still the caller's."""
+        further = self.options.test_with_inputs
+        if not isinstance(further, list | tuple | Stream):
+            read = functools.partial(batches_of, state=RandomState.current())
+            streamed = dataclasses.replace(
+                self.options, test_with_inputs=Stream(_FURTHER, further, read)
+            )
+            object.__setattr__(self, "options", streamed)
+
     @property
     def name(self) -> str:
         return name_of(self.model).rpartition(":")[2]
+
+    @property
+    def is_streamed(self) -> bool:
+        return isinstance(self.options.test_with_inputs, Stream)
 
     def process_state(self) -> contextlib.AbstractContextManager[object]:
         return as_for_a_check()
@@ -39,12 +65,33 @@ class ModelTask(CaseTask):
     def pickler(self) -> Pickler:
         return pickler_for(self.model)
 
-    def further_samples(self, eager: Eager) -> list[Sample]:
-        samples = []
-        for number, args in enumerate(self.options.test_with_inputs):
-            label = f"test_with_inputs[{number}]"
-            samples.append(eager.given_sample(label, tensors_like(eager.example, args, label)))
-        return samples
+    def given(self, eager: Eager, example: Sample) -> Given:
+        options, further = self.options, self.options.test_with_inputs
+
+        def labelled() -> Iterator[tuple[str, list[torch.Tensor]]]:
+            for number, args in enumerate(further):
+                label = f"{_FURTHER}[{number}]"
+                yield label, tensors_like(eager.example, args, label)
+
+        # The mistakes in a list are told before the export, which may take minutes.
+        count = further.count if isinstance(further, Stream) else len(list(labelled()))
+        return Given(
+            [example],
+            lambda: (eager.given_sample(*each) for each in labelled()),
+            count,
+            self.is_streamed,
+            EagerSteps(eager, options.steps, options.feedback) if options.steps > 1 else None,
+        )
+
+    def masking(self, eager: Eager) -> Masking | None:
+        if (where := self.options.where) is None:
+            return None
+
+        def mask_for(inputs: NamedValues) -> Array:
+            mask = where(eager.copies.arguments(inputs).by_name)
+            return to_numpy(mask) if isinstance(mask, torch.Tensor) else np.asarray(mask)
+
+        return by_leading_axes(mask_for)
 
 
 def reading_arguments(eager: Eager) -> Callable[[Any, str], NamedValues]:

@@ -47,6 +47,7 @@ def interface_of(
     model: onnx.ModelProto,
     example: Sample,
     axes: Sequence[DynamicAxis],
+    narrowed: Sequence[str],
     fixed_inputs: NamedValues | None = None,
 ) -> Interface:
     """What the model declares, to which any passes are then held."""
@@ -55,6 +56,8 @@ def interface_of(
         example=example,
         fixed_inputs=fixed_inputs or {},
         dynamic_axes=axes,
+        narrowed=narrowed,
+        may_be_unsorted=True,
         remedy_for_misfit="give inputs of the declared shape",
     )
 

@@ -10,20 +10,26 @@ import numpy as np
 
 from onnxconform.api.keywords import ProbeSpec
 from onnxconform.core.errors import UsageError, describe
-from onnxconform.core.sample import NamedValues
+from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.probes.calls import LaterCalls
 from onnxconform.probes.series import Draws, Probes
+from onnxconform.verifier.comparators import Comparator
 from onnxconform.verifier.inputs import Inputs
 
 
 def chosen_probes(
-    choice: ProbeSpec, usual: Probes, read: Callable[[Any, str], NamedValues]
+    choice: ProbeSpec,
+    usual: Probes,
+    read: Callable[[Any, str], NamedValues],
+    comparator: Comparator,
+    example: Sample,
 ) -> list[Inputs]:
     """`read` makes inputs of what the caller's own function returns, given the draw's label."""
     if not choice:
         return []
     if not callable(choice):
-        return [dataclasses.replace(usual, vary_values=choice != "shapes"), LaterCalls()]
+        vary_values = choice != "shapes" and comparator.judges_new_values(len(example.expected))
+        return [dataclasses.replace(usual, vary_values=vary_values), LaterCalls()]
 
     def draw(rng: np.random.Generator, label: str) -> NamedValues:
         try:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from onnxconform.api.given_inputs import read_npz
 from onnxconform.backends.interface import BUILT_IN, Backend
 from onnxconform.backends.providers import ProviderSpec
+from onnxconform.core.accuracy import Accuracy
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Result
@@ -19,11 +22,14 @@ from onnxconform.execution.runner import run_task
 from onnxconform.execution.task import Ready
 from onnxconform.graph.testdata import MODEL_FILE, read_test_data
 from onnxconform.graph.values import Value, flat_arrays
+from onnxconform.results.bundle import MASKS_FILE
 from onnxconform.results.folders import META_FILE, read_meta
+from onnxconform.verifier.acceptance import Accepting
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.comparators import Allclose
 from onnxconform.verifier.contract import Contract
 from onnxconform.verifier.inputs import Given
+from onnxconform.verifier.masking import Masking
 from onnxconform.verifier.references import Stored
 from onnxconform.verifier.source import OnnxFile
 
@@ -47,22 +53,53 @@ def replay(
             Sample(data.name, data.inputs, _described(data.outputs, meta.get("outputs")))
             for data in data_sets
         ]
+        notes = [f"on {backend.name}"]
+        comparator = _comparator(meta.get("accept", {}), tolerance, notes)
+        contract = Contract(
+            narrowed=list(meta.get("narrowed", ())),
+            may_be_unsorted=bool(meta.get("may_be_unsorted")),
+        )
     except (TypeError, AttributeError) as error:
         raise UsageError(f"{folder / META_FILE} is damaged: {error}") from error
-    notes = [f"on {backend.name}"]
     if meta.get("blame"):
         notes.append(f"recorded as {meta['verdict']} (blame: {meta['blame']})")
     case = Case(
         source=OnnxFile(model),
         backend=backend if optimize else backend.unoptimized,
-        contract=Contract(),
+        contract=contract,
         reference=Stored(samples),
         example=samples[0],
         inputs=[Given(samples)],
-        comparator=Allclose(tolerance),
+        comparator=comparator,
+        masking=_stored_masks(folder / MASKS_FILE) if meta else None,
         notes=notes,
     )
     return run_task(Ready(case), RunPolicy(diagnose=False, debugging=True))
+
+
+def _comparator(accept: dict[str, Any], tolerance: Tolerance, notes: list[str]) -> Allclose:
+    if "function" in accept.values():
+        notes.append("accept was a function, which a bundle cannot hold; the tolerance is used")
+    stated = {n: limits for n, limits in accept.items() if limits != "function" and n.isdecimal()}
+    criteria = {int(position): Accuracy(**limits) for position, limits in stated.items()}
+    return Accepting(tolerance, criteria) if criteria else Allclose(tolerance)
+
+
+def _stored_masks(file: Path) -> Masking | None:
+    if not file.exists():
+        return None
+    masks = read_npz(file)
+
+    def masked(sample: Sample) -> list[Output]:
+        outputs = list(sample.expected)
+        for position, output in enumerate(outputs):
+            if (mask := masks.get(str(position))) is not None:
+                if output.value.shape[: mask.ndim] != mask.shape:
+                    raise UsageError(f"{file} is damaged: its mask does not fit {output.path}")
+                outputs[position] = dataclasses.replace(output, mask=mask != 0)
+        return outputs
+
+    return masked
 
 
 def _onnx_tolerance(folder: Path) -> Tolerance:

@@ -11,13 +11,15 @@ from typing import Any, Unpack
 import numpy as np
 import onnx
 
+from onnxconform.api.accepting import chosen_comparator
 from onnxconform.api.keywords import Options, VerifyOptions
-from onnxconform.api.matching import Port, Side, match_inputs, match_outputs, unmatched
+from onnxconform.api.matching import Port, Side, match_inputs, match_outputs, narrowed, unmatched
 from onnxconform.api.models import ModelTask, notes_on_hidden_tensors, reading_arguments
 from onnxconform.api.opening import REMEDY_FOR_SIZE, interface_of, name_for, open_model
 from onnxconform.api.probing import chosen_probes
 from onnxconform.core.compare import Output, in_graph_form
 from onnxconform.core.errors import UsageError
+from onnxconform.core.naming import aliases
 from onnxconform.core.result import Result
 from onnxconform.core.sample import NamedValues
 from onnxconform.core.tolerance import Array
@@ -30,8 +32,6 @@ from onnxconform.pytorch.call import Call, identifiers
 from onnxconform.pytorch.eager import Eager, as_module
 from onnxconform.verifier.axes import declared_axes
 from onnxconform.verifier.case import Case
-from onnxconform.verifier.comparators import Allclose
-from onnxconform.verifier.inputs import Given
 from onnxconform.verifier.source import OnnxFile
 from onnxconform.verifier.workspace import Workspace
 
@@ -69,39 +69,52 @@ class VerifyTask(ModelTask):
         model = as_module(self.model, options.state_dict)
         call = Call.of(model, self.args, self.kwargs, options.input_names)
         notes = notes_on_hidden_tensors(call, "every run")
-        names, fixed = _match_inputs(stored.proto, model, call, options.input_names, notes)
+        halves: list[str] = []
+        names, fixed = _match_inputs(stored.proto, model, call, options, notes, halves)
 
         workspace.report(Eager.activity)
         eager = Eager(model, call, names, training=options.training)
         example = eager.given_sample("the example", call.tensors)
-        positions = _match_outputs(stored.proto, example.expected, options.output_names, notes)
+        positions = _match_outputs(stored.proto, example.expected, options, notes, halves)
         if positions is not None:
             eager.compared_outputs = positions
             expected = [example.expected[position] for position in positions]
             example = dataclasses.replace(example, expected=expected)
         axes = declared_axes(stored.proto, example.inputs)
         usual = Probes(remedy_for_size=REMEDY_FOR_SIZE)
+        output_names = [value.name for value in stored.proto.graph.output]
+        comparator = chosen_comparator(options, example.expected, output_names, notes)
         return Case(
             source=OnnxFile(stored),
             passes=passes,
             backend=backend,
-            contract=interface_of(stored.proto, example, axes, fixed),
+            contract=interface_of(stored.proto, example, axes, halves, fixed),
             reference=eager,
             example=example,
             inputs=[
-                Given([example, *self.further_samples(eager)]),
-                *chosen_probes(options.probe, usual, reading_arguments(eager)),
+                self.given(eager, example),
+                *chosen_probes(options.probe, usual, reading_arguments(eager), comparator, example),
             ],
-            comparator=Allclose(options.tolerance),
+            comparator=comparator,
+            masking=self.masking(eager),
             notes=notes,
         )
 
 
 def _match_inputs(
-    proto: onnx.ModelProto, model: Any, call: Call, given: Sequence[str], notes: list[str]
+    proto: onnx.ModelProto,
+    model: Any,
+    call: Call,
+    options: Options,
+    notes: list[str],
+    halves: list[str],
 ) -> tuple[list[str], NamedValues]:
-    """The graph's name for each tensor of the call, and what it takes besides."""
-    graph = Side(_FILE, list(map(Port.declared, fed_inputs(proto))))
+    """The graph's name for each tensor of the call, and what it takes besides.
+
+    Inputs that it takes in float16 in place of float32 are added to `halves`.
+    """
+    given, is_lenient = options.input_names, options.expects_less_precision
+    graph = Side.declared(_FILE, fed_inputs(proto), may_be_narrowed=is_lenient)
     taken = [port.name for port in graph.ports]
     names = call.input_names(given, ())
     # `input_0` says only where an argument stands, and a graph may count from elsewhere.
@@ -113,7 +126,7 @@ def _match_inputs(
         tensors[leaf.path] = (
             Port.holding(f"argument {position}", array)
             if is_numbered
-            else Port.holding(name, array, _aliases(leaf.path))
+            else Port.holding(name, array, aliases(leaf.path))
         )
     # Tracing makes inputs of numbers and of defaults too.
     extras = call.traced_extras(model)
@@ -123,7 +136,9 @@ def _match_inputs(
     paths = [path for path in call.traced_inputs(model) if path in ports]
     if given:
         paths = list(ports)
-    positions = match_inputs(graph, Side(_MODEL, [ports[path] for path in paths]), _REMEDY)
+    side = Side(_MODEL, [ports[path] for path in paths])
+    positions = match_inputs(graph, side, _REMEDY)
+    halves += narrowed(graph, side, positions)
     in_graph = {paths[position]: name for position, name in zip(positions, taken, strict=True)}
     lacking = [path for path in tensors if path not in in_graph]
     notes += [f"{_FILE} has no input for {path}" for path in lacking]
@@ -133,20 +148,27 @@ def _match_inputs(
 
 
 def _match_outputs(
-    proto: onnx.ModelProto, outputs: Sequence[Output], given: Sequence[str], notes: list[str]
+    proto: onnx.ModelProto,
+    outputs: Sequence[Output],
+    options: Options,
+    notes: list[str],
+    halves: list[str],
 ) -> list[int] | None:
     """None if the graph returns a sequence, whose items can only be taken in their order."""
+    given, is_lenient = options.output_names, options.expects_less_precision
     if len(given) > len(outputs):
         raise UsageError(f"{len(given)} output_names were given for {len(outputs)} outputs")
     if any(value.type.HasField("sequence_type") for value in proto.graph.output):
         return None
     ports = []
     for position, output in enumerate(outputs):
-        aliases = given[position : position + 1] or (output.name, *_aliases(output.path[3:]))
+        names = given[position : position + 1] or (output.name, *aliases(output.path[3:]))
         dtype = None if output.is_number else output.value.dtype
-        ports.append(Port(output.path, dtype, output.value.shape, aliases))
+        ports.append(Port(output.path, dtype, output.value.shape, names))
     model = Side(_MODEL, ports)
-    positions = match_outputs(Side(_FILE, list(map(Port.declared, proto.graph.output))), model)
+    graph = Side.declared(_FILE, proto.graph.output, may_be_narrowed=is_lenient)
+    positions = match_outputs(graph, model)
+    halves += narrowed(graph, model, positions)
     notes += [f"{_FILE} has no output for {path}" for path in unmatched(model, positions)]
     return positions
 
@@ -154,11 +176,3 @@ def _match_outputs(
 def _as_the_graph_takes(array: Array, graph: Side) -> Array:
     has_that_dtype = any(port.dtype == array.dtype for port in graph.ports)
     return array if has_that_dtype else in_graph_form(array, array.real.dtype)
-
-
-def _aliases(path: str) -> tuple[str, ...]:
-    """A graph may call `batch["ids"]` `batch.ids`, `batch_ids` or just `ids`."""
-    parts = [key or word for key, word in re.findall(r'\["(.*?)"\]|(\w+)', path)]
-    if all(map(str.isdecimal, parts)):
-        return ()
-    return ".".join(parts), "_".join(parts), *(parts[-1:] if not parts[-1].isdecimal() else ())

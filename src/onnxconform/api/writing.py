@@ -58,13 +58,14 @@ def _write(case: Case, model: StoredModel, folder: Path) -> list[str]:
     notes: list[str] = []
     given, tolerance = case.inputs[0], case.comparator.tolerance
     assert isinstance(given, Given)
-    for sample in given.given:
+    starts = (*given.given, *given.further())
+    for sample in (step for start in starts for step in given.steps_from(start, [])):
         feeds = case.contract.feeds(model.proto, sample.inputs)
         outputs = session.outputs(feeds)
         actual = list(flat_arrays(outputs))
         if compare(sample.expected, actual, tolerance) is None:
             outputs = grouped_like(outputs, map(_in_graph_form, sample.expected, actual))
-        else:  # It passed by rounding or by the order of ties, which no reader could allow for.
+        else:  # It passed by rounding, ties, a mask or `accept`, which no reader could allow for.
             notes.append(f"for {sample.label}, the outputs of {case.backend.name} are stored")
         data_sets.append(DataSet(feeds, outputs))
     write_test_data(folder, model, data_sets)

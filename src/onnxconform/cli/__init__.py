@@ -21,6 +21,11 @@ _FILE_OPTIONS = [o for o in (*MATRIX_OPTIONS, *CHECK_OPTIONS) if o.name not in _
 _FILE_FLAGS: dict[str, dict[str, Any]] = {
     "rtol": {"type": float, "help": "by default it follows from the dtype"},
     "atol": {"type": float, "help": "by default it follows from rtol"},
+    "accept": {
+        "metavar": "LIMITS",
+        "help": "in place of the element-wise test: cosine=0.99,sqnr_db=30,top1=0.98,max_abs=0.1",
+    },
+    "where": {"metavar": "INPUT", "help": "count only the positions at which this input is not 0"},
     "no-probe": {"action": "store_true", "help": "try no other values and sizes"},
     "no-diagnose": {"action": "store_true", "help": "stop at the verdict"},
 }

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.loading import load_object
-from onnxconform.pytorch.state import seed_from
+from onnxconform.pytorch.state import preserved_random_state, seed_from
 
 
 class Built(NamedTuple):
@@ -15,6 +15,21 @@ class Built(NamedTuple):
     args: Any
     kwargs: Any
     options: dict[str, Any]
+
+
+class _Rebuilt:
+    """A builder's iterator serves one target, so the builder is called again for each other."""
+
+    def __init__(self, reference: str, first: Iterator[Any]) -> None:
+        self._reference = reference
+        self._unread = [first]
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._unread:
+            return self._unread.pop()
+        with preserved_random_state():
+            again: Iterator[Any] = iter(build(self._reference).options["test_with_inputs"])
+        return again
 
 
 def build(reference: str) -> Built:
@@ -32,6 +47,8 @@ def build(reference: str) -> Built:
     if not isinstance(built, Mapping) or "model" not in built:
         raise UsageError(f"{reference} must return (model, args), or a dict with the key 'model'")
     options = dict(built)
+    if isinstance(options.get("test_with_inputs"), Iterator):
+        options["test_with_inputs"] = _Rebuilt(reference, options["test_with_inputs"])
     return Built(
         options.pop("model"), options.pop("args", ()), options.pop("kwargs", None), options
     )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from onnxconform.api.keywords import Options, parse_seconds
-from onnxconform.core.errors import printable
+from onnxconform.core.accuracy import Accuracy
+from onnxconform.core.errors import printable, unknown_name
 from onnxconform.core.shell import command_line
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.runner import run_task
@@ -26,6 +28,8 @@ def run_on_each_backend(
         "passes": comma_separated(arguments.onnx_pass) or None,
         "rtol": arguments.rtol,
         "atol": arguments.atol,
+        "accept": None if arguments.accept is None else Accuracy.parse(arguments.accept),
+        "where": arguments.where and functools.partial(_input_named, arguments.where),
         "artifacts": arguments.onnx_artifacts,
         "timeout": arguments.onnx_timeout and parse_seconds(arguments.onnx_timeout),
         "probe": False if arguments.no_probe else None,
@@ -46,3 +50,9 @@ def run_on_each_backend(
         print(result)
         status |= not result.ok
     return status
+
+
+def _input_named(name: str, inputs: Mapping[str, Any]) -> Any:
+    if name not in inputs:
+        raise unknown_name("input", name, inputs)
+    return inputs[name]

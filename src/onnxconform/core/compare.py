@@ -11,7 +11,7 @@ import numpy as np
 from onnxconform.core.tolerance import Array, Tolerance, is_inexact, widen
 
 # Values are widened a block at a time, so that a huge output needs little more memory.
-_BLOCK = 1 << 20
+BLOCK = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,23 @@ class Output:
     """For a generated input: how large this output is on the caller's own example."""
     name: str = ""
     """The name that `as_output` gave it, if it comes from there."""
+    mask: Array | None = None
+    """Over its leading axes, the positions that count. None stands for all."""
+
+    @property
+    def counts(self) -> Array | None:
+        """The mask, in the shape of the whole output."""
+        if self.mask is None:
+            return None
+        trailing = tuple(range(self.mask.ndim, self.value.ndim))
+        return np.broadcast_to(np.expand_dims(self.mask, trailing), self.value.shape)
+
+    def counted(self, array: Array) -> Array:
+        """What counts of an array that is shaped like it, with the mask's axes made one."""
+        return array if self.mask is None or array.shape != self.value.shape else array[self.mask]
+
+    def bounds(self, tolerance: Tolerance) -> tuple[float, float]:
+        return tolerance.bounds(self.counted(self.value), self.usual_magnitude)
 
 
 @dataclass(frozen=True)
@@ -60,19 +77,26 @@ def compare(
         paths = ", ".join(output.path for output in expected)
         counts = f"got {len(actual)}, expected {len(expected)}"
         return Difference("count", "", f"output count differs: {counts} ({paths})")
-    actual = [_in_form_of(output, got) for output, got in zip(expected, actual, strict=True)]
-    for output, got in zip(expected, actual, strict=True):
-        if problem := _other_dtype(output, got):
-            return Difference("dtype", output.path, f"{output.path}: {problem}")
-        if problem := _other_shape(output, got):
-            return Difference("shape", output.path, f"{output.path}: {problem}")
+    actual = in_expected_form(expected, actual)
+    if difference := next(filter(None, map(other_form, expected, actual)), None):
+        return difference
     misses = []
     for index, (output, got) in enumerate(zip(expected, actual, strict=True)):
         wanted, got = output.value.reshape(-1), got.reshape(-1)
-        where = _out_of_bounds(wanted, got, *tolerance.bounds(wanted, output.usual_magnitude))
+        where = _out_of_bounds(wanted, got, *output.bounds(tolerance))
+        if (counted := output.counts) is not None:
+            where = where[counted.flat[where]]
         if where.size:
             misses.append(Miss(index, where, wanted[where], got[where]))
     return describe_misses(expected, misses, tolerance) if misses else None
+
+
+def other_form(output: Output, got: Array) -> Difference | None:
+    if problem := _other_dtype(output, got):
+        return Difference("dtype", output.path, f"{output.path}: {problem}")
+    if problem := _other_shape(output, got):
+        return Difference("shape", output.path, f"{output.path}: {problem}")
+    return None
 
 
 def count_of(misses: Sequence[Miss]) -> int:
@@ -102,6 +126,10 @@ def in_graph_form(array: Array, declared: np.dtype[Any] | None) -> Array:
     return array
 
 
+def in_expected_form(expected: Sequence[Output], actual: Sequence[Array]) -> list[Array]:
+    return list(map(_in_form_of, expected, actual) if len(expected) == len(actual) else actual)
+
+
 def _in_form_of(output: Output, got: Array) -> Array:
     """ONNX's operators take no complex numbers, so exporters return (real, imaginary) pairs."""
     wanted = output.value
@@ -127,8 +155,8 @@ def _out_of_bounds(expected: Array, actual: Array, rtol: float, atol: float) -> 
         return np.flatnonzero(expected != actual)
     close = np.empty(expected.size, dtype=bool)
     with np.errstate(all="ignore"):
-        for start in range(0, expected.size, _BLOCK):
-            block = slice(start, start + _BLOCK)
+        for start in range(0, expected.size, BLOCK):
+            block = slice(start, start + BLOCK)
             wanted, got = widen(expected[block]), widen(actual[block])
             within = np.isfinite(wanted) & (np.abs(got - wanted) <= atol + rtol * np.abs(wanted))
             close[block] = within | (got == wanted) | (np.isnan(got) & np.isnan(wanted))
@@ -140,7 +168,7 @@ def _describe_miss(output: Output, miss: Miss, tolerance: Tolerance) -> list[str
         count = f"{output.path}: {miss.where.size} of {output.value.size} values differ"
         return [count, f"first: got {miss.actual[0]!r}, expected {miss.expected[0]!r}"]
     wanted, got = widen(miss.expected), widen(miss.actual)
-    rtol, atol = tolerance.bounds(output.value, output.usual_magnitude)
+    rtol, atol = output.bounds(tolerance)
     finite = np.isfinite(wanted) & np.isfinite(got)
     with np.errstate(all="ignore"):
         errors = np.where(finite, np.abs(got - wanted), np.inf)

@@ -8,7 +8,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from onnxconform.core.compare import Miss
-from onnxconform.core.sample import Sample
+from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Blame, Verdict
 
@@ -49,6 +49,8 @@ class Failure(Exception):
     misses: Sequence[Miss] = ()
     blame: Blame | None = None
     """Set where the failure itself settles the blame, so that no experiment is needed."""
+    fed: NamedValues | None = None
+    """The sample's inputs as the model got them: in a later step, with its own state."""
 
     @property
     def signature(self) -> Signature:

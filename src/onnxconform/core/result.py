@@ -12,15 +12,19 @@ from typing import TYPE_CHECKING
 from onnxconform.core.coverage import Coverage
 from onnxconform.core.errors import printable
 from onnxconform.core.known import KnownFailure
+from onnxconform.core.layers import LayerError
+from onnxconform.core.naming import ByOutput
 from onnxconform.core.verdicts import Blame, Verdict
 
 if TYPE_CHECKING:
     import onnx
 
+    from onnxconform.core.metrics import Metrics
     from onnxconform.core.tolerance import Array
 
 EXAMPLE_PASSED = "the example itself passed"
 """In the message of each failure on another input."""
+_OUTPUTS_SHOWN = 4
 _AFTER_THE_MESSAGE = re.compile(r"\n(?:evidence:\n  |location:\n  |note: |bundle: )")
 
 
@@ -42,7 +46,12 @@ class Result:
     """On a pass, what the backend gave for the example."""
     known_as: KnownFailure | None = field(default=None, repr=False, compare=False)
     coverage: Coverage = field(default_factory=Coverage, repr=False, compare=False)
-    """What was tried; on a failure, up to and including the input that failed."""
+    """What was tried; a probe that fails is the last."""
+    metrics: ByOutput[Metrics] = field(default_factory=ByOutput, repr=False, compare=False)
+    """By output, pooled over the caller's own inputs."""
+    shows_metrics: bool = field(default=False, repr=False, compare=False)
+    layers: tuple[LayerError, ...] = field(default=(), repr=False, compare=False)
+    """Where the location is a ranking of layers, the whole of it."""
 
     @property
     def ok(self) -> bool:
@@ -60,6 +69,13 @@ class Result:
         ]
         return printable("\n".join(filter(None, sections)))
 
+    @property
+    def _measured(self) -> str:
+        lines = [f"{path}: {each}" for path, each in self.metrics.items() if self.shows_metrics]
+        if len(lines) > _OUTPUTS_SHOWN:
+            lines[_OUTPUTS_SHOWN:] = [f"and {len(lines) - _OUTPUTS_SHOWN} more outputs"]
+        return printable(_section("metrics", "\n".join(lines)))
+
     def raise_for_failure(self) -> None:
         """Raise `ConformanceError` unless the verdict is a pass."""
         __tracebackhide__ = True
@@ -75,7 +91,7 @@ class Result:
     def __str__(self) -> str:
         if self.ok:
             covered = printable(f"coverage: {self.coverage}") if self.coverage.inputs else ""
-            return "\n".join(filter(None, [self.verdict, covered, self.details]))
+            return "\n".join(filter(None, [self.verdict, covered, self._measured, self.details]))
         return f"{self.verdict} (blame: {self.blame}): {self.details}"
 
 

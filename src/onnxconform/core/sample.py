@@ -28,6 +28,8 @@ class Sample:
     """Of the reference's run, for a probe."""
     magnification: float = 1.0
     """How many times as large as the example's its values are, where that is far more."""
+    keeps_values: bool = False
+    """Whether it is generated from the caller's own values, as by repeating them."""
 
     @property
     def is_probe(self) -> bool:
@@ -40,3 +42,7 @@ class LaterCall(dict[str, Any]):
     def __init__(self, inputs: NamedValues, earlier: Sequence[NamedValues]) -> None:
         super().__init__(inputs)
         self.earlier = earlier
+
+
+def earlier_calls(inputs: NamedValues) -> Sequence[NamedValues]:
+    return inputs.earlier if isinstance(inputs, LaterCall) else ()

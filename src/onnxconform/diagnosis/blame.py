@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 
 import numpy as np
 
 from onnxconform.backends import reference as evaluator
 from onnxconform.backends.interface import Backend
-from onnxconform.core.compare import agree
 from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.result import Result
+from onnxconform.core.sample import Sample
 from onnxconform.core.tolerance import has_nan, is_inexact
 from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.diagnosis.likeness import are_alike, relative_error
 from onnxconform.diagnosis.location import first_disagreeing_node, first_wrong_place
+from onnxconform.diagnosis.losses import describe_ranking, has_reduced_precision, ranking_for
+from onnxconform.graph.ordering import in_order
 from onnxconform.graph.reading import STANDARD_DOMAINS, declared_dtype, nodes
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import flat_arrays
+from onnxconform.verifier.case import Case
+from onnxconform.verifier.comparators import Allclose
+from onnxconform.verifier.inputs import Given
+from onnxconform.verifier.steps import LaterStep
 from onnxconform.verifier.verification import Outcome, Verification
 from onnxconform.verifier.workspace import Workspace
 
 _FOUND_BY_RUNNING = (Verdict.MISMATCH, Verdict.RUNTIME_ERROR, Verdict.NO_KERNEL)
 _LONGEST_FINDING = 140
+# Errors that are within this factor of each other are of one size.
+_ORDER = 10
+_KEEPS_STATE = (
+    "the earlier steps have changed the model itself, but an ONNX model keeps nothing between "
+    "calls; pass that state in as an input, and return the new state"
+)
 
 
 def diagnose(outcome: Outcome, workspace: Workspace) -> Result:
@@ -30,11 +45,12 @@ def diagnose(outcome: Outcome, workspace: Workspace) -> Result:
     # The experiments are not what a bundle should hold.
     diagnosis = _Diagnosis(outcome, dataclasses.replace(workspace, wants_reproducer=False))
     blame = diagnosis.blame()
+    diagnosis.try_the_step_alone()
     result = dataclasses.replace(outcome.result, blame=blame, evidence=tuple(diagnosis.evidence))
     result = result.noting(*diagnosis.advice)
     workspace.report(result)
     try:
-        return dataclasses.replace(result, location=diagnosis.location(blame))
+        return diagnosis.located(result)
     except Exception as error:  # A model that cannot be taken apart still has its verdict.
         return result.noting(f"the search for the location failed: {headline(describe(error))}")
 
@@ -46,10 +62,13 @@ class _Diagnosis:
         self.advice: list[str] = []
         self._case = outcome.case
         self._models = outcome.models
+        if outcome.failure.verdict in _FOUND_BY_RUNNING:  # Only some runtimes sort the nodes.
+            self._models = [in_order(model, workspace.scratch) for model in outcome.models]
         self._failure = outcome.failure
         self._sample = outcome.failure.sample or outcome.case.example
         self._workspace = workspace
         self._sound_backend: Backend | None = None
+        self._usual_comparator = Allclose()
 
     def blame(self) -> Blame:
         case, failure = self._case, self._failure
@@ -75,21 +94,37 @@ class _Diagnosis:
         opinions = self._second_opinions(model)
         if plain is None:
             self._sound_backend = backend
-            doubted = any(_alike(failure, opinion) for opinion in opinions.values())
+            doubted = any(are_alike(failure, opinion) for opinion in opinions.values())
             return Blame.UNKNOWN if doubted else Blame.RUNTIME_OPTIMIZER
         return self._runtime_or_graph(opinions, plain)
 
-    def location(self, blame: Blame) -> str:
-        case, sample = self._case, self._sample
-        if self._failure.verdict is not Verdict.MISMATCH or blame is Blame.MODEL:
-            return ""
+    def try_the_step_alone(self) -> None:
+        """Tells a step that is wrong from one at which the drift has become too large."""
+        case, step = self._case, self._sample.inputs
+        if not isinstance(step, LaterStep) or self._failure.verdict is not Verdict.MISMATCH:
+            return
+        alone = dataclasses.replace(self._sample, inputs=dict(step))
+        if step.earlier and not case.reference.repeats(alone, seeds=[0]):
+            self.advice += [_KEEPS_STATE] * case.reference.repeats(self._sample, seeds=[1])
+            return
+        outcome, _ = self._verified(case, self._models[-1], alone)
+        finding = "wrong" if outcome else "right, so the error has built up over the steps"
+        self.evidence.append(f"this step alone, on {case.reference.name}'s state: {finding}")
+
+    def located(self, result: Result) -> Result:
+        case, failure, scratch = self._case, self._failure, self._workspace.scratch
+        if failure.verdict is not Verdict.MISMATCH or result.blame is Blame.MODEL:
+            return result
         self._workspace.begin("the search for the location", Blame.UNKNOWN)
-        model = self._models[-1].within(self._workspace.scratch)
-        if blame not in (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER):
-            return first_wrong_place(case, model, self._failure)
-        if self._sound_backend is None:
-            return ""
-        return first_disagreeing_node(case, model, sample, self._sound_backend)
+        model, inputs = self._models[-1].within(scratch), self._sample.inputs
+        if result.blame in (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER):
+            sound, fed = self._sound_backend, failure.fed or inputs
+            location = first_disagreeing_node(case, model, fed, sound) if sound else ""
+        elif layers := ranking_for(case, [*self._models[:-1], model], failure, scratch):
+            return dataclasses.replace(result, location=describe_ranking(layers), layers=layers)
+        else:
+            location = first_wrong_place(case, model, inputs, failure)
+        return dataclasses.replace(result, location=location)
 
     def _graph_declares_the_wrong_dtype(self) -> bool:
         """Then any runtime has to return it, and none need be asked."""
@@ -105,7 +140,7 @@ class _Diagnosis:
 
     def _runtime_or_graph(self, opinions: dict[str, Failure | None], plain: Failure) -> Blame:
         right = [name for name, opinion in opinions.items() if opinion is None]
-        alike = any(_alike(plain, opinion) for opinion in opinions.values())
+        alike = any(are_alike(plain, opinion) for opinion in opinions.values())
         by_specification = self._case.reference.is_specification and not self._case.passes
         if right and (by_specification or not alike):
             self._sound_backend = Backend.resolve(right[0])
@@ -117,7 +152,7 @@ class _Diagnosis:
             # A young backend may well share a slip with the evaluator, as both lean on NumPy.
             # And where ONNX leaves NaN open, two runtimes may share a habit: then all must agree.
             witnesses = list(opinions) if self._nan_goes_in() else ["onnxruntime"]
-            alike = all(_alike(plain, opinions[name]) for name in witnesses)
+            alike = all(are_alike(plain, opinions[name]) for name in witnesses)
         author = self._author_of_the_graph()
         return author if alike or author is Blame.OPTIMIZER else Blame.UNKNOWN
 
@@ -129,7 +164,12 @@ class _Diagnosis:
         if self._nan_goes_in() or not all(np.isfinite(x).all() for x in expected if is_inexact(x)):
             self.evidence.append("but ONNX seldom says what becomes of NaN and infinities")
             return False
-        case = self._case.but(backend=Backend.resolve("reference"))
+        # It is too slow for a data set.
+        inputs = [
+            each.without_streams() if isinstance(each, Given) else each
+            for each in self._case.inputs
+        ]
+        case = self._case.but(backend=Backend.resolve("reference"), inputs=inputs)
         try:
             Verification(case, self._models[-1], self._workspace).of_all_inputs()
         except Failure as other:
@@ -176,54 +216,56 @@ class _Diagnosis:
     def _attempt(self, label: str, model: StoredModel, backend: Backend) -> Failure | None:
         """How the failing input fares with one thing changed; None if it is right."""
         case = self._case.but(backend=backend)
-        outcome = None
+        outcome, error = self._verified(case, model, self._sample)
+        is_as_far_off = 1 / _ORDER < error < _ORDER
+        if model is self._models[-1] and is_as_far_off and self._is_coarse:
+            # Runtimes round such a graph differently, and a limit may lie between two of them.
+            return self._as_far_off(label, outcome)
+        disagree = not math.isnan(error) and (outcome is None) != (error <= 1 / _ORDER)
+        if disagree and case.comparator != self._usual_comparator:
+            # Between the caller's limit and the size of the error, the usual tolerance decides.
+            usual = case.but(comparator=self._usual_comparator)
+            if self._verified(usual, model, self._sample)[0] is None:
+                outcome = None
+            elif outcome is None:
+                return self._as_far_off(label, outcome)
+        self._record(label, outcome)
+        return outcome
+
+    def _as_far_off(self, label: str, outcome: Failure | None) -> Failure:
+        if are_alike(self._failure, outcome):
+            self._record(label, outcome)
+        else:
+            self.evidence.append(f"{label}: about as far off")
+        return self._failure
+
+    def _verified(
+        self, case: Case, model: StoredModel, sample: Sample
+    ) -> tuple[Failure | None, float]:
+        """With the size of the error, as a multiple of the failure's."""
+        verification, outcome = Verification(case, model, self._workspace), None
         try:
-            Verification(case, model, self._workspace).of_sample(self._sample)
+            verification.of_sample(sample)
         except Failure as failure:
             outcome = failure
         except UsageError as error:
             outcome = Failure(Verdict.NO_KERNEL, Stage.LOAD, str(error))
-        self._record(label, outcome)
-        return outcome
+        if self._failure.kind != "values" or (outcome and outcome.kind != "values"):
+            return outcome, math.nan
+        expected = case.expected_for(sample)
+        return outcome, relative_error(self._failure, expected, verification.last_actual)
+
+    @functools.cached_property
+    def _is_coarse(self) -> bool:
+        return has_reduced_precision(self._models[-1], self._failure)
 
     def _record(self, label: str, outcome: Failure | None) -> None:
         if outcome is None:
             finding = "right"
-        elif outcome.verdict is Verdict.MISMATCH and _alike(self._failure, outcome):
+        elif outcome.verdict is Verdict.MISMATCH and are_alike(self._failure, outcome):
             finding = "wrong in the same way"
         else:
             finding = f"{outcome.verdict}: {headline(outcome.message)}"
         if len(finding) > _LONGEST_FINDING:
             finding = finding[:_LONGEST_FINDING] + " ..."
         self.evidence.append(f"{label}: {finding}")
-
-
-def _alike(own: Failure, other: Failure | None) -> bool:
-    """The same wrong values, dtype or shape; or an error where there was an error."""
-    if other is None or other.verdict is not own.verdict:
-        return False
-    if own.verdict is not Verdict.MISMATCH:
-        return True
-    if own.kind == "values":
-        return agree(own.actual or (), other.actual or ()) or _shares_infinities(own, other)
-    return own.signature == other.signature and _wrong_form(own) == _wrong_form(other)
-
-
-def _shares_infinities(own: Failure, other: Failure) -> bool:
-    """Whether the other only overflows, and where `own` does, which may just overflow sooner."""
-    if other.kind != "values" or own.actual is None or not other.misses:
-        return False
-    return all(
-        is_inexact(miss.actual)
-        and not np.isfinite(miss.actual).any()
-        and agree([miss.actual], [own.actual[miss.output_index].reshape(-1)[miss.where]])
-        for miss in other.misses
-    )
-
-
-def _wrong_form(failure: Failure) -> object:
-    """The count, dtype or shape that the backend gave."""
-    assert failure.actual is not None
-    if failure.kind == "count":
-        return len(failure.actual)
-    return getattr(failure.actual[failure.position], failure.kind)

@@ -22,7 +22,7 @@ _NOISE_ULPS = 64
 _AMPLIFICATION = 100
 _SKETCH_LENGTH = 32
 # Attention fills what it masks with -10000 or less, beside which any error would look small.
-_MASKED = -9000
+MASKED = -9000
 
 
 class Nearest(NamedTuple):
@@ -157,7 +157,7 @@ def _noise(array: Array) -> float:
 
 def _scale(array: Array) -> float:
     with np.errstate(all="ignore"):
-        return largest_magnitude(array[array.real > _MASKED]) or 1
+        return largest_magnitude(array[array.real > MASKED]) or 1
 
 
 def _form(array: Array) -> object:

@@ -7,14 +7,13 @@ import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import onnx
 
 from onnxconform.backends.interface import Backend
 from onnxconform.core.failure import Failure
-from onnxconform.core.sample import Sample
+from onnxconform.core.sample import NamedValues
 from onnxconform.core.tolerance import Array, default_rtol, is_inexact
 from onnxconform.diagnosis.counterparts import Counterparts, behind, distance
-from onnxconform.graph.origins import module_path, source_line
+from onnxconform.graph.origins import module_path, name_of, source_line
 from onnxconform.graph.reading import operator_of
 from onnxconform.graph.slicing import ancestors, with_outputs
 from onnxconform.graph.storage import StoredModel
@@ -24,12 +23,12 @@ from onnxconform.verifier.trace import Submodule, Trace, TracedValue, trace_of_g
 _NODES_SHOWN = 8
 
 
-def first_wrong_place(case: Case, model: StoredModel, failure: Failure) -> str:
+def first_wrong_place(case: Case, model: StoredModel, inputs: NamedValues, failure: Failure) -> str:
     """Compare every value of the graph with those that the reference has on the same input."""
     sample = failure.sample
-    if sample is None or not failure.output or not (right := case.reference.trace(sample.inputs)):
+    if sample is None or not failure.output or not (right := case.reference.trace(inputs)):
         return ""
-    graph = trace_of_graph(model, case.backend, case.contract.feeds(model.proto, sample.inputs))
+    graph = trace_of_graph(model, case.backend, case.contract.feeds(model.proto, inputs))
     assert failure.actual is not None
     expected, actual = sample.expected[failure.position].value, failure.actual[failure.position]
     error = distance(expected, actual)
@@ -43,14 +42,14 @@ def first_wrong_place(case: Case, model: StoredModel, failure: Failure) -> str:
 
 
 def first_disagreeing_node(
-    case: Case, model: StoredModel, sample: Sample, sound_backend: Backend
+    case: Case, model: StoredModel, inputs: NamedValues, sound_backend: Backend
 ) -> str:
     """Bisect the graph, one output at a time: asking for all would keep nodes from being fused."""
     graph = model.proto.graph
 
     def disagrees(position: int) -> bool:
         part = with_outputs(model, list(filter(None, graph.node[position].output)))
-        feeds = case.contract.feeds(part.proto, sample.inputs)
+        feeds = case.contract.feeds(part.proto, inputs)
         sound = sound_backend.unoptimized.load(part).run(feeds)
         suspect = case.backend.load(part).run(feeds)
         return len(sound) != len(suspect) or not all(map(_within_rounding, sound, suspect))
@@ -175,10 +174,9 @@ class _SubmoduleSearch:
         """The values of the nodes that their exporter says are in this submodule."""
         paths = {value: module_path(value.node) for value in self._graph.values if value.node}
         own = {value.submodule.path for value in self._eager.values if value.submodule}
-        # The flat wrapper holds the model as `model`, and TorchScript numbers repeated calls.
-        prefix = max(
-            "", "model.", key=lambda p: len({p + path for path in own} & {*paths.values()})
-        )
+        # Each of our wrappers holds the model as `model`, and TorchScript numbers repeated calls.
+        prefixes = ("", "model.", "model.model.")
+        prefix = max(prefixes, key=lambda p: len({p + path for path in own} & {*paths.values()}))
         inside = re.compile(rf"{re.escape(prefix + owner.path)}(_\d+)?(\.|$)")
         return [value for value, path in paths.items() if owner.path and inside.match(path)]
 
@@ -226,7 +224,7 @@ def _describe(place: str, values: Sequence[TracedValue]) -> str:
     # If there are too many to list, those that read a weight are the likeliest to be at fault.
     shown = set(sorted(made, key=lambda value: not _reads_a_weight(value))[:_NODES_SHOWN])
     nodes = [value.node for value in made if value in shown and value.node]
-    listed = [f"{_name_of(node)} ({operator_of(node)})" for node in nodes]
+    listed = [f"{name_of(node)} ({operator_of(node)})" for node in nodes]
     if len(made) > len(shown):
         listed.append(f"and {len(made) - len(shown)} more")
     lines = [place, f"nodes: {', '.join(listed)}"] if listed else [place]
@@ -238,7 +236,3 @@ def _describe(place: str, values: Sequence[TracedValue]) -> str:
 def _reads_a_weight(value: TracedValue) -> bool:
     arrays = (parent.array for parent in value.parents if not parent.is_data)
     return any(array is not None and array.size > 1 and is_inexact(array) for array in arrays)
-
-
-def _name_of(node: onnx.NodeProto) -> str:
-    return str(node.name or node.output[0])

@@ -26,6 +26,7 @@ from onnxconform.core.errors import UsageError, describe, printable
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.policy import RunPolicy
+from onnxconform.execution.streams import Supplier, Wanted
 from onnxconform.execution.task import Task
 from onnxconform.execution.worker import Assignment, Finished
 from onnxconform.verifier.workspace import Progress
@@ -69,14 +70,18 @@ class _Worker:
     def run(
         self, task: Task, policy: RunPolicy, scratch: Path, report: Callable[[Progress], None]
     ) -> Any:
-        self._send(task, policy, scratch)
-        # The clock starts with the first activity, and again for the diagnosis of a failure.
+        supplier = self._assign(task, policy, scratch)
+        # The clock starts with the first activity, and again with a batch and with a diagnosis.
         limit: float | None = _STARTUP_SECONDS
         since, started = time.monotonic(), False
         while True:
             message = self._receive(limit, since)
             if isinstance(message, Finished):
                 return message.outcome
+            if isinstance(message, Wanted):
+                self._send(supplier.answer(message))
+                since = time.monotonic()
+                continue
             if not started or isinstance(message, Result):
                 limit, since, started = policy.timeout, time.monotonic(), True
             report(message)
@@ -102,7 +107,7 @@ class _Worker:
         """With a temporary folder of its own, so that a crash leaves no file behind."""
         return os.environ | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self.home))
 
-    def _send(self, task: Task, policy: RunPolicy, scratch: Path) -> None:
+    def _assign(self, task: Task, policy: RunPolicy, scratch: Path) -> Supplier:
         pickler = task.pickler()
         try:
             payload = pickler.dumps(task)
@@ -121,9 +126,13 @@ class _Worker:
             self._environment(),
         )
         self._log.write_bytes(b"")
+        self._send(assignment)
+        return Supplier(pickler.streams)
+
+    def _send(self, message: object) -> None:
         assert self.process.stdin is not None
         with contextlib.suppress(OSError):  # If it has died, `_receive` says how.
-            pickle.dump(assignment, self.process.stdin)
+            pickle.dump(message, self.process.stdin)
             self.process.stdin.flush()
 
     def _read(self, answers: IO[bytes]) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from onnxconform.core.errors import headline
+from onnxconform.core.failure import Failure
 from onnxconform.core.result import Result
 from onnxconform.diagnosis.blame import diagnose
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.recognition import verify_against_known
 from onnxconform.verifier.case import Case
+from onnxconform.verifier.source import Product
 from onnxconform.verifier.verification import Outcome
 from onnxconform.verifier.workspace import Workspace
 
@@ -19,7 +21,8 @@ def run_case(case: Case, policy: RunPolicy, workspace: Workspace) -> tuple[Resul
     if outcome.failure and not known and product.shortcut:
         _publish(outcome, workspace)
         first, fresh = outcome.failure, case.source.without_shortcuts().produce(workspace)
-        outcome, known = verify_against_known(case, fresh, policy.known, workspace)
+        if not _is_the_same_model(product, fresh):  # A pass may have used up its calibration data.
+            outcome, known = verify_against_known(case, fresh, policy.known, workspace)
         if outcome.failure is None or outcome.failure.signature != first.signature:
             gave = f"{first.verdict}: {headline(first.message)}"
             outcome.notes.append(f"{product.shortcut} gave {gave}")
@@ -32,9 +35,17 @@ def run_case(case: Case, policy: RunPolicy, workspace: Workspace) -> tuple[Resul
     return outcome.result if is_settled else diagnose(outcome, workspace), outcome
 
 
+def _is_the_same_model(first: Product, second: Product) -> bool:
+    one, other = first.outcome, second.outcome
+    if isinstance(one, Failure) or isinstance(other, Failure):
+        return False
+    return not one.data_files and one.proto == other.proto
+
+
 def _publish(outcome: Outcome, workspace: Workspace) -> None:
     """Put the failure on record, in case an experiment on it kills the process."""
-    assert outcome.failure is not None
+    failure = outcome.failure
+    assert failure is not None
     if workspace.wants_reproducer:
-        workspace.report(outcome.case.reproducer(outcome.model, outcome.failure.sample))
+        workspace.report(outcome.case.reproducer(outcome.model, failure.sample, failure.fed))
     workspace.report(outcome.result)

@@ -7,7 +7,7 @@ sound or not. So they are held to what that graph computes, instead of to the re
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +44,7 @@ def verify_against_known(
     origin = next(_shown_by_plainer_cases(case, product, known, workspace), None)
     if origin and case.passes and origin.outcome.result.verdict is not Verdict.MISMATCH:
         return origin  # No pass is tried on a model that is known to be unusable.
-    outcome = verify_case(case, product, workspace)
+    outcome = verify_case(case, product, workspace, _matcher(known, Scope.TARGET))
     if outcome.failure is None:
         return Recognition(outcome)
     if origin is None or origin.known is None:
@@ -66,7 +66,8 @@ def _shown_by_plainer_cases(
     for scope in (Scope.GRAPH, Scope.EXPORT):
         if any(each.scope is scope for each in known):
             backend = Backend.resolve("onnxruntime") if scope is Scope.GRAPH else case.backend
-            outcome = verify_case(case.but(passes=(), backend=backend), product, workspace)
+            plainer = case.but(passes=(), backend=backend)
+            outcome = verify_case(plainer, product, workspace, _matcher(known, scope))
             if match := _match(known, outcome, scope):
                 yield Recognition(outcome, match)
 
@@ -89,7 +90,10 @@ def _beyond_the_known_fault(
     reference = OnnxModel(
         origin.model, origin.case.backend, workspace.scratch, outputs, contract=case.contract
     )
-    held = dataclasses.replace(sample, expected=reference.run(sample.inputs), observation=None)
+    inputs = dict(sample.inputs)  # A later step is judged alone.
+    held = dataclasses.replace(
+        sample, inputs=inputs, expected=reference.run(inputs), observation=None
+    )
     case = case.but(reference=reference, example=held, inputs=[Given([held])])
     if not reference.repeats(held, seeds=[1]):  # Two random draws have only their form in common.
         case = case.but(comparator=ShapesOnly())
@@ -104,7 +108,7 @@ def _beyond_the_known_fault(
 
 def _agrees_with_one_or_other(first: Failure, second: Failure) -> bool:
     """Whether each element that differs from the wrong graph's is the right one."""
-    if not first.kind == second.kind == "values":
+    if not first.kind == second.kind == "values" or not second.misses:
         return False
     wrong = {miss.output_index: _where_a_number_is_due(miss) for miss in first.misses}
     return not any(np.isin(m.where, wrong.get(m.output_index, ())).any() for m in second.misses)
@@ -116,5 +120,10 @@ def _where_a_number_is_due(miss: Miss) -> Array:
 
 
 def _match(known: Sequence[KnownFailure], outcome: Outcome, scope: Scope) -> KnownFailure | None:
-    failure = outcome.failure
-    return first_match(known, failure.verdict, failure.message, scope) if failure else None
+    return _matcher(known, scope)(outcome.failure) if outcome.failure else None
+
+
+def _matcher(
+    known: Sequence[KnownFailure], scope: Scope
+) -> Callable[[Failure], KnownFailure | None]:
+    return lambda failure: first_match(known, failure.verdict, failure.message, scope)

@@ -9,16 +9,18 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxconform.core.errors import UsageError
 from onnxconform.core.known import Scope, first_match
 from onnxconform.core.quiet import quiet
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.execution.isolation import WorkerLost, isolated_run
 from onnxconform.execution.policy import RunPolicy
+from onnxconform.execution.progress import ProgressBar
 from onnxconform.execution.task import Altered, CaseTask, Task
 from onnxconform.results.bundle import Reproducer, write_bundle
 from onnxconform.verifier.case import Case
-from onnxconform.verifier.workspace import Activity, Progress, Workspace
+from onnxconform.verifier.workspace import Activity, Advance, Progress, Workspace
 
 # A check redirects the process's output and sets its random state.
 _one_at_a_time = threading.RLock()
@@ -28,6 +30,7 @@ _one_at_a_time = threading.RLock()
 class _Latest:
     """The last report of each kind."""
 
+    bar: ProgressBar
     activity: Activity = Activity("starting up", Blame.UNKNOWN)  # noqa: RUF009
     reproducer: Reproducer | None = None
     result: Result | None = None
@@ -38,13 +41,15 @@ class _Latest:
                 self.activity = progress
             case Reproducer():
                 self.reproducer = progress
+            case Advance():
+                self.bar.show(progress)
             case Result():
                 self.result = progress
 
 
 def run_task(task: Task, policy: RunPolicy) -> Result:
-    latest = _Latest()
-    with _one_at_a_time:
+    with _one_at_a_time, ProgressBar() as bar:
+        latest = _Latest(bar)
         if policy.is_isolated:
             return _run_isolated(task, policy, latest)
         with tempfile.TemporaryDirectory(prefix="onnxconform-", ignore_cleanup_errors=True) as home:
@@ -88,7 +93,10 @@ def _with_crash_blame(task: Task, policy: RunPolicy, result: Result) -> Result:
     else:
         label, optimizer = "without the exporter's optimizer", Blame.OPTIMIZER
         retry = Altered(task, _without_exporter_optimizer)
-    again = run_task(retry, dataclasses.replace(policy, diagnose=False, artifacts=None))
+    try:
+        again = run_task(retry, dataclasses.replace(policy, diagnose=False, artifacts=None))
+    except UsageError as error:  # As when the caller's data can be read only once.
+        return result.noting(f"it could not be tried {label}: {error}")
     evidence = (f"{label}: {'right' if again.ok else again.verdict}",)
     return dataclasses.replace(
         result, evidence=evidence, blame=optimizer if again.ok else result.blame

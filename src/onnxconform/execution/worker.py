@@ -25,6 +25,7 @@ from onnxconform.core.loading import import_as
 from onnxconform.core.result import Result
 from onnxconform.execution.pickling import loads
 from onnxconform.execution.policy import RunPolicy
+from onnxconform.execution.streams import Supplied, Wanted
 from onnxconform.execution.task import Task
 from onnxconform.verifier.workspace import Workspace
 
@@ -61,8 +62,8 @@ def main(home: Path) -> None:
     os.dup2(2, 1)
     faulthandler.enable()
     logging.disable()  # What is printed last is shown after a crash, and should be about it.
-    assignments: queue.SimpleQueue[Assignment] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(tasks, assignments, home), daemon=True).start()
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(tasks, inbox, home), daemon=True).start()
 
     def send(message: object) -> None:
         answers.write(pickle.dumps(message))
@@ -71,7 +72,7 @@ def main(home: Path) -> None:
     while True:
         outcome: Result | Exception
         try:
-            outcome = _carry_out(assignments.get(), send)
+            outcome = _carry_out(inbox.get(), send, inbox.get)
         except UsageError as error:
             outcome = UsageError(str(error))
         except Exception:
@@ -80,26 +81,40 @@ def main(home: Path) -> None:
         send(Finished(outcome))
 
 
-def _listen(tasks: IO[bytes], assignments: queue.SimpleQueue[Assignment], home: Path) -> None:
+def _listen(tasks: IO[bytes], inbox: queue.SimpleQueue[Any], home: Path) -> None:
     """The pipe closes when the parent ends, however it ends; nothing may outlive it."""
     with contextlib.suppress(Exception):
         while True:
-            assignments.put(pickle.load(tasks))
+            inbox.put(pickle.load(tasks))
     shutil.rmtree(home, ignore_errors=True)
     if sys.platform != "win32":
         os.killpg(0, signal.SIGKILL)
     os._exit(0)
 
 
-def _carry_out(assignment: Assignment, send: Callable[[object], None]) -> Result:
+def _carry_out(
+    assignment: Assignment, send: Callable[[object], None], receive: Callable[[], Supplied]
+) -> Result:
+    policy, timeout = assignment.policy, assignment.policy.timeout
+
+    def start_clock() -> None:
+        if timeout:
+            faulthandler.dump_traceback_later(timeout + _GRACE_SECONDS, exit=True)
+
+    def ask(wanted: Wanted) -> Supplied:
+        faulthandler.cancel_dump_traceback_later()
+        send(wanted)
+        supplied = receive()
+        start_clock()
+        return supplied
+
     _adopt(assignment)
     notes = list(_import_all(assignment.module_files))
     try:
-        task: Task = loads(assignment.task)
+        task: Task = loads(assignment.task, ask)
     except Exception as error:
         causes = "; ".join([describe(error), *notes])
         raise UsageError(f"cannot rebuild the model in another process: {causes}") from None
-    policy, timeout = assignment.policy, assignment.policy.timeout
     if timeout and timeout < _TIGHT_SECONDS:
         task.warm_up()
     _freeze_imports()
@@ -109,8 +124,8 @@ def _carry_out(assignment: Assignment, send: Callable[[object], None]) -> Result
     def report(progress: object) -> None:
         nonlocal started
         # As the parent's clock does, this starts with the first activity and with a diagnosis.
-        if timeout and (not started or isinstance(progress, Result)):
-            faulthandler.dump_traceback_later(timeout + _GRACE_SECONDS, exit=True)
+        if not started or isinstance(progress, Result):
+            start_clock()
         started = True
         send(progress.noting(*notes) if isinstance(progress, Result) else progress)
 

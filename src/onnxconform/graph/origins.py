@@ -22,6 +22,10 @@ def module_path(node: onnx.NodeProto) -> str:
     return _path_in_name(node.name)
 
 
+def name_of(node: onnx.NodeProto) -> str:
+    return str(node.name or node.output[0])
+
+
 def source_line(node: onnx.NodeProto) -> str:
     """The innermost line of the user's own code on the way to the node, else an empty string."""
     frames = _FRAME.finditer(_metadata(node, "pkg.torch.onnx.stack_trace"))

@@ -3,30 +3,38 @@
 from __future__ import annotations
 
 import contextlib
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
 import onnx
 
 from onnxconform.core.errors import describe, headline
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.verdicts import Verdict
+from onnxconform.graph.ordering import in_order
 from onnxconform.graph.reading import STANDARD_DOMAINS, nodes
 from onnxconform.graph.storage import StoredModel
 
 
 @contextlib.contextmanager
-def checked(model: StoredModel, notes: list[str]) -> Iterator[None]:
+def checked(
+    model: StoredModel, notes: list[str], *, may_be_unsorted: bool = False
+) -> Iterator[None]:
     """Check the model, for the body to run it.
 
-    Strict shape inference has faults of its own, and some runtimes still have operators that were
-    taken out of ONNX. So these make a model invalid only if it then fails to run; otherwise they
-    are a note.
+    Strict shape inference has faults of its own, some runtimes still have operators that were
+    taken out of ONNX, and some sort the nodes themselves. So these make a model invalid only if it
+    then fails to run; otherwise they are a note.
     """
-    doubt = _objection(model, strict=True)
-    if doubt and (rejection := _objection(model, strict=False)):
-        raise Failure(Verdict.INVALID_MODEL, Stage.CHECKER, f"onnx.checker: {rejection}")
+    doubt, note = _objection(model, strict=True), ""
     confirmed_by = {Verdict.RUNTIME_ERROR}
-    if doubt:
+    if doubt and (rejection := _objection(model, strict=False)):
+        doubt = f"onnx.checker: {rejection}"
+        if not (may_be_unsorted and _is_valid_once_sorted(model)):
+            raise Failure(Verdict.INVALID_MODEL, Stage.CHECKER, doubt)
+        note = "the nodes are not topologically sorted, which other runtimes may refuse"
+    elif doubt:
         doubt = f"strict shape inference objects: {doubt}"
         if "unsupported type" in doubt:  # No runtime owes a kernel for that.
             confirmed_by.add(Verdict.NO_KERNEL)
@@ -42,7 +50,12 @@ def checked(model: StoredModel, notes: list[str]) -> Iterator[None]:
         raise
     finally:
         if doubt:
-            notes.append(headline(doubt))
+            notes.append(note or headline(doubt))
+
+
+def _is_valid_once_sorted(model: StoredModel) -> bool:
+    with tempfile.TemporaryDirectory(prefix="onnxconform-") as folder:
+        return _objection(in_order(model, Path(folder)), strict=False) is None
 
 
 def _removed_operators(model: onnx.ModelProto) -> list[str]:

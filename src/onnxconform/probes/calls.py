@@ -30,7 +30,8 @@ class LaterCalls(Inputs):
             if number and not all(a.value.tobytes() == b.value.tobytes() for a, b in pairs):
                 later = LaterCall(alone.inputs, inputs[:number])
                 label = f"call {number + 1} of one model, on {alone.label}"
-                yield Sample(label, later, outputs, generated=True, padding=alone.padding)
+                keeps = alone.keeps_values or not alone.generated
+                yield Sample(label, later, outputs, True, alone.padding, keeps_values=keeps)
 
     def describe(self, sample: Sample, survey: Survey) -> str:
         first = survey.changes_state

@@ -134,7 +134,8 @@ class SizeProbes:
                 label += ", with the example's values"
         own = prober.example | {n: role.stretched(shapes) for n, role in prober.roles.items()}
         if not (sample and _equal(own, sample.inputs)):
-            yield from filter(None, [prober.accepted(label, own)])
+            stretched = filter(None, [prober.accepted(label, own)])
+            yield from (dataclasses.replace(each, keeps_values=True) for each in stretched)
 
     def _shapes(self, changes: Values) -> Shapes | None:
         return self.dimensions.shapes(self._keeping_sums(changes))

@@ -9,12 +9,18 @@ import torch
 
 from onnxconform.core.errors import UsageError
 from onnxconform.pytorch.call import Call
+from onnxconform.pytorch.tree import tensors_in
 
 
-def tensors_like(example: Call, args: Any, label: str) -> list[torch.Tensor]:
+def tensors_like(
+    example: Call, args: Any, label: str, *, are_by_name: bool = False
+) -> list[torch.Tensor]:
     """The tensors of further arguments, which must be fit for the example's graph."""
-    if isinstance(args, Mapping) and not _is_the_one_argument(example, args):
-        call = Call((), dict(args), tuple(map(str, args)))
+    if are_by_name or (isinstance(args, Mapping) and not _is_the_one_argument(example, args)):
+        # A batch seldom repeats options such as `use_cache=False`.
+        fixed = {name: x for name, x in example.by_name.items() if not tensors_in(x)}
+        by_name = fixed | dict(args)
+        call = Call((), by_name, tuple(map(str, by_name)))
     else:
         positional = tuple(args) if type(args) in (tuple, list) else (args,)
         if len(positional) != len(example.args):

@@ -44,6 +44,10 @@ class Call:
         return cls(args, kwargs, (*named[: len(args)], *unnamed, *kwargs))
 
     @property
+    def by_name(self) -> dict[str, Any]:
+        return dict(zip(self.names, (*self.args, *self.kwargs.values()), strict=True))
+
+    @property
     def leaves(self) -> list[Leaf]:
         arguments = zip(self.names, (*self.args, *self.kwargs.values()), strict=True)
         return [

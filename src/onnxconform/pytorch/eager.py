@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -27,14 +27,17 @@ from onnxconform.pytorch.running import Copies, Tensors, call_model
 from onnxconform.pytorch.scripts import AtTheDispatcher
 from onnxconform.pytorch.shared_state import SharedState
 from onnxconform.pytorch.state import default_dtype
+from onnxconform.pytorch.tapping import tap_layers
 from onnxconform.pytorch.tracing import SubmoduleTracer
 from onnxconform.pytorch.unspecified import Irregularities, OpenOrders
 from onnxconform.pytorch.watching import Watcher
 from onnxconform.pytorch.wrapping import FunctionModule
 from onnxconform.verifier.nudging import Nudge
-from onnxconform.verifier.references import Doubt, Reference, Reordered
+from onnxconform.verifier.references import Doubt, LayerVisitor, Reference, Reordered
 from onnxconform.verifier.trace import Trace
 from onnxconform.verifier.workspace import Activity
+
+T = TypeVar("T")
 
 _OTHER_SEEDS = range(1, 9)
 # Nudging a larger weight is slow, and adds next to nothing to the rounding of its long sums.
@@ -75,10 +78,16 @@ class Eager(Reference):
         self.compared_outputs: Sequence[int] | None = None
         """Their positions, in the order of the graph's; None for all."""
         self.copies = Copies(model, example, input_names, training=training)
-        self._observer = Observer(self.copies, self.input_names, self._compared)
+        self._observer = Observer(self.copies, self.input_names, self.compared)
 
     def inputs_of(self, tensors: Sequence[torch.Tensor]) -> NamedValues:
         return Tensors(dict(zip(self.input_names, tensors, strict=True)))
+
+    def compared(self, outputs: list[T]) -> list[T]:
+        """Of something for each of the model's outputs, that for each of the graph's."""
+        if self.compared_outputs is None:
+            return outputs
+        return [outputs[position] for position in self.compared_outputs]
 
     def given_sample(self, label: str, tensors: Sequence[torch.Tensor]) -> Sample:
         """A sample of the caller's own, so it is the caller's mistake if the model rejects it."""
@@ -105,7 +114,7 @@ class Eager(Reference):
         # The caller counts a call that raises as a dropped probe.
         with self.copies.fresh() as (model, _), contextlib.suppress(Exception):
             for inputs in series:
-                runs.append(self._compared(call_model(model, self.copies.arguments(inputs))))
+                runs.append(self.compared(call_model(model, self.copies.arguments(inputs))))
         return runs
 
     def run_with_ties(self, inputs: NamedValues, attempt: int) -> Reordered | None:
@@ -177,6 +186,12 @@ class Eager(Reference):
             call_model(model, call, watchers=[tracer])
         return tracer.trace if tracer.saw_a_submodule else None
 
+    def run_by_layer(self, inputs: NamedValues, visit: LayerVisitor) -> None:
+        if not is_scripted(self.copies.model):
+            with self.copies.fresh(inputs) as (model, call):
+                tap_layers(model, visit)
+                call_model(model, call)
+
     def doubt(self, sample: Sample, actual: Sequence[Array]) -> Doubt | None:
         if self.repeats(sample, _OTHER_SEEDS):
             return None
@@ -196,12 +211,7 @@ class Eager(Reference):
         if watcher and self._observer.has_scripts:
             watchers = [AtTheDispatcher(watcher)]
         with self.copies.lent(inputs) as loan:
-            return self._compared(call_model(loan.model, loan.call, seed, watchers))
-
-    def _compared(self, outputs: list[Output]) -> list[Output]:
-        if self.compared_outputs is None:
-            return outputs
-        return [outputs[position] for position in self.compared_outputs]
+            return self.compared(call_model(loan.model, loan.call, seed, watchers))
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

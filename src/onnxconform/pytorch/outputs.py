@@ -21,13 +21,13 @@ _NUMBER_TYPES = (
 
 
 def flat_tensors(returned: Any) -> tuple[torch.Tensor, ...]:
-    return tuple(map(_as_tensor, _output_leaves(returned)))
+    return tuple(map(_as_tensor, output_leaves(returned)))
 
 
 def flat_outputs(returned: Any, extras: Mapping[str, torch.Tensor]) -> list[Output]:
     outputs = [
         Output(f"out{leaf.path}", to_numpy(_as_tensor(leaf)), not torch.is_tensor(leaf.value))
-        for leaf in _output_leaves(returned)
+        for leaf in output_leaves(returned)
     ]
     outputs += [Output(f"as_output({n!r})", to_numpy(x), name=n) for n, x in extras.items()]
     if not outputs:
@@ -35,7 +35,7 @@ def flat_outputs(returned: Any, extras: Mapping[str, torch.Tensor]) -> list[Outp
     return outputs
 
 
-def _output_leaves(returned: Any) -> list[Leaf]:
+def output_leaves(returned: Any) -> list[Leaf]:
     return [leaf for leaf in leaves(returned) if leaf.value is not None]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from onnxconform.core.compare import Output
-from onnxconform.core.sample import LaterCall, NamedValues
+from onnxconform.core.sample import NamedValues, earlier_calls
 from onnxconform.core.tolerance import Array
 from onnxconform.pytorch.annotations import checking_labels, collecting_extra_outputs
 from onnxconform.pytorch.arrays import from_numpy, to_numpy
@@ -77,7 +77,7 @@ class Copies:
         """
         model, call = self._copy(convert)
         try:
-            for earlier in inputs.earlier if isinstance(inputs, LaterCall) else ():
+            for earlier in () if inputs is None else earlier_calls(inputs):
                 call_model(model, self.arguments(earlier, convert))
             yield model, call if inputs is None else self._with_inputs(call, inputs, convert)
         finally:
@@ -86,7 +86,7 @@ class Copies:
     @contextlib.contextmanager
     def lent(self, inputs: NamedValues, convert: Conversion | None = None) -> Iterator[Loan]:
         """Like `fresh`, for a block that does nothing to the model but call it."""
-        if convert or isinstance(inputs, LaterCall):
+        if convert or earlier_calls(inputs):
             with self.fresh(inputs, convert) as (model, call):
                 yield Loan(model, call)
             return
@@ -112,6 +112,9 @@ class Copies:
         example = self._example
         args, kwargs = private_copy((example.args, example.kwargs), convert, self._shared)
         return self._with_inputs(Call(args, kwargs, example.names), inputs, convert)
+
+    def restore_shared_state(self) -> None:
+        self._shared.restore()
 
     def replace_model(self, model: Any) -> None:
         self.model, self._spare = model, None

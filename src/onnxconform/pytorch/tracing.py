@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from onnxconform.pytorch.arrays import to_numpy
+from onnxconform.pytorch.decoding import DecodingStep
 from onnxconform.pytorch.tree import tensors_in
 from onnxconform.pytorch.watching import Watcher
 from onnxconform.verifier.trace import Submodule, Trace, TracedValue
@@ -28,12 +29,10 @@ class SubmoduleTracer(Watcher):
         self._origins = WeakTensorKeyDictionary()
         self._calls: list[tuple[Submodule, Origins]] = []
         self._recording = False
-        for path, module in model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):  # Those take no hooks.
-                submodule = Submodule(path, type(module).__name__)
-                on_call = functools.partial(self._on_call, submodule)
-                module.register_forward_pre_hook(on_call, with_kwargs=True)
-                module.register_forward_hook(self._on_return, always_call=True)
+        for submodule, module in hookable_submodules(model):
+            on_call = functools.partial(self._on_call, submodule)
+            module.register_forward_pre_hook(on_call, with_kwargs=True)
+            module.register_forward_hook(self._on_return, always_call=True)
 
     def call(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = func(*args, **kwargs)
@@ -90,6 +89,14 @@ class SubmoduleTracer(Watcher):
         for tensor in tensors:
             found |= self._origins.get(tensor, {})
         return found
+
+
+def hookable_submodules(model: torch.nn.Module) -> Iterator[tuple[Submodule, torch.nn.Module]]:
+    """By their paths in the caller's own model. Scripted ones take no hooks."""
+    own = model.model if isinstance(model, DecodingStep) else model
+    for path, module in own.named_modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            yield Submodule(path, type(module).__name__), module
 
 
 def _holds(value: TracedValue, array: Any) -> bool:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
+from onnxconform.pytorch.caches import is_cache, open_cache
+
 
 class Step(NamedTuple):
     """How a container leads to one of its children."""
@@ -55,11 +57,16 @@ def with_tensors(node: Any, tensors: Iterable[torch.Tensor]) -> Any:
     return _replace(node, iter(tensors))
 
 
+def cloned(node: Any) -> Any:
+    """The same structure, with tensors that share no memory with its own."""
+    return with_tensors(node, [tensor.detach().clone() for tensor in tensors_in(node)])
+
+
 def _replace(node: Any, tensors: Iterator[torch.Tensor]) -> Any:
     if isinstance(node, torch.Tensor):
         return next(tensors)
     container = _open(node)
-    if container is None or not tensors_in(node):
+    if container is None or not (tensors_in(node) or is_cache(node)):  # A call fills a cache.
         return node
     return container.rebuild([_replace(child, tensors) for child in container.children])
 
@@ -73,6 +80,8 @@ def _open(node: Any) -> _Container | None:
         return _open_sequence(node)
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return _open_dataclass(node)
+    if is_cache(node):
+        return _Container(*open_cache(node))
     children, spec = pytree.tree_flatten(node, is_leaf=lambda child: id(child) != id(node))
     return None if spec.is_leaf() else _Container(_index_keys(children), children, spec.unflatten)
 

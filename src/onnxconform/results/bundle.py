@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import itertools
 import re
 import zlib
@@ -10,9 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from onnxconform.backends.interface import BUILT_IN
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import headline
+from onnxconform.core.layers import LayerError
 from onnxconform.core.result import Result
 from onnxconform.core.shell import command_line
 from onnxconform.core.tolerance import Array, Tolerance
@@ -22,7 +26,7 @@ from onnxconform.graph.testdata import DataSet, write_test_data
 from onnxconform.graph.values import grouped_for
 from onnxconform.results.folders import drafting, foreign_file, write_meta
 
-REPORT_FILE = "report.md"
+REPORT_FILE, MASKS_FILE, LAYERS_FILE = "report.md", "masks.npz", "layers.csv"
 _LONGEST_NAME = 100
 
 
@@ -30,11 +34,14 @@ _LONGEST_NAME = 100
 class Reproducer:
     """A model, one input for it, and what should come out."""
 
-    model: StoredModel | None
+    model: Path | None
+    """By its file, since an isolated check sends a reproducer for each input."""
     inputs: dict[str, Array]
     expected: Sequence[Output]
     tolerance: Tolerance
     target: dict[str, Any]
+    terms: dict[str, Any]
+    """What else a replay must allow or demand."""
 
 
 def write_bundle(
@@ -51,12 +58,13 @@ def write_bundle(
     replay = ""
     with drafting(folder) as draft:
         if reproducer and reproducer.model:
-            arrays = [output.value for output in reproducer.expected]
-            outputs = grouped_for(reproducer.model.proto.graph, arrays)
-            write_test_data(draft, reproducer.model, [DataSet(reproducer.inputs, outputs)])
+            _write_data(draft, StoredModel.read(reproducer.model), reproducer)
             backend = reproducer.target["backend"]
             named = [] if backend in BUILT_IN else [f"--backend={backend}"]
             replay = command_line(["onnxconform", "replay", str(folder), *named])
+        if result.layers:
+            with (draft / LAYERS_FILE).open("w", newline="", encoding="utf-8") as file:
+                csv.writer(file).writerows([LayerError._fields, *result.layers])
         meta = _meta(title, result, reproducer, command or replay)
         (draft / REPORT_FILE).write_text(_report(meta, result, replay), encoding="utf-8")
         write_meta(draft, meta)
@@ -76,6 +84,15 @@ def free_folder(parent: Path, title: str, *, replace: bool) -> Path:
     )
 
 
+def _write_data(folder: Path, model: StoredModel, reproducer: Reproducer) -> None:
+    expected = reproducer.expected
+    outputs = grouped_for(model.proto.graph, [output.value for output in expected])
+    write_test_data(folder, model, [DataSet(reproducer.inputs, outputs)])
+    masks: dict[str, Any] = {str(n): o.mask for n, o in enumerate(expected) if o.mask is not None}
+    if masks:
+        np.savez(folder / MASKS_FILE, **masks)
+
+
 def _meta(
     title: str, result: Result, reproducer: Reproducer | None, command: str
 ) -> dict[str, Any]:
@@ -90,6 +107,7 @@ def _meta(
     if reproducer:
         meta["target"] = reproducer.target
         meta["tolerance"] = vars(reproducer.tolerance)
+        meta |= reproducer.terms
         meta["outputs"] = [
             {"path": out.path, "is_number": out.is_number, "usual_magnitude": out.usual_magnitude}
             for out in reproducer.expected

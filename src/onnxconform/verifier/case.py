@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxconform.backends.interface import Backend
-from onnxconform.core.sample import Sample
+from onnxconform.core.compare import Output
+from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.graph.storage import StoredModel
 from onnxconform.results.bundle import Reproducer
 from onnxconform.verifier.comparators import Comparator
 from onnxconform.verifier.contract import Contract
 from onnxconform.verifier.inputs import Inputs
+from onnxconform.verifier.masking import Masking
 from onnxconform.verifier.passes import Pass
 from onnxconform.verifier.references import Reference
 from onnxconform.verifier.source import Source
@@ -33,6 +35,7 @@ class Case:
     inputs: Sequence[Inputs]
     """With none, the model is held to the contract but not run."""
     comparator: Comparator
+    masking: Masking | None = None
     notes: Sequence[str] = ()
     """What the caller should know about how the case was put together."""
 
@@ -49,8 +52,18 @@ class Case:
             "providers": [name for name, _ in self.backend.providers],
         }
 
-    def reproducer(self, model: StoredModel | None, sample: Sample | None) -> Reproducer:
+    def expected_for(self, sample: Sample) -> Sequence[Output]:
+        return self.masking(sample) if self.masking else sample.expected
+
+    def reproducer(
+        self, model: StoredModel | None, sample: Sample | None, fed: NamedValues | None = None
+    ) -> Reproducer:
         sample = sample or self.example
-        inputs = self.contract.feeds(model.proto, sample.inputs) if model else {}
-        tolerance = self.comparator.tolerance.magnified(sample.magnification)
-        return Reproducer(model, inputs, sample.expected, tolerance, self.target)
+        return Reproducer(
+            model.path if model else None,
+            self.contract.feeds(model.proto, fed or sample.inputs) if model else {},
+            self.expected_for(sample),
+            self.comparator.tolerance.magnified(sample.magnification),
+            self.target,
+            self.comparator.terms | self.contract.terms,
+        )

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import onnx
 
-from onnxconform.core.compare import Difference, compare, count_of, describe_misses
+from onnxconform.core.accuracy import Accuracy
+from onnxconform.core.compare import Difference, Output, compare, count_of, describe_misses
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.sample import Sample
 from onnxconform.core.tolerance import Array, Tolerance, largest_error
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.verifier.padding import differs_in_padding, outside_padding
+from onnxconform.verifier.pooling import Pool
 from onnxconform.verifier.references import Reference
 from onnxconform.verifier.rounding import Rounding
 
@@ -36,15 +39,33 @@ class Run:
     """What a model gave for a sample, with all that a comparator may want to ask."""
 
     sample: Sample
+    expected: Sequence[Output]
+    """The sample's, with their masks."""
     actual: Sequence[Array]
     model: onnx.ModelProto
     reference: Reference
+    pool: Pool
 
 
 @dataclass(frozen=True)
 class Comparator(ABC):
     tolerance: Tolerance = field(default_factory=Tolerance)
     compares_values = True
+    is_by_metrics = False
+
+    @property
+    def limits(self) -> Mapping[int, Accuracy]:
+        """By the position of an output, what it must reach over all the caller's inputs."""
+        return {}
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        """What a bundle records about it, besides the tolerance."""
+        return {}
+
+    def judges_new_values(self, outputs: int) -> bool:
+        """Whether generated values can show a fault in one of that many outputs."""
+        return True
 
     @abstractmethod
     def judge(self, run: Run, notes: list[str]) -> Judgement:
@@ -57,7 +78,7 @@ class ShapesOnly(Comparator):
     compares_values = False
 
     def judge(self, run: Run, notes: list[str]) -> Judgement:
-        difference = compare(run.sample.expected, run.actual, self.tolerance)
+        difference = compare(run.expected, run.actual, self.tolerance)
         if difference and difference.kind != "values":
             raise mismatch(difference)
         return Judgement()
@@ -75,9 +96,9 @@ class Allclose(Comparator):
     def judge(self, run: Run, notes: list[str]) -> Judgement:
         sample = run.sample
         tolerance = self.tolerance.magnified(sample.magnification)
-        difference = compare(sample.expected, run.actual, tolerance)
+        difference = compare(run.expected, run.actual, tolerance)
         if difference is None:
-            return Judgement(_worst_error(run))
+            return Judgement(worst_error(run))
         if difference.kind in ("count", "dtype"):
             raise mismatch(difference)
         if sample not in self._rounding:
@@ -93,11 +114,12 @@ class Allclose(Comparator):
         if not misses:
             return Judgement()
         if operator := rounding.explains_by_order(sample, run.actual, misses):
-            notes += [] if sample.is_probe else [f"{operator} {_OPEN_ORDER}"]
+            if not sample.is_probe and not _has(notes, note := f"{operator} {_OPEN_ORDER}"):
+                notes.append(note)
             return Judgement()
         if errors := rounding.unexplained(sample, run.actual, misses):
             failure = mismatch(
-                describe_misses(sample.expected, misses if tolerance.binding else errors, tolerance)
+                describe_misses(run.expected, misses if tolerance.binding else errors, tolerance)
             )
             failure.misses = errors
             raise failure
@@ -113,12 +135,17 @@ class Allclose(Comparator):
         # The caller chose the tolerance for their own inputs, not for ones 8 times as large.
         if self.tolerance.binding and not sample.generated:
             raise mismatch(difference, Blame.UNKNOWN)  # Nobody erred: the caller asked for more.
-        return Judgement(_worst_error(run), by_rounding=True)
+        return Judgement(worst_error(run), by_rounding=True)
 
 
-def _worst_error(run: Run) -> float:
-    expected = (output.value for output in run.sample.expected)
-    return max(map(largest_error, expected, run.actual), default=0.0)
+def worst_error(run: Run) -> float:
+    pairs = zip(run.expected, run.actual, strict=False)
+    return max((largest_error(o.counted(o.value), o.counted(x)) for o, x in pairs), default=0.0)
+
+
+def note_once(notes: list[str], gist: str, first_case: str) -> None:
+    if not _has(notes, gist):
+        notes.append(f"{gist} ({first_case})")
 
 
 def _has(notes: Sequence[str], gist: str) -> bool:

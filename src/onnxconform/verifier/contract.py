@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -27,7 +29,10 @@ from onnxconform.graph.reading import (
 )
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.validity import checked
+from onnxconform.graph.values import Value
 from onnxconform.verifier.axes import DynamicAxis, fixed_sizes
+
+_NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,12 +42,31 @@ class Contract:
     fixed_inputs: NamedValues = field(default_factory=dict)
     """What the graph may take besides a sample's inputs: tracing makes inputs of numbers too."""
     dynamic_axes: Sequence[DynamicAxis] = ()
+    narrowed: Sequence[str] = ()
+    """The graph's inputs and outputs that may be float16 where the reference has float32."""
+    may_be_unsorted: bool = False
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        """What a bundle records about it."""
+        allowed = {"narrowed": list(self.narrowed), "may_be_unsorted": self.may_be_unsorted}
+        return {name: value for name, value in allowed.items() if value}
+
+    def after_passes(self, before: onnx.ModelProto, after: onnx.ModelProto) -> Self:
+        """With the liberties that onnxruntime's own converter to float16 takes."""
+        inputs = {value.name: value for value in fed_inputs(before)}
+        pairs = [(inputs[value.name], value) for value in fed_inputs(after) if value.name in inputs]
+        pairs += zip(before.graph.output, after.graph.output, strict=False)
+        names = [new.name for old, new in pairs if is_narrowed(declared_dtype(old), new)]
+        return dataclasses.replace(self, narrowed=[*self.narrowed, *names], may_be_unsorted=True)
 
     def enforced(
         self, model: StoredModel, notes: list[str]
     ) -> contextlib.AbstractContextManager[None]:
         """A context in which to run the model. It raises a `Failure` for a breach."""
-        return checked(model, notes)
+        if self.narrowed:
+            notes.append(f"the model has float16 in place of float32: {_some(self.narrowed)}")
+        return checked(model, notes, may_be_unsorted=self.may_be_unsorted)
 
     def require_fit(self, model: onnx.ModelProto, sample: Sample) -> None:
         """Raise a `UsageError` for a sample that the model was never meant to take."""
@@ -54,10 +78,24 @@ class Contract:
             name, dtype = value.name, declared_dtype(value)
             if name in inputs:
                 x = inputs[name]
+                if name in self.narrowed and is_narrowed(x.dtype, value):
+                    with np.errstate(over="ignore"):
+                        x = x.astype(np.float16)
                 feeds[name] = in_graph_form(x, dtype) if isinstance(x, np.ndarray) else x
             elif name in self.fixed_inputs:
                 feeds[name] = np.array(self.fixed_inputs[name], dtype)
         return feeds
+
+    def widened(self, model: onnx.ModelProto, outputs: Sequence[Value]) -> Sequence[Value]:
+        """The outputs, with those that were narrowed in float32 again."""
+        if not self.narrowed or len(outputs) != len(model.graph.output):
+            return outputs
+        return [
+            x.astype(np.float32)
+            if value.name in self.narrowed and isinstance(x, np.ndarray) and x.dtype == np.float16
+            else x
+            for value, x in zip(model.graph.output, outputs, strict=True)
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,3 +181,12 @@ class Interface(Contract):
         if wrong := [t.name for t in model.graph.initializer if (t.name in inputs) != as_inputs]:
             should = "should" if as_inputs else "should not"
             yield f"initializers {should} be among the graph's inputs: {', '.join(wrong[:5])}"
+
+
+def is_narrowed(dtype: np.dtype[Any] | None, declared: onnx.ValueInfoProto) -> bool:
+    return dtype == np.float32 and declared_dtype(declared) == np.float16
+
+
+def _some(names: Sequence[str]) -> str:
+    shown, rest = names[:_NAMES_SHOWN], names[_NAMES_SHOWN:]
+    return ", ".join(shown) + (f" and {len(rest)} more" if rest else "")

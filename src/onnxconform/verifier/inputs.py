@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnxconform.core.result import EXAMPLE_PASSED
 from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.verifier.steps import LaterStep
 from onnxconform.verifier.survey import Survey
+
+LaterSteps = Callable[[Sample, list[str]], Iterator[Sample]]
+"""The steps that follow a sample. It may add to the notes."""
 
 
 class Inputs(ABC):
@@ -29,15 +34,39 @@ class Inputs(ABC):
 
 @dataclass(frozen=True)
 class Given(Inputs):
-    """The caller's own samples, of which the first is the example."""
+    """The caller's own samples, of which the first is the example. All of them are run."""
 
     given: Sequence[Sample]
+    further: Callable[[], Iterable[Sample]] = tuple
+    """Samples that are made one at a time, so that they need not fit in memory together."""
+    further_count: int | None = 0
+    """None if it is not known."""
+    is_streamed: bool = False
+    later_steps: LaterSteps | None = None
+
+    @property
+    def total(self) -> int | None:
+        return None if self.further_count is None else len(self.given) + self.further_count
+
+    def without_streams(self) -> Given:
+        return Given(self.given, later_steps=self.later_steps) if self.is_streamed else self
 
     def samples(self, survey: Survey) -> Iterator[Sample]:
-        return iter(self.given)
+        return itertools.chain(self.given, self.further())
+
+    def steps_from(self, sample: Sample, notes: list[str]) -> Iterator[Sample]:
+        yield sample
+        yield from self.later_steps(sample, notes) if self.later_steps else ()
 
     def describe(self, sample: Sample, survey: Survey) -> str:
-        return "" if sample is self.given[0] else f"the input was {sample.label}; {EXAMPLE_PASSED}"
+        is_example = sample is self.given[0]
+        if isinstance(sample.inputs, LaterStep):
+            which = f"this was {sample.label}"
+        elif self.later_steps:
+            which = f"this was step 1 from {sample.label}"
+        else:
+            which = "" if is_example else f"the input was {sample.label}"
+        return which if is_example or survey.example_failed else f"{which}; {EXAMPLE_PASSED}"
 
 
 def listed(inputs: NamedValues) -> Iterator[str]:

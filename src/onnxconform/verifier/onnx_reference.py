@@ -18,11 +18,13 @@ from onnxconform.core.observation import Observation
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array, is_inexact
 from onnxconform.core.verdicts import Blame
+from onnxconform.graph.ordering import in_order
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import flat_arrays
 from onnxconform.verifier.contract import Contract
+from onnxconform.verifier.node_by_node import NodeByNode
 from onnxconform.verifier.nudging import Nudge
-from onnxconform.verifier.references import Doubt, Reference, converted
+from onnxconform.verifier.references import Doubt, LayerVisitor, Reference, converted
 from onnxconform.verifier.trace import Trace, trace_of_graph
 
 _ADVICE = (
@@ -62,7 +64,11 @@ class OnnxModel(Reference):
             return dataclasses.replace(self, model=model).observe(converted(inputs, nudge))
 
     def trace(self, inputs: NamedValues) -> Trace:
-        return trace_of_graph(self.model.within(self.scratch), self.backend, self._feeds(inputs))
+        model = in_order(self.model, self.scratch).within(self.scratch)
+        return trace_of_graph(model, self.backend, self._feeds(inputs))
+
+    def run_by_layer(self, inputs: NamedValues, visit: LayerVisitor) -> None:
+        self._node_by_node.run(self._feeds(inputs), visit)
 
     def doubt(self, sample: Sample, actual: Sequence[Array]) -> Doubt | None:
         if not self.repeats(sample, seeds=range(3)):
@@ -76,6 +82,10 @@ class OnnxModel(Reference):
     @functools.cached_property
     def _session(self) -> Session:
         return self.backend.load(self.model)
+
+    @functools.cached_property
+    def _node_by_node(self) -> NodeByNode:
+        return NodeByNode(self.model, self.backend, self.scratch)
 
     def _feeds(self, inputs: NamedValues) -> Feeds:
         renamed = {self.input_names.get(name, name): value for name, value in inputs.items()}

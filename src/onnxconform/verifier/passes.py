@@ -1,12 +1,13 @@
-"""Functions from one ModelProto to another, applied after the export."""
+"""Functions from one ONNX model to another, applied after the export."""
 
 from __future__ import annotations
 
+import inspect
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-
-import onnx
+from typing import Any
 
 from onnxconform.core.errors import Unsupported, UsageError, describe, kind_of
 from onnxconform.core.failure import Failure, Stage
@@ -19,7 +20,7 @@ from onnxconform.graph.storage import StoredModel
 @dataclass(frozen=True)
 class Pass:
     name: str
-    function: Callable[[onnx.ModelProto], onnx.ModelProto]
+    function: Callable[..., Any]
 
     @classmethod
     def resolve(cls, spec: object) -> Pass:
@@ -30,10 +31,32 @@ class Pass:
 
     def apply(self, model: StoredModel, scratch: Path) -> StoredModel:
         try:
-            return StoredModel.of(self.function(model.whole_copy()), scratch)
+            return StoredModel.of(self._call(model, scratch), scratch)
         except (Exception, SystemExit) as error:
             declined = isinstance(error, Unsupported)
             verdict = Verdict.UNSUPPORTED if declined else Verdict.EXPORT_ERROR
             cause = describe(error) if declined else with_origin(error)
             message = f"pass {self.name} failed: {cause}"
             raise Failure(verdict, Stage.PASS, message, kind_of(error)) from error
+
+    def _call(self, model: StoredModel, scratch: Path) -> Any:
+        if not _goes_from_file_to_file(self.function):
+            return self.function(model.whole_copy())
+        # A folder of its own, since onnxruntime's quantizers write beside what they read.
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        source, destination = folder / "before.onnx", folder / "after.onnx"
+        model.copy_to(source)
+        self.function(str(source), str(destination))
+        if not destination.exists():
+            raise TypeError("it takes two arguments, but wrote no file at the path in the second")
+        return destination
+
+
+def _goes_from_file_to_file(function: Callable[..., Any]) -> bool:
+    """As `quantize_dynamic(model_input, model_output)` does."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # A compiled function may have no signature.
+        return False
+    positional = (p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+    return sum(p.default is p.empty for p in positional) >= 2

@@ -23,6 +23,8 @@ from onnxconform.verifier.workspace import Activity
 _DEPTH = 100
 NAN, INFINITY = "NaN", "infinity"
 """Two of the irregularities."""
+INPUTS = "the inputs"
+"""The layer that the model's inputs count as the results of."""
 LARGEST_IN_OUTLINE = 1 << 22
 """An outline needs no values for an array with more elements than this."""
 
@@ -40,6 +42,10 @@ class Reordered(NamedTuple):
 
     operator: str
     outputs: list[Output]
+
+
+LayerVisitor = Callable[[str, Array], Array | None]
+"""Is given a layer's name and a result of it, and returns what the run is to go on with instead."""
 
 
 class Reference(ABC):
@@ -108,6 +114,10 @@ class Reference(ABC):
     def trace(self, inputs: NamedValues) -> Trace | None:
         """The values on the way to the outputs, if it can show them."""
         return None
+
+    def run_by_layer(self, inputs: NamedValues, visit: LayerVisitor) -> None:
+        """Show `visit` each floating-point result on the way, if there is a way to stop there."""
+        return
 
     def doubt(self, sample: Sample, actual: Sequence[Array]) -> Doubt | None:
         """Whether the reference itself is the cause of a mismatch."""

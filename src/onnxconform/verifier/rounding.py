@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from onnxconform.graph.reading import scalar_constants
 from onnxconform.verifier.nudging import Nudge, at_threshold
 from onnxconform.verifier.references import Reference
 from onnxconform.verifier.spread import Spread, distance
+from onnxconform.verifier.steps import observed_from_the_start
 
 # ONNX may be this many times as far from the float64 result as the reference is.
 _FLOAT64_FACTOR = 4
@@ -132,7 +134,8 @@ class Rounding:
     def _in_float64(self, sample: Sample, plain: Observation) -> list[Array]:
         if self._is_at_a_threshold(sample, widest=8):
             return []
-        exact = _outputs_along(plain, self._reference.observe_in_float64(sample.inputs))
+        seen = observed_from_the_start(sample.inputs, "float64", self._reference.observe_in_float64)
+        exact = _outputs_along(plain, seen)
         for spread, output, array in zip(self._spreads, sample.expected, exact, strict=False):
             if array.shape != output.value.shape:
                 spread.add(array)
@@ -155,8 +158,9 @@ class Rounding:
             widens = self._nudges % 4 > 1 and not self._is_at_a_threshold(sample, widest=2)
             nudge = Nudge(self._nudges, self._thresholds, widens)
             self._nudges += 1
-            nudged = _outputs_along(plain, self._reference.observe_nudged(sample.inputs, nudge))
-            for spread, array in zip(self._spreads, nudged, strict=False):
+            observe = functools.partial(self._reference.observe_nudged, nudge=nudge)
+            seen = observed_from_the_start(sample.inputs, (nudge.attempt, widens), observe)
+            for spread, array in zip(self._spreads, _outputs_along(plain, seen), strict=False):
                 spread.add(array)
             yield self._nudges
 

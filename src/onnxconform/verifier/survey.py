@@ -11,7 +11,7 @@ import onnx
 
 from onnxconform.core.coverage import Coverage
 from onnxconform.core.observation import Observation
-from onnxconform.core.sample import LaterCall, Sample
+from onnxconform.core.sample import LaterCall, Sample, earlier_calls
 from onnxconform.graph.reading import fed_inputs
 from onnxconform.verifier.axes import DynamicAxis, fixed_sizes
 from onnxconform.verifier.comparators import Judgement
@@ -30,6 +30,7 @@ class Survey:
     notes: list[str]
     compared: int = 0
     dropped: int = 0
+    example_failed: bool = False
     another: Sample | None = None
     """The first sample after the example that passed."""
     changes_state: Sample | None = None
@@ -58,9 +59,9 @@ class Survey:
         self._worst_error = max(self._worst_error, judgement.worst_error)
         for axis in self._open_axes:
             self._sizes[axis.formula.text].add(axis.size_in(sample.inputs))
-        if sample is not self.example:
+        if sample is not self.example and not isinstance(sample.inputs, LaterCall):
             self.another = self.another or sample
-        if isinstance(sample.inputs, LaterCall) or not (seen := self._observation_of(sample)):
+        if earlier_calls(sample.inputs) or not (seen := self._observation_of(sample)):
             return
         if seen.state_changed:
             self.changes_state = self.changes_state or sample

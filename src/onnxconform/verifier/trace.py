@@ -42,6 +42,8 @@ class TracedValue:
     """The submodule that it was first seen going into, if it was not first seen being returned."""
     is_data: bool = True
     """False if it follows from weights and shapes alone."""
+    operands: Sequence[TracedValue | None] = ()
+    """In a graph, one for each input of its node."""
 
     returned_by: list[Submodule] = field(default_factory=list)
     """The submodules that were given it and returned it as it was."""
@@ -74,8 +76,11 @@ def trace_of_graph(model: StoredModel, backend: Backend, feeds: Feeds) -> Trace:
         read = tuple(values[name] for name in dict.fromkeys(values_read(node)) if name in values)
         is_data = _reads_data(node, read)
         maker = None if operator_of(node) == "Constant" else node
+        operands = list(map(values.get, node.input))
         for name in filter(None, node.output):
-            values[name] = TracedValue(arrays[name], read, maker, is_data=is_data)
+            values[name] = TracedValue(
+                arrays[name], read, maker, is_data=is_data, operands=operands
+            )
     return Trace(list(values.values()), [values[o.name] for o in graph.output if o.name in values])
 
 

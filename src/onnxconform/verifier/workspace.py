@@ -21,8 +21,17 @@ class Activity:
     """Whether the suspect has an optimizer that could be switched off."""
 
 
-Progress = Activity | Reproducer | Result
-"""The step being started, what is being run, or a failure that is about to be diagnosed."""
+@dataclass(frozen=True)
+class Advance:
+    """How many of the caller's inputs have been run."""
+
+    done: int
+    total: int | None
+    failed: int
+
+
+Progress = Activity | Reproducer | Advance | Result
+"""A `Reproducer` is what is being run, and a `Result` a failure that is about to be diagnosed."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,62 @@
+"""The `accept` option, as the comparator that it stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from onnxconform.api.keywords import Options
+from onnxconform.core.accuracy import Accuracy, Criterion
+from onnxconform.core.compare import Output
+from onnxconform.core.errors import UsageError, unknown_name
+from onnxconform.core.naming import ByOutput
+from onnxconform.verifier.acceptance import Accepting
+from onnxconform.verifier.comparators import Allclose
+
+_NO_NEW_VALUES = "generated values may leave a calibrated range, so accept was not tried on any"
+
+
+def chosen_comparator(
+    options: Options, outputs: Sequence[Output], graph_names: Sequence[str], notes: list[str]
+) -> Allclose:
+    if options.accept is None:
+        return Allclose(options.tolerance)
+    if options.probe not in (False, "shapes"):
+        notes.append(_NO_NEW_VALUES)
+    if isinstance(options.accept, Mapping):
+        criteria = _by_position(options.accept, outputs, graph_names)
+    else:
+        applied = ((n, _applied(options.accept, output)) for n, output in enumerate(outputs))
+        criteria = {position: criterion for position, criterion in applied if criterion}
+        if not criteria:
+            raise _says_nothing(options.accept, outputs[0])
+    return Accepting(options.tolerance, criteria)
+
+
+def _by_position(
+    accept: Mapping[str | int, Criterion], outputs: Sequence[Output], graph_names: Sequence[str]
+) -> dict[int, Criterion]:
+    paths = [output.path for output in outputs]
+    positions = ByOutput({path: n for n, path in enumerate(paths)}, paths, graph_names)
+    criteria: dict[int, Criterion] = {}
+    for name, criterion in accept.items():
+        if name not in positions:
+            raise UsageError(f"accept: {unknown_name('output', name, [*paths, *graph_names])}")
+        output = outputs[position := positions[name]]
+        if position in criteria:
+            raise UsageError(f"accept names {output.path} twice")
+        if (applied := _applied(criterion, output)) is None:
+            raise _says_nothing(criterion, output)
+        criteria[position] = applied
+    return criteria
+
+
+def _applied(criterion: Criterion, output: Output) -> Criterion | None:
+    return criterion.for_output(output.value) if isinstance(criterion, Accuracy) else criterion
+
+
+def _says_nothing(criterion: Criterion, output: Output) -> UsageError:
+    assert isinstance(criterion, Accuracy)
+    return UsageError(
+        f"accept limits {' and '.join(criterion.limits)}, which cannot judge {output.path} "
+        f"({output.value.dtype}, shape {output.value.shape}); use another metric or a function"
+    )

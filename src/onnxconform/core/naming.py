@@ -1,0 +1,64 @@
+"""The names by which a caller may refer to an input or an output."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_CACHE_TENSOR = re.compile(r"(?:\.(self|cross)_attention_cache)?\.layers\[(\d+)\]\.(key|value)s$")
+_ATTENTIONS = {"self": "decoder", "cross": "encoder"}
+
+
+def aliases(path: str) -> tuple[str, ...]:
+    """A graph may call `batch["ids"]` `batch.ids`, `batch_ids` or just `ids`."""
+    if in_cache := _CACHE_TENSOR.search(path):  # These are optimum's names.
+        attention, layer, kind = in_cache.groups()
+        place = ".".join(filter(None, (layer, _ATTENTIONS.get(attention), kind)))
+        return f"past_key_values.{place}", f"present.{place}"
+    parts = [key or word for key, word in re.findall(r'\["(.*?)"\]|(\w+)', path)]
+    if all(map(str.isdecimal, parts)):
+        return ()
+    return ".".join(parts), "_".join(parts), *(parts[-1:] if not parts[-1].isdecimal() else ())
+
+
+class ByOutput(Mapping[str, T]):
+    """Keyed by each output's path, as `out["logits"]`.
+
+    An output is also found by its name in the graph, by its key or field, and by its position.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[str, T] | None = None,
+        paths: Sequence[str] = (),
+        graph_names: Sequence[str] = (),
+    ) -> None:
+        """`paths` are those of all the outputs, in order."""
+        self._values = dict(values or {})
+        self._paths = paths
+        self._graph_names = graph_names
+
+    def __getitem__(self, key: str | int) -> T:
+        if isinstance(key, int):
+            found = list(self._paths[key : key + 1 or None])
+        elif key in self._values:
+            found = [key]
+        elif key in self._graph_names:
+            found = list(self._paths[self._graph_names.index(key) :][:1])
+        else:
+            found = [path for path in self._paths if key in aliases(re.sub(r"^out\b", "", path))]
+        if len(found) != 1:
+            raise KeyError(key)
+        return self._values[found[0]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return repr(self._values)

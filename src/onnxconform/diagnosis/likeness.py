@@ -1,0 +1,54 @@
+"""Whether an experiment fails as the case did, and how far off it is in comparison."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxconform.core.compare import Output, agree
+from onnxconform.core.failure import Failure
+from onnxconform.core.metrics import Tally
+from onnxconform.core.tolerance import Array, is_inexact
+from onnxconform.core.verdicts import Verdict
+
+
+def relative_error(own: Failure, expected: Sequence[Output], other: Sequence[Array]) -> float:
+    """The other run's error in the failed output, as a multiple of its own; else NaN."""
+    if own.kind != "values" or own.actual is None or len(other) != len(expected):
+        return math.nan
+    position = own.position
+    first, second = (Tally.of(expected[position], run[position]) for run in (own.actual, other))
+    return second.rms_error / first.rms_error if first and second and first.rms_error else math.nan
+
+
+def are_alike(own: Failure, other: Failure | None) -> bool:
+    """The same wrong values, dtype or shape; or an error where there was an error."""
+    if other is None or other.verdict is not own.verdict:
+        return False
+    if own.verdict is not Verdict.MISMATCH:
+        return True
+    if own.kind == "values":
+        return agree(own.actual or (), other.actual or ()) or _shares_infinities(own, other)
+    return own.signature == other.signature and _wrong_form(own) == _wrong_form(other)
+
+
+def _shares_infinities(own: Failure, other: Failure) -> bool:
+    """Whether the other only overflows, and where `own` does, which may just overflow sooner."""
+    if other.kind != "values" or own.actual is None or not other.misses:
+        return False
+    return all(
+        is_inexact(miss.actual)
+        and not np.isfinite(miss.actual).any()
+        and agree([miss.actual], [own.actual[miss.output_index].reshape(-1)[miss.where]])
+        for miss in other.misses
+    )
+
+
+def _wrong_form(failure: Failure) -> object:
+    """The count, dtype or shape that the backend gave."""
+    assert failure.actual is not None
+    if failure.kind == "count":
+        return len(failure.actual)
+    return getattr(failure.actual[failure.position], failure.kind)

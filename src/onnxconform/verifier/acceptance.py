@@ -1,0 +1,96 @@
+"""The `accept` option, as a comparator."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from onnxconform.core.accuracy import Accuracy, Criterion
+from onnxconform.core.compare import Difference, Output, other_form
+from onnxconform.core.errors import UsageError, describe
+from onnxconform.core.metrics import Tally
+from onnxconform.core.tolerance import Array
+from onnxconform.verifier.comparators import Allclose, Judgement, Run, mismatch, worst_error
+
+# A probe at another size may have this many times the error of the caller's own inputs.
+_MARGIN = 10
+
+
+@dataclass(frozen=True)
+class Accepting(Allclose):
+    """Some outputs are held to a criterion, and the rest to the element-wise test.
+
+    An `Accuracy` is not judged here, but once all the caller's inputs are in the `Pool`.
+    """
+
+    criteria: Mapping[int, Criterion] = field(default_factory=dict)
+    """By the position of the output."""
+    is_by_metrics = True
+
+    @property
+    def limits(self) -> Mapping[int, Accuracy]:
+        return {n: each for n, each in self.criteria.items() if isinstance(each, Accuracy)}
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        stated = {n: accuracy.limits for n, accuracy in self.limits.items()}
+        return {"accept": {str(n): stated.get(n, "function") for n in self.criteria}}
+
+    def judges_new_values(self, outputs: int) -> bool:
+        return len(self.criteria) < outputs
+
+    def judge(self, run: Run, notes: list[str]) -> Judgement:
+        sample, actual = run.sample, list(run.actual)
+        if len(actual) != len(run.expected):
+            return super().judge(run, notes)
+        has_new_values = sample.generated and not sample.keeps_values
+        for position, criterion in self.criteria.items():
+            if position >= len(actual):
+                continue
+            output, got = run.expected[position], actual[position]
+            actual[position] = output.value  # So that the element-wise test passes it over.
+            if difference := other_form(output, got):
+                may_move = sample.observation and sample.observation.has_data_dependent_shapes
+                if not (may_move and difference.kind == "shape"):
+                    raise mismatch(difference)
+            elif not isinstance(criterion, Accuracy):
+                if not sample.generated:
+                    _ask(criterion, output, got, sample.label)
+            elif sample.generated and not has_new_values:
+                _require_no_collapse(criterion, output, got, run.pool.tallies.get(position))
+        judgement = super().judge(dataclasses.replace(run, actual=actual), notes)
+        if has_new_values:
+            return judgement
+        return dataclasses.replace(judgement, worst_error=worst_error(run))
+
+
+def _ask(accept: Callable[[Any, Any], object], output: Output, got: Array, label: str) -> None:
+    about = f"{output.path} of {label}"
+    try:
+        answer = accept(np.copy(output.counted(output.value)), np.copy(output.counted(got)))
+    except Exception as error:
+        raise UsageError(f"accept raises on {about}: {describe(error)}") from error
+    if (as_array := np.asarray(answer)).ndim or as_array.dtype != bool:
+        raise UsageError(f"accept must return True or False, but gave {answer!r:.60} for {about}")
+    if not answer:
+        tally = Tally.of(output, got)
+        message = f"{output.path}: values differ too much: accept returned False"
+        raise mismatch(
+            Difference("values", output.path, message + (f"\n  {tally.metrics}" if tally else ""))
+        )
+
+
+def _require_no_collapse(
+    accuracy: Accuracy, output: Output, got: Array, given: Tally | None
+) -> None:
+    """A few values of the example may miss the limits by chance, but not by far."""
+    tally = Tally.of(output, got)
+    if tally is None or (given and tally.rms_error <= _MARGIN * given.rms_error):
+        return
+    if shortfalls := accuracy.shortfalls(tally.metrics):
+        message = f"{output.path}: values differ too much: {'; '.join(shortfalls)}"
+        raise mismatch(Difference("values", output.path, f"{message}\n  {tally.metrics}"))

@@ -1,0 +1,77 @@
+"""Running a graph one node at a time, so that each result can be seen and replaced."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from onnxconform.backends.interface import Backend, Session
+from onnxconform.backends.request import Feeds
+from onnxconform.core.tolerance import is_inexact
+from onnxconform.graph.ordering import in_order
+from onnxconform.graph.origins import module_path, name_of
+from onnxconform.graph.reading import operator_of, values_read
+from onnxconform.graph.single_node import declared_like
+from onnxconform.graph.storage import StoredModel
+from onnxconform.verifier.references import INPUTS, LayerVisitor
+
+
+class NodeByNode:
+    def __init__(self, model: StoredModel, backend: Backend, scratch: Path) -> None:
+        self._model = in_order(model, scratch).whole_copy()
+        self._backend = backend.unoptimized
+        self._scratch = scratch
+        self._sessions: dict[int, Session] = {}
+
+    def run(self, feeds: Feeds, visit: LayerVisitor) -> None:
+        graph = self._model.graph
+        values: dict[str, Any] = {w.name: numpy_helper.to_array(w) for w in graph.initializer}
+        values |= {name: _visited(INPUTS, x, visit) for name, x in feeds.items()}
+        data = set(feeds)
+        for position, node in enumerate(graph.node):
+            read = {name: values[name] for name in values_read(node) if name in values}
+            if position not in self._sessions:
+                self._sessions[position] = self._load(node, read)
+            names = list(filter(None, node.output))
+            results: list[Any] = self._sessions[position].outputs(read)
+            if not data.isdisjoint(read):
+                data.update(names)
+                results = [_visited(_layer(node), x, visit) for x in results]
+            values |= zip(names, results, strict=True)
+
+    def _load(self, node: onnx.NodeProto, read: Feeds) -> Session:
+        inputs = [_declared(name, x) for name, x in read.items()]
+        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+        model = helper.make_model(
+            helper.make_graph([node], node.op_type, inputs, outputs),
+            opset_imports=self._model.opset_import,
+            ir_version=self._model.ir_version,
+            functions=self._model.functions,
+        )
+        inferred = onnx.shape_inference.infer_shapes(model)
+        return self._backend.load(StoredModel.of(inferred, self._scratch))
+
+
+def _visited(layer: str, value: Any, visit: LayerVisitor) -> Any:
+    other = visit(layer, value) if isinstance(value, np.ndarray) and is_inexact(value) else None
+    return value if other is None else other
+
+
+def _layer(node: onnx.NodeProto) -> str:
+    inside = f" of {path}" if (path := module_path(node)) else ""
+    return f"node {name_of(node)} ({operator_of(node)}){inside}"
+
+
+def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
+    """Without its sizes, which a later run may change."""
+    if isinstance(value, list):
+        element_type = helper.np_dtype_to_tensor_dtype(np.asarray(value[0] if value else 0.0).dtype)
+        return helper.make_tensor_sequence_value_info(name, element_type, None)
+    declared = declared_like(name, value)
+    for axis in declared.type.tensor_type.shape.dim:
+        axis.Clear()
+    return declared
