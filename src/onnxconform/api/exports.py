@@ -78,9 +78,10 @@ class ExportTask(ModelTask):
         source = TorchExport(
             eager, exporter, settings, flatten, bool(extras), self.warm, self._key(example)
         )
+        # To confirm a failure without shortcuts, a stream or calibration data would be read again.
+        reads_data_once = self.is_streamed or (passes and options.accept is not None)
         return Case(
-            # Confirming a failure without the shortcuts would read the stream again.
-            source=source.without_shortcuts() if self.is_streamed else source,
+            source=source.without_shortcuts() if reads_data_once else source,
             passes=passes,
             backend=backend,
             contract=Interface(

@@ -12,14 +12,17 @@ import numpy as np
 from onnxconform.api.exports import ExportTask
 from onnxconform.api.keywords import GenerationOptions, Options
 from onnxconform.api.prompts import Prompts, require_generating_model
+from onnxconform.backends.providers import CPU
 from onnxconform.core.accuracy import Accuracy
 from onnxconform.core.compare import Output
 from onnxconform.core.result import EXAMPLE_PASSED, Result
 from onnxconform.core.sample import Sample
 from onnxconform.execution.runner import run_task
 from onnxconform.pytorch.arguments import tensors_like
+from onnxconform.pytorch.copying import private_copy
 from onnxconform.pytorch.decoding import CACHE, DecodingStep
 from onnxconform.pytorch.eager import Eager
+from onnxconform.pytorch.half_precision import in_float32
 from onnxconform.pytorch.stepping import EagerSteps
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.inputs import Given, Inputs
@@ -27,6 +30,7 @@ from onnxconform.verifier.survey import Survey
 from onnxconform.verifier.workspace import Workspace
 
 _ANY_NUMBERS = Accuracy(cosine=-1)
+_WIDENED = "onnxruntime cannot run bfloat16 on the CPU, so a float32 copy of the model was checked"
 
 
 def check_generation(
@@ -59,7 +63,8 @@ class GenerationTask(ExportTask):
 
     def case(self, workspace: Workspace) -> Case:
         workspace.report(Eager.activity)
-        step = DecodingStep(self.model)
+        model, notes = self._runnable_model()
+        step = DecodingStep(model)
         prompts = Prompts(step, self.args, self.kwargs)
         options = self._options_for(step, prompts)
         export = ExportTask(step, (), prompts.traced, options, warm=self.warm)
@@ -74,7 +79,18 @@ class GenerationTask(ExportTask):
         return case.but(
             inputs=[given, _SeveralTokensOnACache(), *case.inputs[1:]],
             masking=None if step.is_encoder_decoder else _without_padding,
+            notes=[*notes, *case.notes],
         )
+
+    def _runnable_model(self) -> tuple[Any, list[str]]:
+        """With notes. transformers loads many checkpoints in bfloat16, whatever the device."""
+        backend = self.options.resolved_backend()
+        is_on_the_cpu = all(name == CPU for name, _ in backend.providers)
+        if self.model.dtype != torch.bfloat16 or not (
+            backend.name == "onnxruntime" and is_on_the_cpu
+        ):
+            return self.model, []
+        return private_copy(self.model, in_float32), [_WIDENED]
 
     def _options_for(self, step: DecodingStep, prompts: Prompts) -> Options:
         layers = len(prompts.traced[CACHE])

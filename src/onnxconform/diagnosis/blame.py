@@ -218,7 +218,7 @@ class _Diagnosis:
         case = self._case.but(backend=backend)
         outcome, error = self._verified(case, model, self._sample)
         is_as_far_off = 1 / _ORDER < error < _ORDER
-        if model is self._models[-1] and is_as_far_off and self._is_coarse:
+        if is_as_far_off and model is self._models[-1] and self._is_coarse:
             # Runtimes round such a graph differently, and a limit may lie between two of them.
             return self._as_far_off(label, outcome)
         disagree = not math.isnan(error) and (outcome is None) != (error <= 1 / _ORDER)

@@ -43,7 +43,7 @@ def ranking_for(
     graph = trace_of_graph(model, case.backend, case.contract.feeds(model.proto, sample.inputs))
     mask = case.expected_for(sample)[failure.position].mask
     layers = rank_layers(case.reference, sample.inputs, graph, mask)
-    if case.passes and sum(row.layer != INPUTS for row in layers) < 2:
+    if case.passes and sum(row.layer != INPUTS.name for row in layers) < 2:
         # A function or a scripted model shows no layers, but its export has nodes.
         export = OnnxModel(models[0], case.backend, scratch, {}, contract=case.contract)
         layers = rank_layers(export, sample.inputs, graph, mask)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from onnxconform.core.tolerance import Array, is_inexact, widen
 from onnxconform.diagnosis.counterparts import MASKED
 from onnxconform.graph.origins import name_of
 from onnxconform.graph.reading import operator_of
-from onnxconform.verifier.references import Reference
+from onnxconform.verifier.references import Layer, Reference
 from onnxconform.verifier.trace import Trace, TracedValue
 
 # Behind a layer that is far off, values can be paired only once its result has been replaced.
@@ -38,7 +38,7 @@ _HEAVIEST_CHANNEL = 100
 class _Result(NamedTuple):
     """One that the reference has computed."""
 
-    layer: str
+    layer: Layer
     array: Array
 
 
@@ -69,7 +69,8 @@ def rank_layers(
     for number, twin in sorted(pairs.items()):
         if number in results:
             # Where a ReLU is folded into a layer's quantization, the error is that layer's.
-            layer = makers[twin.value] = makers.get(twin.requantizes, results[number].layer)
+            layer = makers.get(twin.requantizes) or _fused_layer(number, results, pairs).name
+            makers[twin.value] = layer
             row = LayerError(layer, *_error(results[number].array, twin.array, mask), _node(twin))
             rows[layer] = min(row, rows.get(layer, row), key=lambda each: each.sqnr_db)
     return sorted(rows.values(), key=lambda row: row.sqnr_db)
@@ -83,7 +84,7 @@ def _run(
     seen: set[bytes] = set()
     count = 0
 
-    def visit(layer: str, array: Array) -> Array | None:
+    def visit(layer: Layer, array: Array) -> Array | None:
         nonlocal count
         count += 1
         if (digest := _digest(array)) in seen or array.dtype.kind == "c":
@@ -100,6 +101,17 @@ def _run(
 
     reference.run_by_layer(inputs, visit)
     return results
+
+
+def _fused_layer(number: int, results: Mapping[int, _Result], pairs: Container[int]) -> Layer:
+    """Where the graph has one value for a layer with weights and what follows it, that layer."""
+    size = results[number].array.size
+    for earlier in (n for n in reversed(results) if n <= number):
+        if (earlier != number and earlier in pairs) or results[earlier].array.size != size:
+            break
+        if results[earlier].layer.has_weights:
+            return results[earlier].layer
+    return results[number].layer
 
 
 def _twins(graph: Trace) -> Iterator[_Twin]:
@@ -149,7 +161,9 @@ def _paired(results: Mapping[int, _Result], twins: Sequence[_Twin]) -> dict[int,
     claims: defaultdict[int, list[tuple[float, _Twin]]] = defaultdict(list)
     for twin in twins:
         if twin.array.size in sketches:
-            others, sketch = sketches[twin.array.size], _sketch(twin.array)
+            sketch = _sketch(twin.array)
+            others = np.where(np.isfinite(sketch), sketches[twin.array.size], 0)  # It overflowed.
+            others, sketch = (np.where(_is_ordinary(x), x, 0) for x in (others, sketch))
             lengths = np.maximum(np.linalg.norm(others, axis=1), np.linalg.norm(sketch))
             with np.errstate(all="ignore"):
                 apart = np.nan_to_num(np.linalg.norm(others - sketch, axis=1) / lengths, nan=1)
@@ -196,8 +210,7 @@ def _sketch(array: Array) -> Array:
     flat = array.reshape(-1)
     if flat.size > _SKETCH_LENGTH:
         flat = flat[np.random.default_rng(0).integers(flat.size, size=_SKETCH_LENGTH)]
-    flat = widen(flat)
-    return np.where(_is_ordinary(flat), flat, 0)
+    return widen(flat)
 
 
 def _digest(array: Array) -> bytes:

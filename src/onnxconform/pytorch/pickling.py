@@ -34,6 +34,8 @@ class TorchPickler(Pickler):
             return _load_scripted, (value.save_to_buffer(),)
         if isinstance(value, torch.nn.Module) and parametrize.is_parametrized(value):
             return object.__new__, (type(value),), vars(value)
+        if isinstance(value, torch.ao.nn.quantized.modules.conv._ConvNd):
+            return _empty_module, (type(value),), value.__getstate__()  # That has no registries.
         # cloudpickle knows no subclass of a module, such as `torch.ops`.
         is_special = isinstance(value, types.ModuleType) and type(value) is not types.ModuleType
         if is_special and sys.modules.get(name := value.__name__) is value:
@@ -123,6 +125,12 @@ def _global(module: str, name: str, kind: type, contents: list[Any] | None) -> A
     if contents is not None:
         refill(namespace[name], contents)
     return namespace[name]
+
+
+def _empty_module(kind: type[torch.nn.Module]) -> torch.nn.Module:
+    module = kind.__new__(kind)
+    torch.nn.Module.__init__(module)
+    return module
 
 
 def _operator(name: str) -> Any:

@@ -11,7 +11,7 @@ import torch
 from onnxconform.pytorch.arrays import from_numpy, to_numpy
 from onnxconform.pytorch.tracing import hookable_submodules
 from onnxconform.pytorch.tree import tensors_in
-from onnxconform.verifier.references import INPUTS, LayerVisitor
+from onnxconform.verifier.references import INPUTS, Layer, LayerVisitor
 from onnxconform.verifier.trace import Submodule
 
 
@@ -19,7 +19,7 @@ def tap_layers(model: torch.nn.Module, visit: LayerVisitor) -> None:
     """The model is a copy that may keep the hooks."""
     callers = [INPUTS]
 
-    def show(layer: str, values: Any) -> None:
+    def show(layer: Layer, values: Any) -> None:
         for tensor in tensors_in(values):
             if not tensor.is_floating_point() or isinstance(tensor, torch.nn.Parameter):
                 continue
@@ -27,7 +27,7 @@ def tap_layers(model: torch.nn.Module, visit: LayerVisitor) -> None:
             if other is not None and 0 not in tensor.stride():  # An expanded one cannot be written.
                 tensor.copy_(from_numpy(other, tensor))
 
-    def on_call(layer: str, _module: Any, args: Any, kwargs: Any) -> None:
+    def on_call(layer: Layer, _module: Any, args: Any, kwargs: Any) -> None:
         show(callers[-1], (args, kwargs))  # What it is given is its caller's work.
         callers.append(layer)
 
@@ -35,7 +35,8 @@ def tap_layers(model: torch.nn.Module, visit: LayerVisitor) -> None:
         show(callers.pop(), returned)
 
     for submodule, module in hookable_submodules(model):
-        layer = _name(submodule, module)
+        has_weights = any(weight.ndim > 1 for weight in module.parameters(recurse=False))
+        layer = Layer(_name(submodule, module), has_weights)
         module.register_forward_pre_hook(functools.partial(on_call, layer), with_kwargs=True)
         module.register_forward_hook(on_return, always_call=True)
 

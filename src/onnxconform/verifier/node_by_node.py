@@ -17,7 +17,7 @@ from onnxconform.graph.origins import module_path, name_of
 from onnxconform.graph.reading import operator_of, values_read
 from onnxconform.graph.single_node import declared_like
 from onnxconform.graph.storage import StoredModel
-from onnxconform.verifier.references import INPUTS, LayerVisitor
+from onnxconform.verifier.references import INPUTS, Layer, LayerVisitor
 
 
 class NodeByNode:
@@ -39,8 +39,10 @@ class NodeByNode:
             names = list(filter(None, node.output))
             results: list[Any] = self._sessions[position].outputs(read)
             if not data.isdisjoint(read):
+                weights = (x for name, x in read.items() if name not in data)
+                layer = Layer(_name(node), any(getattr(x, "ndim", 0) > 1 for x in weights))
                 data.update(names)
-                results = [_visited(_layer(node), x, visit) for x in results]
+                results = [_visited(layer, x, visit) for x in results]
             values |= zip(names, results, strict=True)
 
     def _load(self, node: onnx.NodeProto, read: Feeds) -> Session:
@@ -56,12 +58,12 @@ class NodeByNode:
         return self._backend.load(StoredModel.of(inferred, self._scratch))
 
 
-def _visited(layer: str, value: Any, visit: LayerVisitor) -> Any:
+def _visited(layer: Layer, value: Any, visit: LayerVisitor) -> Any:
     other = visit(layer, value) if isinstance(value, np.ndarray) and is_inexact(value) else None
     return value if other is None else other
 
 
-def _layer(node: onnx.NodeProto) -> str:
+def _name(node: onnx.NodeProto) -> str:
     inside = f" of {path}" if (path := module_path(node)) else ""
     return f"node {name_of(node)} ({operator_of(node)}){inside}"
 

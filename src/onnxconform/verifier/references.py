@@ -23,8 +23,6 @@ from onnxconform.verifier.workspace import Activity
 _DEPTH = 100
 NAN, INFINITY = "NaN", "infinity"
 """Two of the irregularities."""
-INPUTS = "the inputs"
-"""The layer that the model's inputs count as the results of."""
 LARGEST_IN_OUTLINE = 1 << 22
 """An outline needs no values for an array with more elements than this."""
 
@@ -44,8 +42,15 @@ class Reordered(NamedTuple):
     outputs: list[Output]
 
 
-LayerVisitor = Callable[[str, Array], Array | None]
-"""Is given a layer's name and a result of it, and returns what the run is to go on with instead."""
+class Layer(NamedTuple):
+    name: str
+    has_weights: bool = False
+    """Matrices or kernels, as opposed to the vectors of a norm."""
+
+
+INPUTS = Layer("the inputs")
+LayerVisitor = Callable[[Layer, Array], Array | None]
+"""Is given a layer and a result of it, and returns what the run is to go on with instead."""
 
 
 class Reference(ABC):
