@@ -23,6 +23,7 @@ from onnxconform.suite.test_optimizer_traps import TestOptimizerTraps
 from onnxconform.suite.test_ordering import TestOrdering
 from onnxconform.suite.test_padding import TestPadding
 from onnxconform.suite.test_pooling import TestPooling
+from onnxconform.suite.test_quantization import TestQuantization
 from onnxconform.suite.test_random import TestRandom
 from onnxconform.suite.test_reductions import TestReductions
 from onnxconform.suite.test_resizing import TestResizing
@@ -56,6 +57,7 @@ __all__ = [
     "TestOrdering",
     "TestPadding",
     "TestPooling",
+    "TestQuantization",
     "TestRNN",
     "TestRandom",
     "TestReductions",
@@ -89,6 +91,7 @@ class TestAll(
     TestOrdering,
     TestPadding,
     TestPooling,
+    TestQuantization,
     TestRandom,
     TestReductions,
     TestResizing,
