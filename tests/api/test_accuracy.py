@@ -98,7 +98,7 @@ def test_metrics_come_with_every_comparison_and_by_any_name():
     result = check(model, torch.randn(3, 4), output_names=["scores"], passes=[])
     assert list(result.metrics) == ['out["logits"]', 'out["ids"]']
     assert result.metrics["logits"] == result.metrics["scores"] == result.metrics[0]
-    assert vars(result.metrics["ids"]) == dict(max_abs=0, cosine=1, sqnr_db=math.inf, top1=1)
+    assert list(vars(result.metrics["ids"]).values()) == [0, 1, math.inf, 1]
     assert "metrics" not in str(result)
     failed = check(torch.abs, torch.ones(2, 2), passes=[negate], isolate=True)
     assert failed.metrics["out"].cosine == -1
@@ -285,7 +285,8 @@ def test_verify_from_the_command_with_a_pass_and_a_mask(tmp_path, capsys):
     (tmp_path / "masked.py").write_text(
         "import torch\n"
         "def build():\n"
-        "    return lambda x, mask: x.abs() + 0 * mask, (torch.tensor([1.0, -1]), torch.eye(2)[0])\n"
+        "    args = torch.tensor([1.0, -1]), torch.tensor([1.0, 0])\n"
+        "    return lambda x, mask: x.abs() + 0 * mask, args\n"
     )
     graph = "g (float[2] x, float[2] mask) => (float[2] y) { y = Relu(x) }"
     onnx.save(parsed(graph), tmp_path / "model.onnx")

@@ -199,6 +199,19 @@ def test_but_not_three_steps():
     assert_pass_is_blamed(traced(model, x, passes=[shifted]))
 
 
+@quantizes
+def test_nor_one_step_at_an_exact_tie_or_in_every_value():
+    def round_trip(scale):
+        return lambda x: torch.quantize_per_tensor(x, scale, 8, torch.quint8).dequantize()
+
+    at_a_tie = then("Add", np.float32([0.25, 0]))
+    assert_pass_is_blamed(traced(round_trip(0.25), torch.tensor([0.125, 1]), passes=[at_a_tie]))
+    everywhere = then("Add", np.float32(0.3))
+    assert_pass_is_blamed(
+        traced(round_trip(0.3), torch.arange(5.0), passes=[everywhere], probe=False)
+    )
+
+
 class Reshaping(nn.Module):
     def __init__(self, reshape, read):
         super().__init__()

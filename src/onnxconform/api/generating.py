@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 import numpy as np
+import torch
 
 from onnxconform.api.exports import ExportTask
 from onnxconform.api.keywords import GenerationOptions, Options

@@ -9,7 +9,8 @@ from typing import Any, Unpack
 import onnx
 
 from onnxconform.api.exports import ExportTask
-from onnxconform.api.keywords import CheckOptions, Options
+from onnxconform.api.generating import GenerationTask, generation_options
+from onnxconform.api.keywords import CheckOptions, GenerationOptions, Options
 from onnxconform.api.nodes import NodeTask
 from onnxconform.api.observing import ObserveTask
 from onnxconform.core.errors import UsageError
@@ -74,6 +75,24 @@ class Conform:
         """The backend's outputs for a random model. Only dtypes and shapes are held to eager's."""
         __tracebackhide__ = True
         return self._check(model, args, kwargs, {"probe": False, **options}, ShapesOnly).outputs
+
+    def generation(
+        self,
+        model: Any,
+        input_ids: Any,
+        attention_mask: Any = None,
+        *,
+        steps: int = 16,
+        **options: Unpack[GenerationOptions],
+    ) -> Result:
+        """`check_generation` for this target, which raises unless the verdict is a pass."""
+        __tracebackhide__ = True
+        generation_options(options, steps)  # It refuses the options that only `check` takes.
+
+        def task(parsed: Options) -> GenerationTask:
+            return GenerationTask(model, input_ids, attention_mask, parsed, warm=self._warm)
+
+        return self._run(task, {"probe": False, **options, "steps": steps})
 
     def observe(self, test: Callable[[Callable[..., onnx.ModelProto]], object]) -> None:
         """Call `test(export)`, in isolation, for assertions on what the exporter itself does.

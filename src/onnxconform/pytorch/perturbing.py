@@ -55,7 +55,7 @@ class Perturber(Watcher):
         self._nudge = nudge
         self._generator = torch.Generator().manual_seed(nudge.attempt // 2)
         self._sign = (-1) ** nudge.attempt
-        self._has_accumulated = False
+        self._has_accumulated = self._has_requantized = False
 
     def call(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         plain = name.strip("_").removeprefix("special_").removeprefix("linalg_")
@@ -75,6 +75,7 @@ class Perturber(Watcher):
             and _REQUANTIZING.search(plain)
             and y.qscheme() == torch.per_tensor_affine
         ):
+            self._has_requantized = True
             return self._requantized(y)
         if not _is_movable(y):
             return result
@@ -142,7 +143,10 @@ class Perturber(Watcher):
 
     def _move_by_half_a_step(self, y: torch.Tensor, quantized: torch.Tensor) -> None:
         """Twice the spread is allowed, so this lets any one value be one step off, but not two."""
-        if quantized.qscheme() == torch.per_tensor_affine:
+        if quantized.qscheme() != torch.per_tensor_affine:
+            return
+        # To divide by a power of two is exact, so a tie is one for every runtime.
+        if self._has_requantized or math.frexp(quantized.q_scale())[0] != 0.5:
             y += 0.55 * quantized.q_scale() * self._noise(y).sign()
 
     def _noise(self, like: torch.Tensor) -> torch.Tensor:

@@ -30,6 +30,7 @@ from onnxconform.suite.test_resizing import TestResizing
 from onnxconform.suite.test_rnn import TestRNN
 from onnxconform.suite.test_shapes import TestShapes
 from onnxconform.suite.test_small_graphs import TestSmallGraphs
+from onnxconform.suite.test_state import TestState
 from onnxconform.suite.test_types import TestTypes
 
 __all__ = [
@@ -64,6 +65,7 @@ __all__ = [
     "TestResizing",
     "TestShapes",
     "TestSmallGraphs",
+    "TestState",
     "TestTypes",
 ]
 
@@ -98,6 +100,7 @@ class TestAll(
     TestRNN,
     TestShapes,
     TestSmallGraphs,
+    TestState,
     TestTypes,
 ):
     """Every case for an exporter, so all but `TestNodes`. No two have a test of the same name."""

@@ -182,7 +182,6 @@ class TestQuantization:
         conform(
             lambda x: torch.quantize_per_tensor(x, STEP, zero_point, dtype).dequantize(),
             ties(),
-            atol=0,  # By default, a dequantized value may be one step off.
         )
 
     @min_opset(10)
@@ -194,7 +193,6 @@ class TestQuantization:
         conform(
             lambda x: torch.quantize_per_tensor(x, STEP, zero_point, dtype).dequantize(),
             around_the_ends(zero_point, low, low + 255),
-            atol=0,  # A range that ends at -127 is only one step off.
         )
 
     @min_opset(10)

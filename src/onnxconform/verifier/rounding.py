@@ -204,7 +204,9 @@ def _beyond_float64(sample: Sample, in_float64: Sequence[Array], miss: Miss) -> 
 
 def _is_shift(sample: Sample, miss: Miss) -> bool:
     """Most values off to one side: in a quantized model, a wrong zero point and not rounding."""
-    if miss.where.size < max(_MANY, sample.expected[miss.output_index].value.size // 2):
+    size = sample.expected[miss.output_index].value.size
+    is_every_value = miss.where.size == size and len(np.unique(widen(miss.expected))) > 2
+    if miss.where.size < max(_MANY, size // 2) and not is_every_value:
         return False
     return len(np.unique(widen(miss.actual) > widen(miss.expected))) == 1
 
