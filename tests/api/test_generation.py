@@ -1,0 +1,292 @@
+"""`check_generation` and the caches of transformers: `tox -e generation`."""
+
+import functools
+import inspect
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from broken import scale_initializer
+from lossy import to_int8
+
+import onnxconform as oc
+from onnxconform.cli import main
+
+pytestmark = pytest.mark.extended
+generate = functools.partial(oc.check_generation, exporter="torchscript")
+SMALL = {"vocab_size": 50, "num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 16}
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    import transformers
+
+    return transformers
+
+
+@pytest.fixture
+def tiny(transformers):
+    def build(kind="llama", **settings):
+        settings = {**SMALL, "intermediate_size": 24, "initializer_range": 0.3, **settings}
+        config = transformers.AutoConfig.for_model(kind, **settings)
+        return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+    return build
+
+
+@pytest.fixture
+def t5(transformers):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=50, decoder_start_token_id=0, **sizes)
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
+def prompt(length, rows=1):
+    return torch.randint(3, 50, (rows, length))
+
+
+def names(values):
+    return [value.name for value in values]
+
+
+def test_one_graph_with_optimums_names_decodes_as_generate_does(tiny, exporter):
+    model, ids = tiny(), prompt(5)
+    result = generate(model, ids, exporter=exporter)
+    assert (result.verdict, result.notes, result.coverage.inputs) == ("pass", (), 2 * 16 + 1)
+    assert result.coverage.sizes["past_sequence_length"] == (0, *range(4, 20))
+    pasts = ["past_key_values.0.key", "past_key_values.0.value"]
+    assert names(result.model.graph.input) == [
+        "input_ids",
+        "attention_mask",
+        "position_ids",
+        *pasts,
+    ]
+    assert names(result.model.graph.output) == ["logits", "present.0.key", "present.0.value"]
+
+    session = onnxruntime.InferenceSession(result.model.SerializeToString())
+    tokens, cache, new = ids.numpy(), [np.zeros((1, 2, 0, 8), np.float32)] * 2, ids.numpy()
+    for _ in range(8):
+        positions = np.arange(tokens.shape[1])[None, -new.shape[1] :]
+        feeds = {
+            "input_ids": new,
+            "attention_mask": np.ones_like(tokens),
+            "position_ids": positions,
+        }
+        logits, *cache = session.run(None, feeds | dict(zip(pasts, cache, strict=True)))
+        new = logits[:, -1:].argmax(-1)
+        tokens = np.concatenate([tokens, new], 1)
+    greedy = model.generate(ids, max_new_tokens=8, do_sample=False, eos_token_id=None)
+    assert tokens.tolist() == greedy.tolist()
+
+
+def dynamic_rope(tiny):
+    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+    return tiny(max_position_embeddings=32, rope_parameters=rope)
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_dynamic_rope_fails_at_the_step_that_crosses_its_limit(tiny, tmp_path, isolate):
+    """Step 1 reads 28 tokens, so the 33rd is read in step 6."""
+    result = generate(dynamic_rope(tiny), prompt(28), artifacts=tmp_path, isolate=isolate)
+    assert (result.verdict, result.blame) == ("mismatch", "exporter")
+    assert "this was step 6 from " in result.message
+    assert result.location.startswith("submodule model.rotary_emb (")
+    assert main(["replay", str(result.bundle)]) == 1
+
+
+def test_short_of_the_limit_it_passes_and_names_the_untested_decision(tiny):
+    result = generate(dynamic_rope(tiny), prompt(28), steps=5)
+    assert result.ok
+    assert any("modeling_rope_utils.py" in decision for decision in result.coverage.untested)
+
+
+def test_a_graph_that_ignores_the_mask_fails_on_the_padded_batch(tiny):
+    def ignore_the_mask(model):
+        for node in model.graph.node:
+            node.input[:] = ["ones" if name == "attention_mask" else name for name in node.input]
+        model.graph.node.insert(0, onnx.helper.make_node("Equal", ["attention_mask"] * 2, ["ones"]))
+        return model
+
+    result = generate(tiny(), prompt(6), passes=[ignore_the_mask])
+    assert result.blame == "optimizer"
+    assert "step 1 from a padded batch" in result.message
+
+
+@pytest.mark.parametrize("hidden", [slice(2), slice(-2, None)], ids=["left", "right"])
+def test_the_callers_own_padding_on_either_side(tiny, exporter, hidden):
+    ids = prompt(6, rows=3)
+    mask = torch.ones_like(ids)
+    mask[1, hidden] = 0
+    result = generate(tiny(), ids, mask, exporter=exporter, steps=4)
+    assert (result.verdict, result.coverage.inputs) == ("pass", 5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("mistral", {"sliding_window": 4, "num_key_value_heads": 1}), ("gpt2", {})],
+)
+def test_other_decoders_from_one_token(tiny, kind, settings):
+    assert generate(tiny(kind, **settings), prompt(1), steps=9).ok
+
+
+def test_an_encoder_decoder_is_one_graph_with_its_encoder(t5):
+    result = generate(t5, prompt(7))
+    assert result.ok
+    assert names(result.model.graph.input)[2:4] == [
+        "decoder_input_ids",
+        "past_key_values.0.decoder.key",
+    ]
+    result = generate(t5, prompt(7), passes=[lambda model: scale_initializer(model, (16, 24), 2)])
+    assert result.location.startswith("submodule encoder.block.0.layer.1.DenseReluDense.wi ")
+
+
+def test_speech_goes_in_the_place_of_the_prompt(transformers):
+    halves = ("encoder", "decoder")
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
+    config = transformers.WhisperConfig(
+        **{f"{half}_{name}": size for half in halves for name, size in sizes.items()},
+        **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 1),
+        vocab_size=50,
+        decoder_start_token_id=2,
+        d_model=16,
+        num_mel_bins=8,
+        max_source_positions=10,
+    )
+    model = transformers.WhisperForConditionalGeneration(config)
+    assert generate(model, torch.randn(1, 8, 20), steps=4).ok
+
+
+def test_bfloat16_as_it_is_loaded_is_checked_in_float32_and_left_alone(tiny):
+    model = tiny().bfloat16()
+    result = generate(model, prompt(5), steps=3)
+    assert result.ok
+    assert "a float32 copy of the model was checked" in result.notes[0]
+    assert model.dtype == torch.bfloat16
+
+
+def test_a_quantized_decoder_is_gated_on_its_logits(tiny):
+    def gated(**limits):
+        return generate(tiny(), prompt(5), passes=[to_int8], accept=oc.Accuracy(**limits))
+
+    result = gated(cosine=0.98)
+    assert result.ok
+    assert 0.98 < result.metrics["logits"].cosine < 1
+    result = gated(sqnr_db=80)
+    assert (result.blame, result.message.partition(":")[0]) == ("optimizer", 'out["logits"]')
+    assert " adds the most error" in result.location
+
+
+def test_probes_can_be_asked_for(tiny):
+    assert generate(tiny(), prompt(5), steps=2, probe=True).coverage.inputs > 10
+
+
+def test_through_the_fixture(project):
+    project.makepyfile(
+        test_mine=f"""
+        import torch, transformers
+
+        def test_it(conform):
+            model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**{SMALL}))
+            assert conform.generation(model, torch.tensor([[4, 5]]), steps=3).coverage.inputs == 7
+        """
+    )
+    project.runpytest_inprocess("--onnx-exporter=torchscript").assert_outcomes(passed=1)
+
+
+def test_bad_input(tiny, transformers):
+    model, ids = tiny(), prompt(4)
+    mistakes = {
+        "takes a model of transformers, not a Linear": (torch.nn.Linear(1, 1), ids),
+        "LlamaModel has no language-model head": (model.model, ids),
+        "keeps other state than keys and values": (tiny("mamba"), ids),
+        "pass its input_ids and attention_mask": (model, {"input_ids": ids}),
+        r"of the shape \(batch, length\)": (model, ids[0]),
+        r"attention_mask has the shape \(1, 3\)": (model, ids, torch.ones(1, 3)),
+        "hides a whole row": (model, ids, torch.zeros(1, 4)),
+        "the model itself raises on the prompt": (model, ids + 50),
+        "the model itself raises on step 6": (tiny("gpt2", n_positions=8), ids),
+    }
+    for message, arguments in mistakes.items():
+        with pytest.raises(oc.UsageError, match=message):
+            generate(*arguments)
+    with pytest.raises(oc.UsageError, match="check_generation takes no dynamic_axes"):
+        generate(model, ids, dynamic_axes={})
+
+
+def cache_parameter(model):
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def test_a_cache_is_a_plain_argument_and_result_of_check(tiny, exporter):
+    model = tiny()
+    name = cache_parameter(model)
+    with torch.no_grad():
+        cache = model(prompt(5, rows=2))[name]
+    axes = {f"{name}_layers_0_{part}": {2: "past"} for part in ("keys", "values")}
+
+    def greedy(inputs, out):
+        return {"input_ids": out.logits.argmax(-1), name: out[name]}
+
+    options = {"dynamic_axes": axes, "steps": 4, "feedback": greedy, "exporter": exporter}
+    result = oc.check(model, prompt(1, rows=2), {name: cache}, **options)
+    assert (result.verdict, result.notes) == ("pass", ()), str(result)
+    assert f'out["{name}"].layers[0].values' in result.metrics
+    assert cache.get_seq_length() == 5
+
+
+def test_a_model_as_it_is_called_returns_its_cache(tiny, t5, transformers, exporter):
+    assert len(oc.run_model_test(tiny(), prompt(4), exporter=exporter).outputs) == 3
+    empty = {cache_parameter(tiny()): transformers.DynamicCache()}
+    assert len(oc.run_model_test(tiny(), prompt(4), empty, exporter=exporter).outputs) == 3
+    sliding = tiny("mistral", sliding_window=3, num_key_value_heads=1)
+    assert oc.check(sliding, prompt(4), exporter=exporter).ok
+
+
+def test_an_encoder_decoders_cache_and_a_static_one(tiny, t5, transformers):
+    check = functools.partial(oc.check, exporter="torchscript", probe=False)
+    kwargs = {"input_ids": prompt(4), "decoder_input_ids": prompt(2)}
+    with torch.no_grad():
+        kwargs[cache_parameter(t5)] = t5(**kwargs)[cache_parameter(t5)]
+    result = check(t5, (), kwargs)
+    assert result.ok, str(result)
+    assert result.metrics["present.0.encoder.key"].max_abs == 0
+
+    model = tiny()
+    static = {cache_parameter(model): transformers.StaticCache(model.config, max_cache_len=9)}
+    with torch.no_grad():
+        model(prompt(3), **static)
+    result = check(model, prompt(1), static, exporter="dynamo")
+    assert result.ok, str(result)
+
+
+def test_a_file_with_optimums_names_is_verified_against_the_model_as_it_is(tiny):
+    model, ids = tiny(), prompt(2)
+    file = generate(model, ids, steps=1).model
+    with torch.no_grad():
+        kwargs = {cache_parameter(model): model(prompt(5))[cache_parameter(model)]}
+    kwargs |= {"attention_mask": torch.ones(1, 7).long(), "position_ids": torch.tensor([[5, 6]])}
+    result = oc.verify(file, model, ids, kwargs, probe=False)
+    assert (result.verdict, result.notes) == ("pass", ()), str(result)
+
+
+PRETRAINED = {
+    "distilgpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
+    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM"),
+    "flan_t5": ("google/flan-t5-small", "AutoModelForSeq2SeqLM"),
+}
+
+
+@pytest.mark.parametrize("name", PRETRAINED)
+def test_pretrained(transformers, name, exporter):
+    repository, kind = PRETRAINED[name]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
+    tokens = tokenizer(
+        "The export was wrong, and nobody had said a word about", return_tensors="pt"
+    )
+    model = getattr(transformers, kind).from_pretrained(repository)
+    result = oc.check_generation(model, **tokens, exporter=exporter)
+    print(result)
+    assert result.ok
+    assert result.coverage.inputs == 2 * 16 + 1
