@@ -12,6 +12,7 @@ import pytest
 from onnxconform.core.errors import UsageError, unknown_name
 from onnxconform.core.machine import usable_cores
 from onnxconform.plugin.options import OPTIONS
+from onnxconform.plugin.tiers import SWEEP, TIERS
 
 _PACKAGE = Path(__file__).parents[1]
 # For `--lf`. pytest would put it in the installed package, or mix it with the project's own.
@@ -28,15 +29,16 @@ def main(arguments: argparse.Namespace) -> int:
         spreading = ["--dist=worksteal"]
     else:
         spreading = [] if workers in ("0", "1") else ["-n", workers, "--dist=worksteal"]
+    tiers = [tier for tier in TIERS if getattr(arguments, tier.key)]
+    packages = [tier.package for tier in tiers] or ["onnxconform.suite"]
+    for tier in tiers:
+        tier.require_installed()
     # The sweep has failures by the thousand, which are for a report to show.
-    tier = (
-        ["onnxconform.suite.sweep", "--tb=no", "-rN"]
-        if arguments.onnx_sweep
-        else ["onnxconform.suite"]
-    )
+    brevity = ["--tb=no", "-rN"] if SWEEP in tiers else []
     command = [
         f"--config-file={_PACKAGE / 'cli' / 'pytest.ini'}",
-        *(f"--rootdir={_PACKAGE / 'suite'}", f"--confcutdir={_PACKAGE}", "--pyargs", *tier),
+        *(f"--rootdir={_PACKAGE / 'suite'}", f"--confcutdir={_PACKAGE}", "--pyargs", *packages),
+        *brevity,
         f"--override-ini=cache_dir={Path.cwd() / _CACHE}",
         *spreading,
         *_plugin_flags(arguments),

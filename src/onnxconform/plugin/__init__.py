@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from onnxconform.plugin import options
+from onnxconform.plugin.tiers import TIERS
 
 if TYPE_CHECKING:
     from onnxconform.plugin.executing import Executing
@@ -23,9 +24,8 @@ _MARKS = (
     "onnx_min_opset(opset): skip below this opset",
     "onnx_max_opset(opset): skip above this opset",
     "onnx_needs(feature): skip for exporters that do not declare this feature",
-    "onnx_sweep: collect only with --onnx-sweep",
+    *(f"{tier.key}: collect only with {tier.flag}" for tier in TIERS),
 )
-_SWEEP = Path(__file__).parents[1] / "suite" / "sweep"
 _EXECUTING = "onnxconform-executing"
 _REPORTING = "onnxconform-reporting"
 
@@ -42,10 +42,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
-    """A sweep that is collected and then dropped would put pytest's counts out by one."""
-    if collection_path == _SWEEP:
-        return not (config.getoption("onnx_sweep") or config.getini("onnx_sweep")) or None
-    return None
+    """A tier that is collected and then dropped would put pytest's counts out by one."""
+    unwanted = (tier.folder for tier in TIERS if not tier.is_asked_for(config))
+    return collection_path in unwanted or None
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

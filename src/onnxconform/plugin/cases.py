@@ -11,6 +11,7 @@ import pytest
 from onnxconform.core.shell import command_line
 from onnxconform.core.target import Target
 from onnxconform.plugin.matrix import Cell
+from onnxconform.plugin.tiers import SWEEP, TIERS
 
 _SUITE = "onnxconform.suite."
 # Where a class sets one of these itself, the option is not needed.
@@ -68,14 +69,14 @@ def repeat_command(
         for name, value in cell.flags
         if getattr(item.cls, _CLASS_ATTRIBUTES.get(name, ""), None) is None
     )
-    sweep = []
-    if item.get_closest_marker("onnx_sweep"):
+    tiers = [tier.flag for tier in TIERS if item.get_closest_marker(tier.key)]
+    if SWEEP.flag in tiers:
         dtype = item.callspec.params["sample"].dtype  # type: ignore[attr-defined]
-        sweep = ["--onnx-sweep", f"--onnx-dtype={dtype}", "--onnx-samples=all"]
+        tiers += [f"--onnx-dtype={dtype}", "--onnx-samples=all"]
     known = ["--onnx-no-baseline"]
     if baselines is not None:
         known = [f"--onnx-baseline={_path_from(folder, Path(file))}" for file in baselines]
-    return command_line(["pytest", *where, *flags, *sweep, *known])
+    return command_line(["pytest", *where, *flags, *tiers, *known])
 
 
 def _path_from(folder: Path, file: Path) -> str:

@@ -11,6 +11,7 @@ from onnxconform.core.errors import UsageError
 from onnxconform.plugin.cases import case_id, export_key, with_cells
 from onnxconform.plugin.matrix import Cell
 from onnxconform.plugin.settings import Settings
+from onnxconform.plugin.tiers import TIERS
 from onnxconform.results.journal import Plan
 from onnxconform.results.records import Key
 
@@ -44,8 +45,9 @@ class Collecting:
     def pytest_collection_modifyitems(
         self, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
-        if not self._settings.sweep:
-            items[:] = [item for item in items if not item.get_closest_marker("onnx_sweep")]
+        for tier in TIERS:
+            if tier not in self._settings.tiers:
+                items[:] = [item for item in items if not item.get_closest_marker(tier.key)]
         self._note_and_group(items)
         yield
         keys: dict[pytest.Item, Key] = {

@@ -55,6 +55,7 @@ RUN_OPTIONS = (
     Option("sweep", "flag", "", "run every PyTorch operator on its sample inputs"),
     Option("dtype", "list", "NAME", "the sweep's dtypes; by default float32"),
     Option("samples", "text", "N", "the sweep's samples of each operator, or all; by default 3"),
+    Option("architectures", "flag", "", "run tiny models of the architectures in transformers"),
 )
 OPTIONS = (*MATRIX_OPTIONS, *CHECK_OPTIONS, *RUN_OPTIONS)
 _INI_TYPES: dict[str, Literal["linelist", "string", "bool"]] = {

@@ -13,7 +13,7 @@ import pytest
 from onnxconform.core.errors import UsageError, printable
 from onnxconform.core.shell import command_line
 from onnxconform.core.verdicts import Verdict
-from onnxconform.core.versions import STACK, installed
+from onnxconform.core.versions import installed
 from onnxconform.plugin.collecting import CASES_KEY, COLLECTED_CASES, NO_TARGET
 from onnxconform.plugin.executing import FINISHED
 from onnxconform.plugin.options import names_the_suite
@@ -42,15 +42,16 @@ class Reporting:
             self._settings.matrix.require_usable()
             if self._settings.results and not config.option.collectonly:
                 command = command_line(["pytest", *map(str, config.invocation_params.args)])
-                path = self._settings.results
-                earlier = read_to_resume(path) if self._settings.resume else None
-                self._results = ResultsWriter(path, command, earlier)
+                path, packages = self._settings.results, self._settings.packages
+                earlier = read_to_resume(path, packages) if self._settings.resume else None
+                self._results = ResultsWriter(path, command, earlier, packages)
                 config.add_cleanup(self._results.close)
                 config.stash[FINISHED] = earlier.records if earlier else []
         self._finished = {record.key: record for record in config.stash.get(FINISHED, ())}
 
     def pytest_report_header(self) -> list[str]:
-        versions = ", ".join(f"{name} {version}" for name, version in installed(*STACK).items())
+        stack = installed(*self._settings.packages)
+        versions = ", ".join(f"{name} {version}" for name, version in stack.items())
         lines = [versions, *self._settings.matrix.description()]
         if not names_the_suite(self._config):
             lines[-1] += "; unless a test class says otherwise"
@@ -110,7 +111,8 @@ class Reporting:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
         if (path := self._settings.record) and self._records:
             try:
-                added, removed = record_baseline(path, self._records, self._cases)
+                packages = self._settings.packages
+                added, removed = record_baseline(path, self._records, self._cases, packages)
                 self._closing_lines.append(f"recorded {path}: {added} added, {removed} removed")
             except (OSError, ValueError) as error:
                 self._closing_lines.append(f"cannot record {path}: {error}")

@@ -12,9 +12,11 @@ import pytest
 
 from onnxconform.api.keywords import parse_seconds
 from onnxconform.core.errors import UsageError, printable, unknown_name
+from onnxconform.core.versions import STACK
 from onnxconform.plugin.matrix import Matrix
 from onnxconform.plugin.options import OPTIONS, comma_separated
 from onnxconform.plugin.sharding import Shard
+from onnxconform.plugin.tiers import TIERS, Tier
 from onnxconform.results.baseline import Baseline
 from onnxconform.results.recording import read_for_recording
 
@@ -64,7 +66,13 @@ class Settings:
     cold: bool
     resume: bool
     shard: Shard
+    tiers: tuple[Tier, ...]
     sweep: Sweep | None
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        """Those that decide this run's verdicts."""
+        return (*STACK, *(tier.requires for tier in self.tiers if tier.requires))
 
     @classmethod
     def of(cls, config: pytest.Config) -> Settings:
@@ -91,6 +99,9 @@ class Settings:
             raise UsageError(f"{artifacts} is not a folder, so bundles cannot go there")
         if values["resume"] and not results:
             raise UsageError("to resume, name the results file too")
+        tiers = tuple(tier for tier in TIERS if tier.is_asked_for(config))
+        for tier in tiers:
+            tier.require_installed()
         if sent := worker_input_of(config):
             baselines = [Baseline.parse(text, Path(path)) for path, text in sent["baselines"]]
         else:
@@ -108,6 +119,7 @@ class Settings:
             cold=values["cold"],
             resume=values["resume"],
             shard=Shard.parse(values["shard"]) if values["shard"] else Shard(),
+            tiers=tiers,
             sweep=Sweep.from_options(values),
         )
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from onnxconform.core.errors import UsageError
-from onnxconform.core.versions import environment
+from onnxconform.core.versions import STACK, environment, installed
 from onnxconform.results.formats import FORMAT, require_readable_format
 from onnxconform.results.records import Record
 
@@ -61,10 +61,16 @@ class ResultsFile:
 class ResultsWriter:
     """Each line is flushed as it is written, so a run that is killed loses nothing finished."""
 
-    def __init__(self, path: Path, command: str, earlier: ResultsFile | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        command: str,
+        earlier: ResultsFile | None = None,
+        packages: Sequence[str] = STACK,
+    ) -> None:
         """Starts the file afresh, or goes on from `earlier`, which was read from it."""
         self._plan = earlier.plan if earlier else None
-        self._header = {"format": FORMAT, **environment(), "command": command}
+        self._header = {"format": FORMAT, **_environment(packages), "command": command}
         self._path = path
         try:
             _require_replaceable(path)
@@ -102,7 +108,7 @@ class ResultsWriter:
         self._file.flush()
 
 
-def read_to_resume(path: Path) -> ResultsFile | None:
+def read_to_resume(path: Path, packages: Sequence[str] = STACK) -> ResultsFile | None:
     """None if there is nothing to go on from, so that one command serves the first run too."""
     if not path.is_file() or not path.stat().st_size:
         return None
@@ -111,10 +117,15 @@ def read_to_resume(path: Path) -> ResultsFile | None:
         return None
     if earlier.plan is None:
         raise UsageError(f"{path} does not say which cases it was to hold, so it cannot be resumed")
-    then, now = earlier.header["versions"], environment()["versions"]
+    then, now = earlier.header["versions"], _environment(packages)["versions"]
     if changed := [f"{name} {then[name]}" for name in then if then[name] != now.get(name)]:
         raise UsageError(f"{path} was made with {', '.join(changed)}, and cannot be resumed here")
     return earlier
+
+
+def _environment(packages: Sequence[str]) -> dict[str, Any]:
+    found = environment()
+    return found | {"versions": found["versions"] | installed(*packages)}
 
 
 def _header(line: bytes, path: Path) -> dict[str, Any]:

@@ -65,8 +65,13 @@ def read_for_recording(path: Path) -> Baseline:
     return baseline
 
 
-def record_baseline(path: Path, records: Sequence[Record], cases: Collection[str]) -> Changes:
-    """`records` are what the run covered, and `cases` all that it collected."""
+def record_baseline(
+    path: Path, records: Sequence[Record], cases: Collection[str], packages: Sequence[str] = STACK
+) -> Changes:
+    """`records` are what the run covered, and `cases` all that it collected.
+
+    `packages` are those whose versions decided the verdicts.
+    """
     baseline = read_for_recording(path)
     head, blocks = split(_text_or_new(path))
     by_case: defaultdict[str, list[Record]] = defaultdict(list)
@@ -90,7 +95,7 @@ def record_baseline(path: Path, records: Sequence[Record], cases: Collection[str
         )
     texts += [entry_text(table) for group in _grouped(unexplained) for table in _tables(group)]
     head.setdefault("format", FORMAT)
-    _set_versions(head, baseline, only_these=bool(removed))
+    _set_versions(head, baseline, packages, only_these=bool(removed))
     parts = (text.strip("\n") for text in (tomlkit.dumps(head), *texts))
     _write_like(path, "\n\n".join(filter(None, parts)) + "\n")
     return Changes(added, removed)
@@ -109,13 +114,15 @@ def _write_like(path: Path, text: str) -> None:
     replace_text(path, "\ufeff" * old.startswith(codecs.BOM_UTF8) + text)
 
 
-def _set_versions(document: Any, baseline: Baseline, *, only_these: bool) -> None:
+def _set_versions(
+    document: Any, baseline: Baseline, packages: Sequence[str], *, only_these: bool
+) -> None:
     if baseline.recorded_with and baseline.is_current:
         return
     # Entries that were dropped for these versions may still be needed on the earlier ones.
     kept = [] if only_these else baseline.recorded_with
     listed = tomlkit.array()
-    listed.extend(_inline(versions) for versions in (*kept, installed(*STACK)))
+    listed.extend(_inline(versions) for versions in (*kept, installed(*packages)))
     document["recorded_with"] = listed.multiline(True)
 
 

@@ -1,0 +1,1 @@
+"""Architectures from transformers, tiny and random. They run only with `--onnx-architectures`."""
