@@ -9,6 +9,7 @@ from pathlib import Path
 from onnxconform.core.target import Target, format_opsets
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.exporters.interface import resolve_exporter
+from onnxconform.plugin.tiers import ARCHITECTURES
 from onnxconform.results.baseline import shipped_baselines
 from onnxconform.results.entry import Entry
 
@@ -32,7 +33,8 @@ dynamo, `ORT_DISABLE_ALL` for onnxruntime. The descriptions are model-written.
 
 
 def page() -> str:
-    baselines = shipped_baselines()
+    # The architectures have other versions, and a page of their own.
+    baselines = [b for b in shipped_baselines() if Path(b.source[0]).stem != ARCHITECTURES.name]
     entries = [
         entry
         for baseline in baselines

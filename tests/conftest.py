@@ -9,7 +9,7 @@ settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=
 settings.load_profile("seeded")
 
 LIST_CASES = """
-import sys, pytest, torch
+import importlib.machinery, importlib.util, sys, pytest, torch
 
 def refuse(*args, **kwargs):
     raise AssertionError("a model is built during collection")
@@ -20,7 +20,11 @@ class Lister:
         print("", *(f"case {case}" for case in session.config.stash[COLLECTED_CASES]), sep="\\n")
 
 torch.nn.Module.__init__ = refuse
-sys.exit(pytest.main(["--collect-only", "-qq", "--pyargs", "onnxconform.suite"], [Lister()]))
+# An empty one will do, since no case id may depend on it.
+spec = importlib.machinery.ModuleSpec("transformers", None)
+sys.modules["transformers"] = importlib.util.module_from_spec(spec)
+options = ["--collect-only", "-qq", "--pyargs", "onnxconform.suite", "--onnx-architectures"]
+sys.exit(pytest.main(options, [Lister()]))
 """
 
 
@@ -46,7 +50,7 @@ def project(pytester, monkeypatch):
 
         def restore(self):
             for name, module in list(sys.modules.items()):
-                if str(vars(module).get("__file__")).startswith(folder):
+                if str(getattr(module, "__dict__", {}).get("__file__")).startswith(folder):
                     del sys.modules[name]
 
     monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot", ForgetsOnlyTheProject)

@@ -39,6 +39,13 @@ def test_the_list_of_silent_errors_is_in_step_with_the_baselines():
     assert generator["PAGE"].read_text("utf-8") == generator["page"](), "run docs/silent_errors.py"
 
 
+def test_the_scoreboard_of_architectures_is_in_step_with_the_catalog_and_its_baseline():
+    generator = runpy.run_path(str(ROOT / "docs" / "architectures.py"))
+    written = generator["PAGE"].read_text("utf-8")
+    assert generator["GENERATED"].search(written)
+    assert written == generator["page"](), "run docs/architectures.py"
+
+
 def test_ci_runs_the_readmes_test_command():
     [command] = re.findall(r"^python .*tox$", (ROOT / "README.md").read_text("utf-8"), re.M)
     assert command in (ROOT / ".ci" / "run").read_text().splitlines()

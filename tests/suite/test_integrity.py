@@ -42,3 +42,12 @@ def test_every_shipped_entry_names_cases_and_explains_itself(shipped_cases):
         for entry in baseline.entries:
             assert entry.reason != UNEXPLAINED, entry.place
             assert entry.failure.pattern, entry.place
+
+
+def test_transformers_counts_for_the_baseline_of_the_architectures_alone():
+    for baseline in shipped_baselines():
+        is_theirs = baseline.source[0].endswith("architectures.toml")
+        assert {"transformers" in versions for versions in baseline.recorded_with} == {is_theirs}
+        for entry in baseline.entries:
+            for case in entry.cases:
+                assert ("TestArchitectures::" in case) == is_theirs, entry.place

@@ -37,7 +37,7 @@ _TWO_KINDS: Config = {
 }
 _ALTERNATING = _LLAMA | _TWO_KINDS | {"sliding_window": WINDOW}
 _GEMMA = _ALTERNATING | {"query_pre_attn_scalar": 6}
-# By default the experts run through `grouped_mm`, which neither exporter translates.
+# The default, `grouped_mm`, has operators that neither exporter translates.
 _EXPERTS = _LLAMA | {"experts_implementation": "batched_mm", "num_experts_per_tok": 2}
 _T5 = _TOKENS | {
     "d_model": _WIDTH,

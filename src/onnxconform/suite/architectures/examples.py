@@ -14,7 +14,8 @@ BOS, PAD, EOS = range(3)
 BATCH, LENGTH, TARGET_LENGTH = 2, 11, 7
 IMAGE_SIZE, PATCH_SIZE = 24, 8
 MEL_BINS, FRAMES = 10, 26
-_PADDING = 3
+# Short enough for each window to hold a word; see `_mask`.
+_PADDING = 2
 _SAMPLES = 130
 
 
@@ -28,7 +29,10 @@ class Input:
 
 
 def _mask(length: int, padding: int = _PADDING) -> Tensor:
-    """Padded on the right. On the left, a decoder's first positions would attend to nothing."""
+    """Padded on the right, so that each position attends to something.
+
+    What one that attends to nothing gives is a fault of its own, which `TestAttention` has.
+    """
     mask = torch.ones(BATCH, length, dtype=torch.int64)
     mask[-1, -padding:] = 0
     return mask
