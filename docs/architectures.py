@@ -13,13 +13,13 @@ from onnxconform.plugin.tiers import ARCHITECTURES
 from onnxconform.results.baseline import shipped_baselines
 from onnxconform.results.entry import Entry
 from onnxconform.suite.architectures.architecture import Architecture, Family
-from onnxconform.suite.architectures.catalog import CATALOG
+from onnxconform.suite.architectures.catalog import CATALOG, GENERATORS
 
 PAGE = Path(__file__).with_name("architectures.md")
 GENERATED = re.compile(r"(?<=<!-- scoreboard -->\n).*(?=<!-- end of scoreboard -->)", re.S)
 TARGETS = {"TorchScript": Target("torchscript", 20), "dynamo": Target("dynamo", 20)}
 # Each `test_KIND` of TestArchitectures, with the rows that it has. A kind gets its own columns.
-KINDS: dict[str, Sequence[Architecture]] = {"forward": CATALOG}
+KINDS: dict[str, Sequence[Architecture]] = {"forward": CATALOG, "generation": GENERATORS}
 [BASELINE] = (b for b in shipped_baselines() if Path(b.source[0]).stem == ARCHITECTURES.name)
 _COLUMNS = {
     f"{exporter}, {kind}" if len(KINDS) > 1 else exporter: (kind, target)

@@ -271,6 +271,14 @@ def test_a_file_with_optimums_names_is_verified_against_the_model_as_it_is(tiny)
     assert (result.verdict, result.notes) == ("pass", ()), str(result)
 
 
+def test_an_isolated_model_still_returns_its_hidden_states(tiny):
+    options = {"exporter": "torchscript", "probe": False, "isolate": True}
+    result = oc.check(
+        tiny("gptj", rotary_dim=4), prompt(3), {"output_hidden_states": True}, **options
+    )
+    assert 'out["hidden_states"][1]' in result.metrics
+
+
 PRETRAINED = {
     "distilgpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -61,6 +62,12 @@ class GenerationTask(ExportTask):
 
     def __post_init__(self) -> None:
         require_generating_model(self.model)
+
+    @contextlib.contextmanager
+    def process_state(self) -> Iterator[None]:
+        """As in `generate`. With gradients, dynamo cannot export attention with a learned bias."""
+        with super().process_state(), torch.no_grad():
+            yield
 
     def case(self, workspace: Workspace) -> Case:
         workspace.report(Eager.activity)

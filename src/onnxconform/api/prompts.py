@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,13 @@ from onnxconform.core.errors import UsageError
 from onnxconform.core.frames import with_origin
 from onnxconform.pytorch.call import Call
 from onnxconform.pytorch.copying import private_copy
-from onnxconform.pytorch.decoding import CACHE, Arguments, DecodingStep, no_plain_cache
+from onnxconform.pytorch.decoding import (
+    CACHE,
+    Arguments,
+    DecodingStep,
+    is_from_transformers,
+    no_plain_cache,
+)
 from onnxconform.pytorch.running import returned_by
 
 Axes = dict[int, str]
@@ -24,9 +29,7 @@ _BATCH, _NEW, _PAST, _ENCODED = 2, 3, 4, 5
 
 
 def require_generating_model(model: Any) -> None:
-    """Whoever has such a model has imported transformers."""
-    base = getattr(sys.modules.get("transformers"), "PreTrainedModel", ())
-    if not isinstance(model, base):
+    if not is_from_transformers(model):
         raise UsageError(
             f"check_generation takes a model of transformers, not a {type(model).__name__}; "
             "install onnxconform[transformers], or use check with steps and feedback"

@@ -189,8 +189,8 @@ def _error(expected: Array, actual: Array, mask: Array | None) -> tuple[float, f
     if not np.isfinite(errors).all():
         return -math.inf, math.inf
     signal, noise = np.atleast_2d(np.where(counts, wanted, 0) ** 2, errors**2)
-    by_axis = (_sqnr_by_channel(signal, noise, axis) for axis in {1, signal.ndim - 1})
-    return min(by_axis), float(errors.max(initial=0))
+    channels = 1 if signal.ndim > 3 else signal.ndim - 1  # As in images, and in all else.
+    return _sqnr_by_channel(signal, noise, channels), float(errors.max(initial=0))
 
 
 def _sqnr_by_channel(signal: Array, noise: Array, axis: int) -> float:

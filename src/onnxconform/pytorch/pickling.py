@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 import importlib
@@ -18,6 +19,7 @@ from torch.nn.utils import parametrize
 from onnxconform.execution.pickling import Pickler
 from onnxconform.pytorch.arrays import to_numpy
 from onnxconform.pytorch.call import is_scripted
+from onnxconform.pytorch.decoding import is_from_transformers
 from onnxconform.pytorch.shared_state import SharedState, contents_of, refill
 
 
@@ -36,6 +38,8 @@ class TorchPickler(Pickler):
             return object.__new__, (type(value),), vars(value)
         if isinstance(value, torch.ao.nn.quantized.modules.conv._ConvNd):
             return _empty_module, (type(value),), value.__getstate__()  # That has no registries.
+        if is_from_transformers(value):
+            return _transformers_model, (type(value), value.config), value.__getstate__()
         # cloudpickle knows no subclass of a module, such as `torch.ops`.
         is_special = isinstance(value, types.ModuleType) and type(value) is not types.ModuleType
         if is_special and sys.modules.get(name := value.__name__) is value:
@@ -131,6 +135,16 @@ def _empty_module(kind: type[torch.nn.Module]) -> torch.nn.Module:
     module = kind.__new__(kind)
     torch.nn.Module.__init__(module)
     return module
+
+
+def _transformers_model(kind: type[Any], config: Any) -> Any:
+    """Its base's constructor registers the class, without which it returns no hidden states."""
+    import transformers
+
+    model = kind.__new__(kind)
+    transformers.PreTrainedModel.__init__(model, copy.deepcopy(config))
+    vars(model).clear()
+    return model
 
 
 def _operator(name: str) -> Any:

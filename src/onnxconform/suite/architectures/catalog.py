@@ -235,3 +235,6 @@ CATALOG = (
 
 def for_tasks(*tasks: Task) -> tuple[Architecture, ...]:
     return tuple(each for each in CATALOG if each.task in tasks)
+
+
+GENERATORS = for_tasks(Task.CAUSAL_LM, Task.SEQ2SEQ_LM)

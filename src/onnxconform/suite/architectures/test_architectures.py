@@ -7,15 +7,10 @@ from collections.abc import Iterable
 import pytest
 from torch import nn
 
-from onnxconform.api.keywords import CheckOptions
 from onnxconform.core.versions import version_of
 from onnxconform.suite.architectures.architecture import Architecture
-from onnxconform.suite.architectures.catalog import CATALOG
+from onnxconform.suite.architectures.catalog import CATALOG, GENERATORS
 from onnxconform.suite.support import Conform, each
-
-# transformers gathers hidden states by a registry that a model's constructor fills, so a model
-# that needs them does not work in a process that has only unpickled it.
-_NOT_ISOLATED = {"segformer"}
 
 
 def each_of(architectures: Iterable[Architecture]) -> pytest.MarkDecorator:
@@ -34,7 +29,11 @@ class TestArchitectures:
     @each_of(CATALOG)
     def test_forward(self, conform: Conform, architecture: Architecture) -> None:
         arguments = {**architecture.example(), **architecture.flags}
-        options: CheckOptions = {"dynamic_axes": architecture.dynamic_axes}
-        if architecture.model_type in _NOT_ISOLATED:
-            options["isolate"] = False
-        conform(built(architecture), (), arguments, **options)
+        conform(built(architecture), (), arguments, dynamic_axes=architecture.dynamic_axes)
+
+    @each_of(GENERATORS)
+    def test_generation(self, conform: Conform, architecture: Architecture) -> None:
+        # The prompt is shorter than a sliding window, and the steps lead past it.
+        conform.generation(
+            built(architecture), architecture.example()["input_ids"][:1, :3], steps=6
+        )
