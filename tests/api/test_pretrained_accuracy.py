@@ -79,8 +79,8 @@ def test_a_gate_takes_one_call_and_its_metrics_are_right(minilm, converter, expo
 @each_converter
 def test_the_layer_with_an_outlier_is_ranked_first(minilm, converter, exporter):
     model, batches = minilm
-    # onnxruntime's converter clips weights at 10,000, and below that float16 loses nothing by one.
-    model.get_submodule(OUTLIER).weight.data[7, 11] = 3e4 if converter == "float16" else 50
+    # float16 loses nothing by an outlier that is within its range.
+    model.get_submodule(OUTLIER).weight.data[7, 11] = 3e5 if converter == "float16" else 50
     result = gated(model, batches, converter, exporter, oc.Accuracy(sqnr_db=70))
     assert result.blame == "optimizer"
     assert result.location.startswith(f"submodule {OUTLIER} (Linear) adds the most error")

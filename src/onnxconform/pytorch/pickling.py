@@ -141,7 +141,7 @@ def _transformers_model(kind: type[Any], config: Any) -> Any:
     """Its base's constructor registers the class, without which it returns no hidden states."""
     import transformers
 
-    model = kind.__new__(kind)
+    model = object.__new__(kind)
     transformers.PreTrainedModel.__init__(model, copy.deepcopy(config))
     vars(model).clear()
     return model

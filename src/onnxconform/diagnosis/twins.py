@@ -1,0 +1,111 @@
+"""Pairing a reference's results with the values of a graph that computes them less precisely."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxconform.core.tolerance import Array, is_inexact, widen
+from onnxconform.diagnosis.counterparts import MASKED
+from onnxconform.verifier.references import Layer
+from onnxconform.verifier.trace import Trace, TracedValue
+
+_SKETCH_LENGTH = 4096
+# Two values are unrelated if their difference is this long, as a share of the longer one.
+_UNRELATED = 0.9
+
+
+class LayerResult(NamedTuple):
+    """One that the reference has computed."""
+
+    layer: Layer
+    array: Array
+
+
+class Twin(NamedTuple):
+    """A value of the graph, as real numbers."""
+
+    array: Array
+    value: TracedValue
+    requantizes: TracedValue | None = None
+    """The value of which it is only the quantized form."""
+
+
+def twins_in(graph: Trace) -> Iterator[Twin]:
+    for value in graph.values:
+        node, array = value.node, value.array
+        if not value.is_data or array is None:
+            continue
+        if is_inexact(array) and array.dtype.kind != "c":
+            is_dequantized = node is not None and node.op_type == "DequantizeLinear"
+            yield Twin(
+                array, value, _before_quantization(value.parents[0]) if is_dequantized else None
+            )
+        if node is not None and node.op_type.startswith(("QLinear", "QGemm")):
+            yield from _dequantized_operands(value)
+
+
+def _before_quantization(value: TracedValue) -> TracedValue | None:
+    return value.parents[0] if value.node and value.node.op_type == "QuantizeLinear" else None
+
+
+def _dequantized_operands(value: TracedValue) -> Iterator[Twin]:
+    """Between two integer operators there is no float, but each operand has a scale and a zero."""
+    for operand, scale, zero in zip(*(value.operands[n:] for n in range(3)), strict=False):
+        if not (operand and scale and zero and operand.is_data):
+            continue
+        codes, step, offset = operand.array, scale.array, zero.array
+        if codes is None or step is None or offset is None:
+            continue
+        if not is_inexact(codes) and step.size == offset.size == 1:
+            real = (codes.astype(np.float32) - offset.item()) * step.item()
+            yield Twin(real, operand, _before_quantization(operand))
+
+
+def paired(results: Mapping[int, LayerResult], twins: Sequence[Twin]) -> dict[int, Twin]:
+    """Each twin goes to the result that it is nearest to, and each result takes its nearest.
+
+    So a result that the graph has fused away, such as a convolution's before its batch norm,
+    gets none.
+    """
+    numbers: defaultdict[int, list[int]] = defaultdict(list)
+    for number, result in results.items():
+        numbers[result.array.size].append(number)
+    sketches = {
+        size: np.stack([_sketch(results[number].array) for number in group])
+        for size, group in numbers.items()
+    }
+    claims: defaultdict[int, list[tuple[float, Twin]]] = defaultdict(list)
+    for twin in twins:
+        if twin.array.size in sketches:
+            sketch = _sketch(twin.array)
+            others = np.where(np.isfinite(sketch), sketches[twin.array.size], 0)  # It overflowed.
+            others, sketch = (np.where(is_ordinary(x), x, 0) for x in (others, sketch))
+            lengths = np.maximum(np.linalg.norm(others, axis=1), np.linalg.norm(sketch))
+            with np.errstate(all="ignore"):
+                apart = np.nan_to_num(np.linalg.norm(others - sketch, axis=1) / lengths, nan=1)
+            if apart.min() < _UNRELATED:
+                claims[numbers[twin.array.size][apart.argmin()]].append((apart.min(), twin))
+    return {number: _chosen(results[number].layer, each) for number, each in claims.items()}
+
+
+def _chosen(layer: Layer, claimants: Sequence[tuple[float, Twin]]) -> Twin:
+    """Quantizing its result is part of a layer with weights, and else part of the next layer."""
+    _, nearest = min(claimants, key=lambda claim: claim[0])
+    quantized = (twin for _, twin in claimants if twin.requantizes is nearest.value)
+    return next(quantized, nearest) if layer.has_weights else nearest
+
+
+def is_ordinary(array: Array) -> Array:
+    """Not a score that attention has masked, for which each precision has a number of its own."""
+    return np.asarray(np.isfinite(array) & (array > MASKED))
+
+
+def _sketch(array: Array) -> Array:
+    flat = array.reshape(-1)
+    if flat.size > _SKETCH_LENGTH:
+        flat = flat[np.random.default_rng(0).integers(flat.size, size=_SKETCH_LENGTH)]
+    return widen(flat)
