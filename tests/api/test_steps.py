@@ -235,7 +235,8 @@ def test_steps_of_one_file_against_another(key):
 
 
 def test_a_test_case_has_a_data_set_for_each_step(tmp_path):
-    args, options = (torch.ones(3), torch.ones(3)), {"steps": 3, "feedback": carry_state}
+    args, chunks = (torch.ones(3), torch.ones(3)), iter(torch.randn(2, 3))
+    options = {"steps": 3, "feedback": lambda _, out: {"x": next(chunks), "state": out[1]}}
     oc.export_testcase(Integrator(), args, tmp_path / "case", exporter="torchscript", **options)
     assert len(list(tmp_path.glob("case/test_data_set_*"))) == 3
     assert main(["replay", str(tmp_path / "case")]) == 0

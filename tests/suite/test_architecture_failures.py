@@ -104,3 +104,29 @@ def test_it_fails_alike_without_onnxconform(tmp_path, row, exporter, opset, fail
 def test_a_learned_bias_exports_without_gradients(tmp_path, row):
     with torch.no_grad():
         assert outcome_of(row, "dynamo", 20, str(tmp_path / "model.onnx")) == ("pass", "")
+
+
+class WithCache(Positional):
+    def forward(self, ids, keys, values):
+        import transformers
+
+        cache = transformers.DynamicCache([(keys, values)])
+        return self.model(ids, None, None, cache, use_cache=True).logits
+
+
+def test_repeat_interleave_keeps_cohere_from_being_traced_with_a_cache(
+    tmp_path, monkeypatch
+):
+    [row] = (row for row in CATALOG if row.model_type == "cohere")
+    args = row.example()["input_ids"], torch.randn(2, 2, 4, 8), torch.randn(2, 2, 4, 8)
+    axes = {"ids": [0, 1], "keys": [0, 2], "values": [0, 2]}
+
+    def trace():
+        options = {"input_names": list(axes), "dynamic_axes": axes, "opset_version": 20}
+        torch.onnx.export(WithCache(row).eval(), args, tmp_path / "m.onnx", dynamo=False, **options)
+
+    with pytest.raises(AssertionError, match="All tensors must have the same rank"):
+        trace()
+    real = torch.repeat_interleave
+    monkeypatch.setattr(torch, "repeat_interleave", lambda x, n, dim: real(x, n, dim % x.ndim))
+    trace()

@@ -75,12 +75,13 @@ class ModelTask(CaseTask):
 
         # The mistakes in a list are told before the export, which may take minutes.
         count = further.count if isinstance(further, Stream) else len(list(labelled()))
+        steps = EagerSteps(eager, options.steps, options.feedback, self.is_streamed)
         return Given(
             [example],
             lambda: (eager.given_sample(*each) for each in labelled()),
             count,
             self.is_streamed,
-            EagerSteps(eager, options.steps, options.feedback) if options.steps > 1 else None,
+            steps if options.steps > 1 else None,
         )
 
     def masking(self, eager: Eager) -> Masking | None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,18 +14,25 @@ from onnxconform.core.compare import Output, agree
 from onnxconform.core.errors import UsageError
 from onnxconform.core.frames import with_origin
 from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.core.tolerance import Array
 from onnxconform.pytorch.arguments import tensors_like
 from onnxconform.pytorch.arrays import to_numpy
 from onnxconform.pytorch.eager import Eager
 from onnxconform.pytorch.outputs import flat_outputs, output_leaves
-from onnxconform.pytorch.replaying import Recorder, Recording
+from onnxconform.pytorch.replaying import Recorder
 from onnxconform.pytorch.running import returned_by
 from onnxconform.pytorch.state import seed_from
 from onnxconform.pytorch.tree import cloned
 from onnxconform.verifier.comparators import note_once
-from onnxconform.verifier.steps import Carried, Feedback, LaterStep, Rollout, changes_from
+from onnxconform.verifier.steps import Carried, Carry, Feedback, LaterStep, Rollout, changes_from
 
 _UNFOLLOWED = "feedback computes outside torch, and both sides go on with eager's values from there"
+
+
+class _Link(NamedTuple):
+    carry: Carry
+    is_whole: bool
+    """Whether it does with a side's own values all that `feedback` did with eager's."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,9 @@ class EagerSteps:
     eager: Eager
     steps: int
     feedback: Feedback | None
+    is_streamed: bool = False
+    _links: dict[str, _Link] = field(default_factory=dict)
+    """By the label of the step that each leads to, since a check may take the steps again."""
 
     def __call__(self, start: Sample, notes: list[str]) -> Iterator[Sample]:
         rollout, model = Rollout(start.inputs), _OneModel(self.eager)
@@ -41,20 +51,22 @@ class EagerSteps:
         for number in range(2, self.steps + 1):
             if model.has_changed:
                 rollout.changing_calls[number - 1] = dict(inputs)
-            seed_from(f"feedback {number}")  # Each eager run leaves the same random state.
-            following = f"step {number} from {start.label}"
-            new, recording, has_escapes = self._fed_back(inputs, returned, label, following)
-            is_faithful = _gives(recording, inputs, outputs, new)
-            if has_escapes or not is_faithful:
+            following, values = f"step {number} from {start.label}", [o.value for o in outputs]
+            link = self._links.get(following)
+            link = link or self._link(inputs, returned, values, label, following)
+            if not self.is_streamed:
+                self._links[following] = link
+            if not link.is_whole:
                 note_once(notes, _UNFOLLOWED, f"first after {label}")
-            rollout.carries.append(recording if is_faithful else _Always(new))
-            inputs, label = LaterStep(new, rollout, number), following
+            rollout.carries.append(link.carry)
+            inputs, label = LaterStep(link.carry(inputs, values).inputs, rollout, number), following
             returned, outputs = model.call(inputs, label)
             yield Sample(label, inputs, outputs)
 
-    def _fed_back(
-        self, inputs: NamedValues, returned: Any, label: str, following: str
-    ) -> tuple[NamedValues, Recording, bool]:
+    def _link(
+        self, inputs: NamedValues, returned: Any, outputs: list[Array], label: str, following: str
+    ) -> _Link:
+        seed_from(following)  # Each eager run leaves the same random state.
         eager, recorder = self.eager, Recorder()
         # It gets copies, so that only what it returns changes.
         kept, shown = eager.copies.arguments(inputs), eager.copies.arguments(inputs)
@@ -71,7 +83,11 @@ class EagerSteps:
         tensors = tensors_like(eager.example, arguments, following, are_by_name=True)
         named = dict(zip(eager.input_names, tensors, strict=True))
         new = {name: np.copy(to_numpy(tensor)) for name, tensor in named.items()}
-        return new, recorder.recording(named), recorder.has_escapes
+        recording = recorder.recording(named)
+        # A recording misses any write through NumPy, or through a view that is older than it.
+        if agree(list(new.values()), list(recording(inputs, outputs).inputs.values())):
+            return _Link(recording, not recorder.has_escapes)
+        return _Link(lambda *_: Carried(new), is_whole=False)
 
 
 class _OneModel:
@@ -105,19 +121,3 @@ class _OneModel:
             result = returned_by(loan.model, loan.call)
         self._changed = loan.model if loan.changed else None
         return result
-
-
-@dataclass(frozen=True)
-class _Always:
-    inputs: NamedValues
-
-    def __call__(self, inputs: NamedValues, outputs: object) -> Carried:
-        return Carried(self.inputs)
-
-
-def _gives(
-    recording: Recording, inputs: NamedValues, outputs: Sequence[Output], new: NamedValues
-) -> bool:
-    """Whether it repeats the call. It has missed any write through NumPy or an older view."""
-    replayed = recording(inputs, [output.value for output in outputs]).inputs
-    return agree(list(new.values()), list(replayed.values()))
