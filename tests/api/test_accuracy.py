@@ -174,6 +174,11 @@ def test_an_output_that_a_dict_does_not_name_keeps_the_element_wise_test_and_its
     assert two_outputs(accept={1: LOOSE}).message.startswith('out["scaled"]: 8 of 8')
 
 
+def test_a_tolerance_that_is_left_with_no_output_is_said_to_be_unused():
+    assert "rtol and atol went unused" in two_outputs(accept=LOOSE, rtol=0.1).notes[-1]
+    assert two_outputs(accept={0: LOOSE}, rtol=0.1, probe=False).notes == ()
+
+
 def test_a_function_gets_each_outputs_arrays():
     assert two_outputs(accept=lambda expected, actual: abs(expected - actual).max() < 0.02).ok
     result = two_outputs(accept=lambda expected, actual: (expected == actual).all())

@@ -171,6 +171,7 @@ def failing_loader():
         (lambda: iter([torch.ones(2), (torch.ones(2), 1)]), r"inputs\[1\] has 2 arguments"),
         (lambda: iter([{"y": torch.ones(2)}]), r"test_with_inputs\[0\] has y; the example has"),
         (lambda: iter([torch.ones(3)]), r"test_with_inputs\[0\] does not fit"),
+        (lambda: iter([np.ones(2)]), r"x is a NumPy array in test_with_inputs\[0\]"),
         (lambda: torch.ones(4, 2), "another iterable of inputs, not a Tensor"),
         (lambda: 5, "another iterable of inputs, not a int"),
     ],

@@ -16,11 +16,14 @@ m, x = torch.nn.Linear(3, 2), torch.ones(3)
 oc.check(m, x, opset_version=17, dynamic_axes={"input": [0]}, passes=["a:b"], probe="shapes")
 oc.verify("m.onnx", m, x, rtol=None, providers=("cuda", {"use_tf32": "1"})).raise_for_failure()
 oc.compare("a.onnx", b"", {"x": np.ones(3)}, diagnose=False)
+oc.check(m, x, steps=2, feedback=lambda _, out: {"input": out}, test_with_inputs=iter([x]))
+oc.check_generation(m, x, steps=3, exporter="dynamo", accept={"logits": oc.Accuracy(top1=0.9)})
 oc.check(m, opset_verison=3)  # wrong
 oc.run_model_test(m, x, opset_version="17")  # wrong
 oc.export_testcase(m, x, "case", rtoll=0.1)  # wrong
 oc.verify("m.onnx", m, x, opset_version=17)  # wrong
 oc.compare("a.onnx", "b.onnx", training=True)  # wrong
+oc.check_generation(m, x, dynamic_axes={})  # wrong
 oc.TestCase().run_test(m, x, prob=False)  # wrong
 
 def test_mine(conform: oc.Conform) -> None:

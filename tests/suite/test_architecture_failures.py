@@ -114,9 +114,7 @@ class WithCache(Positional):
         return self.model(ids, None, None, cache, use_cache=True).logits
 
 
-def test_repeat_interleave_keeps_cohere_from_being_traced_with_a_cache(
-    tmp_path, monkeypatch
-):
+def test_repeat_interleave_keeps_cohere_from_being_traced_with_a_cache(tmp_path, monkeypatch):
     [row] = (row for row in CATALOG if row.model_type == "cohere")
     args = row.example()["input_ids"], torch.randn(2, 2, 4, 8), torch.randn(2, 2, 4, 8)
     axes = {"ids": [0, 1], "keys": [0, 2], "values": [0, 2]}

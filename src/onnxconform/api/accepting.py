@@ -29,6 +29,8 @@ def chosen_comparator(
         criteria = {position: criterion for position, criterion in applied if criterion}
         if not criteria:
             raise _says_nothing(options.accept, outputs[0])
+    if options.tolerance.binding and len(criteria) == len(outputs):
+        notes.append("rtol and atol went unused, since accept applies to every output")
     return Accepting(options.tolerance, criteria)
 
 

@@ -120,11 +120,13 @@ class _Diagnosis:
         if result.blame in (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER):
             sound, fed = self._sound_backend, failure.fed or inputs
             location = first_disagreeing_node(case, model, fed, sound) if sound else ""
-        elif layers := ranking_for(case, [*self._models[:-1], model], failure, scratch):
-            return dataclasses.replace(result, location=describe_ranking(layers), layers=layers)
-        else:
-            location = first_wrong_place(case, model, inputs, failure)
-        return dataclasses.replace(result, location=location)
+            return dataclasses.replace(result, location=location)
+        try:
+            if layers := ranking_for(case, [*self._models[:-1], model], failure, scratch):
+                return dataclasses.replace(result, location=describe_ranking(layers), layers=layers)
+        except Exception as error:  # The first wrong place may still be found.
+            result = result.noting(f"the layers could not be ranked: {headline(describe(error))}")
+        return dataclasses.replace(result, location=first_wrong_place(case, model, inputs, failure))
 
     def _graph_declares_the_wrong_dtype(self) -> bool:
         """Then any runtime has to return it, and none need be asked."""

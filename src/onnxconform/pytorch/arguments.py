@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from onnxconform.core.errors import UsageError
@@ -34,6 +35,8 @@ def tensors_like(
     if given.keys() != wanted.keys():
         raise UsageError(f"{label} has {', '.join(given)}; the example has {', '.join(wanted)}")
     for path, value in wanted.items():
+        if torch.is_tensor(value) and isinstance(given[path], np.ndarray):
+            raise UsageError(f"{path} is a NumPy array in {label}, and a tensor in the example")
         if _fixed_part(given[path]) != _fixed_part(value):
             raise UsageError(
                 f"{path} is {_fixed_part(given[path])} in {label}, but the export has it fixed "

@@ -64,7 +64,8 @@ def _visited(layer: Layer, value: Any, visit: LayerVisitor) -> Any:
 
 
 def _name(node: onnx.NodeProto) -> str:
-    inside = f" of {path}" if (path := module_path(node)) else ""
+    path = module_path(node)
+    inside = "" if path in ("", "model") else f" of {path}"  # That is the flat wrapper's name.
     return f"node {name_of(node)} ({operator_of(node)}){inside}"
 
 

@@ -48,7 +48,7 @@ class Layer(NamedTuple):
     """Matrices or kernels, as opposed to the vectors of a norm."""
 
 
-INPUTS = Layer("the inputs")
+INPUTS = Layer("the rounding of the inputs")
 LayerVisitor = Callable[[Layer, Array], Array | None]
 """Is given a layer and a result of it, and returns what the run is to go on with instead."""
 
