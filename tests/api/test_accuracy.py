@@ -140,7 +140,7 @@ def test_the_limit_is_for_the_pool_and_not_for_each_input(tmp_path):
 def test_generated_values_are_not_held_to_it(mlp, batches):
     result = converted(mlp, batches, "static", accept=LOOSE)
     assert result.ok
-    assert "generated values may leave a calibrated range" in result.notes[0]
+    assert "so none was held to accept" in result.notes[0]
     far_out = {"input": batches[0].numpy() * 200}
     [[actual]] = lossy.run(result.model, [far_out])
     assert lossy.metrics_by_hand([mlp(batches[0] * 200).detach()], [actual])["cosine"] < 0.99
@@ -175,7 +175,7 @@ def test_an_output_that_a_dict_does_not_name_keeps_the_element_wise_test_and_its
 
 
 def test_a_tolerance_that_is_left_with_no_output_is_said_to_be_unused():
-    assert "rtol and atol went unused" in two_outputs(accept=LOOSE, rtol=0.1).notes[-1]
+    assert "rtol and atol went unused" in two_outputs(accept=LOOSE, rtol=0.1).notes[1]
     assert two_outputs(accept={0: LOOSE}, rtol=0.1, probe=False).notes == ()
 
 

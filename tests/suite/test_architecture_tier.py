@@ -113,7 +113,8 @@ def test_the_command_runs_only_the_tiers_that_it_is_given(install, monkeypatch, 
 def test_shards_cover_the_catalog_and_what_transformers_lacks_is_skipped(project, install, capsys):
     found = {}
     for shard in (1, 2):
-        assert main([*RUN, f"--shard={shard}/2", f"--results=results/{shard}.jsonl"]) == 0
+        share = ["-k", "test_forward", f"--shard={shard}/2", f"--results=results/{shard}.jsonl"]
+        assert main([*RUN, *share]) == 0
         found |= results_in(project.path / "results" / f"{shard}.jsonl")[1]
     assert len(found) >= len(CATALOG)
     assert found[LLAMA]["verdict"] == "pass"

@@ -12,7 +12,7 @@ from onnxconform.core.naming import ByOutput
 from onnxconform.verifier.acceptance import Accepting
 from onnxconform.verifier.comparators import Allclose
 
-_NO_NEW_VALUES = "generated values may leave a calibrated range, so accept was not tried on any"
+_NO_NEW_VALUES = "probes with other values may leave a calibrated range, so none was held to accept"
 
 
 def chosen_comparator(
