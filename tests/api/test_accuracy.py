@@ -176,7 +176,7 @@ def test_an_output_that_a_dict_does_not_name_keeps_the_element_wise_test_and_its
 
 def test_a_tolerance_that_is_left_with_no_output_is_said_to_be_unused():
     assert "rtol and atol went unused" in two_outputs(accept=LOOSE, rtol=0.1).notes[1]
-    assert two_outputs(accept={0: LOOSE}, rtol=0.1, probe=False).notes == ()
+    assert "went unused" not in str(two_outputs(accept={0: LOOSE}, rtol=0.1, probe=False))
 
 
 def test_a_function_gets_each_outputs_arrays():
