@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from onnxconform.core.errors import UsageError
-from onnxconform.core.frames import with_origin
 from onnxconform.pytorch.call import Call
 from onnxconform.pytorch.copying import private_copy
 from onnxconform.pytorch.decoding import (
@@ -19,6 +18,7 @@ from onnxconform.pytorch.decoding import (
     is_from_transformers,
     no_plain_cache,
 )
+from onnxconform.pytorch.eager import rejection
 from onnxconform.pytorch.running import returned_by
 
 Axes = dict[int, str]
@@ -144,9 +144,7 @@ class Prompts:
         try:
             returned, _ = returned_by(step, Call.of(step, (), arguments | {CACHE: []}))
         except Exception as error:
-            raise UsageError(
-                f"the model itself raises on the prompt: {with_origin(error)}"
-            ) from error
+            raise rejection("the prompt", error) from error
         _, *cache = returned.values()
         if not cache or not all(torch.is_tensor(x) and x.ndim == 4 for x in cache):
             raise UsageError(no_plain_cache(step.model))

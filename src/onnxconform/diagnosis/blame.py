@@ -116,9 +116,9 @@ class _Diagnosis:
         if failure.verdict is not Verdict.MISMATCH or result.blame is Blame.MODEL:
             return result
         self._workspace.begin("the search for the location", Blame.UNKNOWN)
-        model, inputs = self._models[-1].within(scratch), self._sample.inputs
+        model = self._models[-1].within(scratch)
         if result.blame in (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER):
-            sound, fed = self._sound_backend, failure.fed or inputs
+            sound, fed = self._sound_backend, failure.fed or self._sample.inputs
             location = first_disagreeing_node(case, model, fed, sound) if sound else ""
             return dataclasses.replace(result, location=location)
         try:
@@ -126,7 +126,7 @@ class _Diagnosis:
                 return dataclasses.replace(result, location=describe_ranking(layers), layers=layers)
         except Exception as error:  # The first wrong place may still be found.
             result = result.noting(f"the layers could not be ranked: {headline(describe(error))}")
-        return dataclasses.replace(result, location=first_wrong_place(case, model, inputs, failure))
+        return dataclasses.replace(result, location=first_wrong_place(case, model, failure))
 
     def _graph_declares_the_wrong_dtype(self) -> bool:
         """Then any runtime has to return it, and none need be asked."""

@@ -13,8 +13,7 @@ from onnxconform.core.failure import Failure
 from onnxconform.core.sample import NamedValues
 from onnxconform.core.tolerance import Array, default_rtol, is_inexact
 from onnxconform.diagnosis.counterparts import Counterparts, behind, distance
-from onnxconform.graph.origins import module_path, name_of, source_line
-from onnxconform.graph.reading import operator_of
+from onnxconform.graph.origins import label_of, module_path, source_line
 from onnxconform.graph.slicing import ancestors, with_outputs
 from onnxconform.graph.storage import StoredModel
 from onnxconform.verifier.case import Case
@@ -23,12 +22,12 @@ from onnxconform.verifier.trace import Submodule, Trace, TracedValue, trace_of_g
 _NODES_SHOWN = 8
 
 
-def first_wrong_place(case: Case, model: StoredModel, inputs: NamedValues, failure: Failure) -> str:
+def first_wrong_place(case: Case, model: StoredModel, failure: Failure) -> str:
     """Compare every value of the graph with those that the reference has on the same input."""
     sample = failure.sample
-    if sample is None or not failure.output or not (right := case.reference.trace(inputs)):
+    if sample is None or not failure.output or not (right := case.reference.trace(sample.inputs)):
         return ""
-    graph = trace_of_graph(model, case.backend, case.contract.feeds(model.proto, inputs))
+    graph = trace_of_graph(model, case.backend, case.contract.feeds(model.proto, sample.inputs))
     assert failure.actual is not None
     expected, actual = sample.expected[failure.position].value, failure.actual[failure.position]
     error = distance(expected, actual)
@@ -224,7 +223,7 @@ def _describe(place: str, values: Sequence[TracedValue]) -> str:
     # If there are too many to list, those that read a weight are the likeliest to be at fault.
     shown = set(sorted(made, key=lambda value: not _reads_a_weight(value))[:_NODES_SHOWN])
     nodes = [value.node for value in made if value in shown and value.node]
-    listed = [f"{name_of(node)} ({operator_of(node)})" for node in nodes]
+    listed = list(map(label_of, nodes))
     if len(made) > len(shown):
         listed.append(f"and {len(made) - len(shown)} more")
     lines = [place, f"nodes: {', '.join(listed)}"] if listed else [place]

@@ -18,8 +18,7 @@ from onnxconform.core.metrics import decibels
 from onnxconform.core.sample import NamedValues
 from onnxconform.core.tolerance import Array, widen
 from onnxconform.diagnosis.twins import LayerResult, Twin, is_ordinary, paired, twins_in
-from onnxconform.graph.origins import name_of
-from onnxconform.graph.reading import operator_of
+from onnxconform.graph.origins import label_of
 from onnxconform.verifier.references import Layer, Reference
 from onnxconform.verifier.trace import Trace, TracedValue
 
@@ -140,4 +139,4 @@ def _digest(array: Array) -> bytes:
 
 def _node(twin: Twin) -> str:
     node = (twin.requantizes or twin.value).node
-    return f"{name_of(node)} ({operator_of(node)})" if node else ""
+    return label_of(node) if node else ""

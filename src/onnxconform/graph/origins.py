@@ -7,6 +7,8 @@ import re
 
 import onnx
 
+from onnxconform.graph.reading import operator_of
+
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in \S+(?:\n +(?P<code>\S.*))?')
 _LIBRARY_FILE = re.compile(r"[/\\](torch|onnxconform[/\\]pytorch)[/\\]|^<")
 
@@ -22,8 +24,8 @@ def module_path(node: onnx.NodeProto) -> str:
     return _path_in_name(node.name)
 
 
-def name_of(node: onnx.NodeProto) -> str:
-    return str(node.name or node.output[0])
+def label_of(node: onnx.NodeProto) -> str:
+    return f"{node.name or node.output[0]} ({operator_of(node)})"
 
 
 def source_line(node: onnx.NodeProto) -> str:

@@ -26,6 +26,7 @@ _MARKS = (
     "onnx_needs(feature): skip for exporters that do not declare this feature",
     *(f"{tier.key}: collect only with {tier.flag}" for tier in TIERS),
 )
+_TIERS_BY_FOLDER = {tier.folder: tier for tier in TIERS}
 _EXECUTING = "onnxconform-executing"
 _REPORTING = "onnxconform-reporting"
 
@@ -43,8 +44,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
     """A tier that is collected and then dropped would put pytest's counts out by one."""
-    unwanted = (tier.folder for tier in TIERS if not tier.is_asked_for(config))
-    return collection_path in unwanted or None
+    tier = _TIERS_BY_FOLDER.get(collection_path)
+    return True if tier and not tier.is_asked_for(config) else None
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

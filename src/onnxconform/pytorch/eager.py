@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -37,8 +37,6 @@ from onnxconform.verifier.references import Doubt, LayerVisitor, Reference, Reor
 from onnxconform.verifier.trace import Trace
 from onnxconform.verifier.workspace import Activity
 
-T = TypeVar("T")
-
 _OTHER_SEEDS = range(1, 9)
 # Nudging a larger weight is slow, and adds next to nothing to the rounding of its long sums.
 _LARGEST_NUDGED = 1 << 20
@@ -65,6 +63,10 @@ def as_module(model: Any, state_dict: Mapping[str, Any] | None = None) -> Any:
     return model
 
 
+def rejection(label: str, error: Exception) -> UsageError:
+    return UsageError(f"the model itself raises on {label}: {with_origin(error)}")
+
+
 class Eager(Reference):
     name = "eager"
     activity = Activity("the eager run", Blame.MODEL)
@@ -83,8 +85,8 @@ class Eager(Reference):
     def inputs_of(self, tensors: Sequence[torch.Tensor]) -> NamedValues:
         return Tensors(dict(zip(self.input_names, tensors, strict=True)))
 
-    def compared(self, outputs: list[T]) -> list[T]:
-        """Of something for each of the model's outputs, that for each of the graph's."""
+    def compared(self, outputs: list[Output]) -> list[Output]:
+        """Those of the model's outputs that the graph has, in its order."""
         if self.compared_outputs is None:
             return outputs
         return [outputs[position] for position in self.compared_outputs]
@@ -97,7 +99,7 @@ class Eager(Reference):
         except UsageError:
             raise
         except Exception as error:
-            raise UsageError(f"the model itself raises on {label}: {with_origin(error)}") from error
+            raise rejection(label, error) from error
 
     @property
     def shows_its_work(self) -> bool:

@@ -11,20 +11,26 @@ import numpy as np
 import torch
 
 from onnxconform.core.compare import Output, agree
-from onnxconform.core.errors import UsageError
-from onnxconform.core.frames import with_origin
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array
 from onnxconform.pytorch.arguments import tensors_like
 from onnxconform.pytorch.arrays import to_numpy
-from onnxconform.pytorch.eager import Eager
+from onnxconform.pytorch.eager import Eager, rejection
 from onnxconform.pytorch.outputs import flat_outputs, output_leaves
 from onnxconform.pytorch.replaying import Recorder
 from onnxconform.pytorch.running import returned_by
 from onnxconform.pytorch.state import seed_from
 from onnxconform.pytorch.tree import cloned
 from onnxconform.verifier.comparators import note_once
-from onnxconform.verifier.steps import Carried, Carry, Feedback, LaterStep, Rollout, changes_from
+from onnxconform.verifier.steps import (
+    Carried,
+    Carry,
+    Feedback,
+    LaterStep,
+    Rollout,
+    changes_from,
+    step_label,
+)
 
 _UNFOLLOWED = "feedback computes outside torch, and both sides go on with eager's values from there"
 
@@ -46,12 +52,12 @@ class EagerSteps:
 
     def __call__(self, start: Sample, notes: list[str]) -> Iterator[Sample]:
         rollout, model = Rollout(start.inputs), _OneModel(self.eager)
-        inputs, label = start.inputs, f"step 1 from {start.label}"
+        inputs, label = start.inputs, step_label(1, start)
         returned, outputs = model.call(inputs, label)
         for number in range(2, self.steps + 1):
             if model.has_changed:
                 rollout.changing_calls[number - 1] = dict(inputs)
-            following, values = f"step {number} from {start.label}", [o.value for o in outputs]
+            following, values = step_label(number, start), [o.value for o in outputs]
             link = self._links.get(following)
             link = link or self._link(inputs, returned, values, label, following)
             if not self.is_streamed:
@@ -106,7 +112,7 @@ class _OneModel:
         try:
             returned, extras = self._returned(dict(inputs))
         except Exception as error:
-            raise UsageError(f"the model itself raises on {label}: {with_origin(error)}") from error
+            raise rejection(label, error) from error
         outputs = self._eager.compared(flat_outputs(returned, extras))
         return cloned(returned), [dataclasses.replace(o, value=np.copy(o.value)) for o in outputs]
 

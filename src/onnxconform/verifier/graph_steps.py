@@ -11,7 +11,14 @@ from onnxconform.core.naming import ByOutput
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array, is_inexact
 from onnxconform.verifier.references import converted
-from onnxconform.verifier.steps import Carried, Feedback, LaterStep, Rollout, changes_from
+from onnxconform.verifier.steps import (
+    Carried,
+    Feedback,
+    LaterStep,
+    Rollout,
+    changes_from,
+    step_label,
+)
 
 
 @dataclass(frozen=True)
@@ -28,18 +35,18 @@ class GraphSteps:
         rollout, sample = Rollout(start.inputs), start
         for number in range(2, self.steps + 1):
             paths = [output.path for output in sample.expected]
-            step = _FeedingBack(self, paths, start.label, number)
+            step = _FeedingBack(self, paths, start, number)
             new = step.fed_back(sample.inputs, [output.value for output in sample.expected])
             step.choices = {name: x for name, x in new.items() if not _is_state(x)}
             rollout.carries.append(step)
-            sample = self.sample_for(step.label(number), LaterStep(new, rollout, number))
+            sample = self.sample_for(step_label(number, start), LaterStep(new, rollout, number))
             yield sample
 
 
 class _FeedingBack:
     """A `Carry`."""
 
-    def __init__(self, steps: GraphSteps, paths: Sequence[str], start: str, number: int) -> None:
+    def __init__(self, steps: GraphSteps, paths: Sequence[str], start: Sample, number: int) -> None:
         self.choices: NamedValues = {}
         self._steps, self._paths, self._start, self._number = steps, paths, start, number
 
@@ -48,16 +55,14 @@ class _FeedingBack:
         differs = not all(np.array_equal(own[name], x) for name, x in self.choices.items())
         return Carried({**own, **self.choices}, differs)
 
-    def label(self, number: int) -> str:
-        return f"step {number} from {self._start}"
-
     def fed_back(self, inputs: NamedValues, outputs: Sequence[Array]) -> NamedValues:
         steps, paths = self._steps, self._paths
         arguments = steps.as_arguments(inputs)
         returned = ByOutput(dict(zip(paths, map(np.copy, outputs), strict=True)), paths)
-        shown, last = dict(converted(arguments, np.copy)), self.label(self._number - 1)
+        last, following = (step_label(self._number - n, self._start) for n in (1, 0))
+        shown = dict(converted(arguments, np.copy))
         changes = changes_from(steps.feedback, shown, returned, last)
-        return steps.as_inputs({**arguments, **changes}, self.label(self._number))
+        return steps.as_inputs({**arguments, **changes}, following)
 
 
 def _is_state(value: object) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxconform.core.result import EXAMPLE_PASSED
 from onnxconform.core.sample import NamedValues, Sample
-from onnxconform.verifier.steps import LaterStep
+from onnxconform.verifier.steps import LaterStep, step_label
 from onnxconform.verifier.survey import Survey
 
 LaterSteps = Callable[[Sample, list[str]], Iterator[Sample]]
@@ -63,7 +63,7 @@ class Given(Inputs):
         if isinstance(sample.inputs, LaterStep):
             which = f"this was {sample.label}"
         elif self.later_steps:
-            which = f"this was step 1 from {sample.label}"
+            which = f"this was {step_label(1, sample)}"
         else:
             which = "" if is_example else f"the input was {sample.label}"
         return which if is_example or survey.example_failed else f"{which}; {EXAMPLE_PASSED}"

@@ -13,8 +13,8 @@ from onnxconform.backends.interface import Backend, Session
 from onnxconform.backends.request import Feeds
 from onnxconform.core.tolerance import is_inexact
 from onnxconform.graph.ordering import in_order
-from onnxconform.graph.origins import module_path, name_of
-from onnxconform.graph.reading import operator_of, values_read
+from onnxconform.graph.origins import label_of, module_path
+from onnxconform.graph.reading import values_read
 from onnxconform.graph.single_node import declared_like
 from onnxconform.graph.storage import StoredModel
 from onnxconform.verifier.references import INPUTS, Layer, LayerVisitor
@@ -66,7 +66,7 @@ def _visited(layer: Layer, value: Any, visit: LayerVisitor) -> Any:
 def _name(node: onnx.NodeProto) -> str:
     path = module_path(node)
     inside = "" if path in ("", "model") else f" of {path}"  # That is the flat wrapper's name.
-    return f"node {name_of(node)} ({operator_of(node)}){inside}"
+    return f"node {label_of(node)}{inside}"
 
 
 def _declared(name: str, value: Any) -> onnx.ValueInfoProto:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from onnxconform.core.errors import UsageError, describe, unknown_name
 from onnxconform.core.frames import with_origin
 from onnxconform.core.observation import Observation
-from onnxconform.core.sample import LaterCall, NamedValues
+from onnxconform.core.sample import LaterCall, NamedValues, Sample
 from onnxconform.core.tolerance import Array
 
 Feedback = Callable[[dict[str, Any], Any], Mapping[str, Any]]
@@ -81,6 +81,10 @@ class Follower:
 
     def record(self, step: LaterStep, inputs: NamedValues, outputs: Sequence[Array]) -> None:
         self._last = _Position(step.rollout.carries, step.number, inputs, outputs)
+
+
+def step_label(number: int, start: Sample) -> str:
+    return f"step {number} from {start.label}"
 
 
 def changes_from(
