@@ -203,6 +203,11 @@ def test_a_nan_meets_no_limit(accept):
     assert "NaN and infinities must be in the same places" in result.message
 
 
+def test_nor_does_an_output_that_is_all_nan_though_its_argmax_agrees():
+    result = check(Scaling(), torch.ones(8), passes=[off_by(np.nan)], accept=oc.Accuracy(top1=1))
+    assert "NaN and infinities must be in the same places" in result.message
+
+
 def test_the_shape_still_has_to_match():
     def to_one_row(model):
         append_node(model, "Flatten", axis=0).graph.output[0].type.tensor_type.shape.dim.add()

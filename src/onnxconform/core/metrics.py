@@ -77,6 +77,8 @@ class Tally:
         top1 = self.agreeing_rows / self.rows if self.rows else None
         if not self.error_energy:
             return Metrics(self.max_abs, 1.0, math.inf, top1)
+        if math.isnan(self.inner_product):
+            return Metrics(self.max_abs, math.nan, -math.inf, top1)
         lengths = math.sqrt(self.expected_energy) * math.sqrt(self.actual_energy)
         cosine = float(np.clip(self.inner_product / lengths, -1, 1)) if lengths else 0.0
         return Metrics(
