@@ -155,6 +155,29 @@ def test_a_frozen_size_is_still_caught():
     assert "the input was generated (x_axis0=7)" in result.message
 
 
+def test_a_frozen_size_is_caught_where_shapes_depend_on_the_data():
+    def positive(x):
+        return x[x > 0][: len(x)]
+
+    result = check(positive, torch.ones(4), dynamic_axes={"x": [0]}, accept=LOOSE)
+    assert (result.verdict, result.blame) == ("mismatch", "exporter")
+    assert "the input was generated (x_axis0=" in result.message
+
+
+def test_a_probe_on_which_the_allowed_error_adds_a_row_is_dropped_with_a_note():
+    class BeforeALimit(Scaling):
+        def forward(self, x):
+            totals = (x * self.scale).mean(1).cumsum(0)
+            return totals[totals < 7.03]
+
+    options = {"dynamic_axes": {"x": [0]}, "passes": [off_by(1.01)], "accept": LOOSE}
+    result = check(BeforeALimit(), torch.ones(4, 8), **options)
+    assert result.ok
+    assert max(result.coverage.sizes["x_axis0"]) < 7
+    assert result.coverage.dropped
+    assert any("may change a data-dependent shape (x_axis0=7" in note for note in result.notes)
+
+
 def test_a_decision_that_went_untested_is_said():
     result = check(lambda x: x if x.sum() > 0 else -x, torch.ones(2), accept=LOOSE)
     assert len(result.coverage.untested) == 1

@@ -11,13 +11,22 @@ import numpy as np
 
 from onnxconform.core.accuracy import Accuracy, Criterion
 from onnxconform.core.compare import Difference, Output, other_form
-from onnxconform.core.errors import UsageError, describe
+from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.metrics import Tally
+from onnxconform.core.sample import Sample
 from onnxconform.core.tolerance import Array
-from onnxconform.verifier.comparators import Allclose, Judgement, Run, mismatch, worst_error
+from onnxconform.verifier.comparators import (
+    Allclose,
+    Judgement,
+    Run,
+    mismatch,
+    note_once,
+    worst_error,
+)
 
 # A probe at another size may have this many times the error of the caller's own inputs.
 _MARGIN = 10
+_MOVED = "a probe was dropped, as an error that accept allows may change a data-dependent shape"
 
 
 @dataclass(frozen=True)
@@ -48,24 +57,35 @@ class Accepting(Allclose):
         if len(actual) != len(run.expected):
             return super().judge(run, notes)
         has_new_values = sample.generated and not sample.keeps_values
+        is_open = False
         for position, criterion in self.criteria.items():
             if position >= len(actual):
                 continue
             output, got = run.expected[position], actual[position]
             actual[position] = output.value  # So that the element-wise test passes it over.
             if difference := other_form(output, got):
-                may_move = sample.observation and sample.observation.has_data_dependent_shapes
-                if not (may_move and difference.kind == "shape"):
+                if difference.kind != "shape" or not _may_have_moved(sample, output, got):
                     raise mismatch(difference)
+                note_once(notes, _MOVED, f"{sample.label}: {headline(difference.message)}")
+                is_open = True
             elif not isinstance(criterion, Accuracy):
                 if not sample.generated:
                     _ask(criterion, output, got, sample.label)
             elif sample.generated and not has_new_values:
                 _require_no_collapse(criterion, output, got, run.pool.tallies.get(position))
         judgement = super().judge(dataclasses.replace(run, actual=actual), notes)
-        if has_new_values:
-            return judgement
+        if has_new_values or is_open:
+            return dataclasses.replace(judgement, is_open=is_open)
         return dataclasses.replace(judgement, worst_error=worst_error(run))
+
+
+def _may_have_moved(sample: Sample, output: Output, got: Array) -> bool:
+    """An error that `accept` allows can take a value across a threshold, and so add a row."""
+    seen = sample.observation
+    if seen is None or not seen.has_data_dependent_shapes or got.ndim != output.value.ndim:
+        return False
+    sizes = zip(got.shape, output.value.shape, strict=True)
+    return not sample.keeps_values or all(max(two) <= _MARGIN * (min(two) + 1) for two in sizes)
 
 
 def _ask(accept: Callable[[Any, Any], object], output: Output, got: Array, label: str) -> None:

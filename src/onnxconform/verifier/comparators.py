@@ -32,6 +32,8 @@ class Judgement:
 
     worst_error: float = 0.0
     by_rounding: bool = False
+    is_open: bool = False
+    """Whether an output could not be compared, so that the sample shows nothing."""
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,10 @@ class Survey:
         return {value.name for value in fed_inputs(self.model)}
 
     def record(self, sample: Sample, judgement: Judgement) -> None:
-        """A sample that was run on the model and compared."""
+        """A sample that was run on the model and judged."""
+        if judgement.is_open:
+            self.dropped += 1
+            return
         self.compared += 1
         self._rounded += judgement.by_rounding
         self._worst_error = max(self._worst_error, judgement.worst_error)
