@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from onnx import numpy_helper
-from onnx_files import anonymous, exported
+from onnx_files import anonymous, exported, with_changed_weight
 from onnxruntime.quantization import QuantFormat, QuantType
 from torch import nn
 
@@ -103,6 +103,17 @@ def test_files_are_ranked_without_names(tmp_path):
     assert verified.location.startswith("submodule second (Linear) adds")
     compared = oc.compare(wide, narrow, {"input": x.numpy()}, accept=TIGHT)
     assert compared.location.startswith("node /second/Gemm (Gemm) of second adds")
+
+
+def test_layers_with_small_biases_are_not_charged_with_an_earlier_error():
+    model, x = nn.Sequential(*(nn.Linear(8, 8) for _ in range(5))), torch.randn(2, 3, 8)
+    for layer in model:
+        nn.init.orthogonal_(layer.weight)
+        nn.init.normal_(layer.bias, std=1e-3)
+    x += 10  # So that the changed weight moves each channel one way, as a bias does.
+    changed, _ = with_changed_weight(exported(model, x), model[0].weight)
+    layers = oc.verify(changed, model, x, accept=TIGHT).layers
+    assert [row.layer for row in layers if row.sqnr_db < 100] == ["submodule 0 (Linear)"]
 
 
 def test_a_function_is_ranked_by_the_nodes_of_its_export():

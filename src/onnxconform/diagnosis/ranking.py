@@ -23,6 +23,7 @@ from onnxconform.verifier.references import Layer, Reference
 from onnxconform.verifier.trace import Trace, TracedValue
 
 # Behind a layer that is far off, values can be paired only once its result has been replaced.
+# A pair that was made before that is a guess, which a later round may correct.
 _ROUNDS = 3
 _LARGEST_BESIDE_THE_MEDIAN = 4
 
@@ -52,9 +53,9 @@ def _resynchronised(
     results = _run(reference, inputs, pairs)
     for _ in range(_ROUNDS):
         found = paired(results, twins)
-        if found.keys() <= pairs.keys():
+        if all(pairs.get(number) is twin for number, twin in found.items()):
             break
-        pairs = found | pairs
+        pairs |= found
         results = _run(reference, inputs, pairs)
     return results, pairs
 

@@ -94,9 +94,18 @@ def paired(results: Mapping[int, LayerResult], twins: Sequence[Twin]) -> dict[in
 
 def _chosen(layer: Layer, claimants: Sequence[tuple[float, Twin]]) -> Twin:
     """Quantizing its result is part of a layer with weights, and else part of the next layer."""
-    _, nearest = min(claimants, key=lambda claim: claim[0])
-    quantized = (twin for _, twin in claimants if twin.requantizes is nearest.value)
-    return next(quantized, nearest) if layer.has_weights else nearest
+    least, nearest = min(claimants, key=lambda claim: claim[0])
+    if not layer.has_weights:
+        return nearest
+    # Where the error is larger than the bias, the product alone may be nearer by chance.
+    about_as_near = (twin for apart, twin in claimants if apart <= 2 * least)
+    whole = next((twin for twin in about_as_near if _adds_a_bias(twin.value, nearest)), nearest)
+    return next((twin for _, twin in claimants if twin.requantizes is whole.value), whole)
+
+
+def _adds_a_bias(value: TracedValue, product: Twin) -> bool:
+    is_sum = value.node is not None and value.node.op_type == "Add"
+    return is_sum and [each for each in value.parents if each.is_data] == [product.value]
 
 
 def is_ordinary(array: Array) -> Array:
