@@ -24,7 +24,8 @@ from onnxconform.verifier.comparators import (
     worst_error,
 )
 
-# A probe at another size may have this many times the error of the caller's own inputs.
+# A probe at another size may have this many times the error of the caller's own inputs, and a
+# size that depends on the data may be off by about this factor.
 _MARGIN = 10
 _MOVED = "a probe was dropped, as an error that accept allows may change a data-dependent shape"
 
