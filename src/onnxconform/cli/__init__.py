@@ -18,6 +18,17 @@ USAGE_ERROR = 2
 _INTERRUPTED = 130
 _FOR_EXPORTING = ("exporter", "opset", "initializers", "cold")
 _FILE_OPTIONS = [o for o in (*MATRIX_OPTIONS, *CHECK_OPTIONS) if o.name not in _FOR_EXPORTING]
+_FOR_FUZZING = (
+    "artifacts",
+    "timeout",
+    "cold",
+    "baseline",
+    "record",
+    "no-baseline",
+    "results",
+    "shard",
+)
+_FUZZ_OPTIONS = [*MATRIX_OPTIONS, *(option for option in OPTIONS if option.name in _FOR_FUZZING)]
 _FILE_FLAGS: dict[str, dict[str, Any]] = {
     "rtol": {"type": float, "help": "by default it follows from the dtype"},
     "atol": {"type": float, "help": "by default it follows from rtol"},
@@ -66,6 +77,9 @@ def _module_of(command: str) -> ModuleType:
 
 def _refusal(command: str, argument: str) -> UsageError:
     flag = argument.partition("=")[0]
+    if command == "fuzz":
+        own = (*(option.name for option in _FUZZ_OPTIONS), "programs", "minutes", "seed")
+        return unknown_name("argument", argument, (f"--{name}" for name in own))
     if command not in ("verify", "compare"):
         return unknown_name("argument", argument, (f"--{option.name}" for option in OPTIONS))
     if flag.removeprefix("--") in _FOR_EXPORTING:
@@ -98,7 +112,6 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     run = command("run", "Run the suite. Other options, such as -k and -x, go to pytest.", OPTIONS)
-    run.add_argument("-n", dest="workers", metavar="N", help="processes; by default one a core")
 
     check = command("check", "Check one model on each target.", (*MATRIX_OPTIONS, *CHECK_OPTIONS))
     verify = command("verify", "Check an ONNX file against its PyTorch model.", _FILE_OPTIONS)
@@ -123,6 +136,14 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (verify, compare):
         for name, settings in _FILE_FLAGS.items():
             sub.add_argument(f"--{name}", **settings)
+
+    fuzz = command("fuzz", "Search for new faults with random programs.", _FUZZ_OPTIONS)
+    length = fuzz.add_mutually_exclusive_group()
+    length.add_argument("--programs", metavar="N", help="for each target; by default 1000")
+    length.add_argument("--minutes", metavar="M", help="in all, shared among the targets")
+    fuzz.add_argument("--seed", type=int, default=0, metavar="S", help="by default 0")
+    for sub in (run, fuzz):
+        sub.add_argument("-n", dest="workers", metavar="N", help="processes; by default one a core")
 
     replay = command("replay", "Run a failure's bundle, or other ONNX test data.", ())
     replay.add_argument("folder", metavar="FOLDER")

@@ -18,24 +18,25 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from onnxconform.core.errors import UsageError, describe, printable
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.streams import Supplier, Wanted
-from onnxconform.execution.task import Task
-from onnxconform.execution.worker import Assignment, Finished
-from onnxconform.verifier.workspace import Progress
+from onnxconform.execution.task import Job
+from onnxconform.execution.worker import Assignment, Finished, Replaced
+from onnxconform.verifier.workspace import Checkpoint, Progress
 
+T = TypeVar("T")
 _STARTUP_SECONDS = 600
 _LOG_LINES_SHOWN = 6
 _LAUNCH = (
-    "import sys, pathlib; home, *sys.path = sys.argv[1:]; "
-    "from onnxconform.execution.worker import main; main(pathlib.Path(home))"
+    "import sys, pathlib; home, modules, *sys.path = sys.argv[1:]; "
+    "from onnxconform.execution.worker import main; main(pathlib.Path(home), modules.split())"
 )
 
 
@@ -48,15 +49,20 @@ class WorkerLost(Exception):
         self.how = how
         self.last_words = last_words
 
+    def during(self, activity: str) -> str:
+        """The message of the failure."""
+        return f"{self.how} during {activity}\n{self.last_words}".strip()
+
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, preloaded: Sequence[str]) -> None:
         self.owner = os.getpid()
         self.home = Path(tempfile.mkdtemp(prefix="onnxconform-"))
         self._log = self.home / "log"
+        arguments = [str(self.home), " ".join(preloaded), *sys.path]
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-W", "ignore", "-c", _LAUNCH, str(self.home), *sys.path],
+                [sys.executable, "-W", "ignore", "-c", _LAUNCH, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -68,10 +74,10 @@ class _Worker:
         self._reader.start()
 
     def run(
-        self, task: Task, policy: RunPolicy, scratch: Path, report: Callable[[Progress], None]
+        self, task: Job[Any], policy: RunPolicy, scratch: Path, report: Callable[[Progress], None]
     ) -> Any:
         supplier = self._assign(task, policy, scratch)
-        # The clock starts with the first activity, and again with a batch and with a diagnosis.
+        # The clock starts with the first activity; and again with a batch, diagnosis or checkpoint.
         limit: float | None = _STARTUP_SECONDS
         since, started = time.monotonic(), False
         while True:
@@ -82,7 +88,7 @@ class _Worker:
                 self._send(supplier.answer(message))
                 since = time.monotonic()
                 continue
-            if not started or isinstance(message, Result):
+            if not started or isinstance(message, Result | Checkpoint):
                 limit, since, started = policy.timeout, time.monotonic(), True
             report(message)
 
@@ -107,7 +113,7 @@ class _Worker:
         """With a temporary folder of its own, so that a crash leaves no file behind."""
         return os.environ | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self.home))
 
-    def _assign(self, task: Task, policy: RunPolicy, scratch: Path) -> Supplier:
+    def _assign(self, task: Job[Any], policy: RunPolicy, scratch: Path) -> Supplier:
         pickler = task.pickler()
         try:
             payload = pickler.dumps(task)
@@ -152,7 +158,11 @@ class _Worker:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(timeout=5)
             self.kill()
-            raise WorkerLost(Verdict.CRASH, _cause_of_death(self.process), self._last_words())
+            raise WorkerLost(
+                Verdict.CRASH, _cause_of_death(self.process.returncode), self._last_words()
+            )
+        if isinstance(message, Replaced):
+            raise WorkerLost(Verdict.CRASH, _cause_of_death(message.code), self._last_words())
         return message
 
     def _last_words(self) -> str:
@@ -163,50 +173,57 @@ class _Worker:
         return "\n".join([*printed.strip().splitlines()[-_LOG_LINES_SHOWN:], *frames])
 
 
-_worker: _Worker | None = None
+class Isolation:
+    """Runs one job at a time, in a process that it starts when it has none."""
 
+    def __init__(self, preloaded: Sequence[str] = ()) -> None:
+        """With modules to preload, on Linux a crash costs a fork and no new import of them."""
+        self._preloaded = preloaded
+        self._worker: _Worker | None = None
 
-@contextlib.contextmanager
-def isolated_run(
-    task: Task, policy: RunPolicy, report: Callable[[Progress], None]
-) -> Iterator[Result | WorkerLost]:
-    """The task's outcome. Files that it reported stay until the block ends."""
-    global _worker
-    if _worker is None or _worker.owner != os.getpid() or _worker.process.poll() is not None:
-        stop_worker()
-        _worker = _Worker()
-    scratch = Path(tempfile.mkdtemp(dir=_worker.home))
-    reusable = False
-    try:
+    @contextlib.contextmanager
+    def run(
+        self, job: Job[T], policy: RunPolicy, report: Callable[[Progress], None]
+    ) -> Iterator[T | WorkerLost]:
+        """The job's outcome. Files that it reported stay until the block ends."""
+        worker = self._worker
+        if worker is None or worker.owner != os.getpid() or worker.process.poll() is not None:
+            self.stop()
+            worker = self._worker = _Worker(self._preloaded)
+        scratch = Path(tempfile.mkdtemp(dir=worker.home))
+        reusable = False
         try:
-            outcome = _worker.run(task, policy, scratch, report)
-            reusable = True
-        except WorkerLost as lost:
-            outcome = lost
-        except UsageError:
-            reusable = True
-            raise
-        if not isinstance(outcome, Result | WorkerLost):
-            raise outcome
-        yield outcome
-    finally:
-        if not reusable:
-            stop_worker()
-        shutil.rmtree(scratch, ignore_errors=True)
+            try:
+                outcome = worker.run(job, policy, scratch, report)
+                reusable = True
+            except WorkerLost as lost:
+                outcome, reusable = lost, worker.process.poll() is None
+            except UsageError:
+                reusable = True
+                raise
+            if isinstance(outcome, Exception) and not isinstance(outcome, WorkerLost):
+                raise outcome
+            yield outcome
+        finally:
+            if not reusable:
+                self.stop()
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def stop(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker is not None and worker.owner == os.getpid():
+            worker.close()
 
 
-@atexit.register
-def stop_worker() -> None:
-    global _worker
-    worker, _worker = _worker, None
-    if worker is not None and worker.owner == os.getpid():
-        worker.close()
+SHARED = Isolation()
+"""The one in which this process's checks run."""
+stop_worker = atexit.register(SHARED.stop)
 
 
-def _cause_of_death(process: subprocess.Popen[bytes]) -> str:
-    if -process.returncode in list(signal.Signals):
-        return f"the process was killed by {signal.Signals(-process.returncode).name}"
-    return f"the process exited with status {process.returncode}"
+def _cause_of_death(code: int) -> str:
+    if -code in list(signal.Signals):
+        return f"the process was killed by {signal.Signals(-code).name}"
+    return f"the process exited with status {code}"
 
 
 def _conftest_files() -> dict[str, str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxconform.core.known import KnownFailure
+from onnxconform.results.bundle import Attachments
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,8 @@ class RunPolicy:
     """Names the bundle, which then replaces that of an earlier run."""
     command: str = ""
     """A shell command that repeats the check."""
+    attachments: Attachments | None = None
+    """What else goes into the bundle."""
 
     @property
     def is_isolated(self) -> bool:

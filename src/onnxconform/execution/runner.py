@@ -14,7 +14,7 @@ from onnxconform.core.known import Scope, first_match
 from onnxconform.core.quiet import quiet
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Blame, Verdict
-from onnxconform.execution.isolation import WorkerLost, isolated_run
+from onnxconform.execution.isolation import SHARED, Isolation, WorkerLost
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.progress import ProgressBar
 from onnxconform.execution.task import Altered, CaseTask, Task
@@ -30,7 +30,7 @@ _one_at_a_time = threading.RLock()
 class _Latest:
     """The last report of each kind."""
 
-    bar: ProgressBar
+    bar: ProgressBar | None = None
     activity: Activity = Activity("starting up", Blame.UNKNOWN)  # noqa: RUF009
     reproducer: Reproducer | None = None
     result: Result | None = None
@@ -41,7 +41,7 @@ class _Latest:
                 self.activity = progress
             case Reproducer():
                 self.reproducer = progress
-            case Advance():
+            case Advance() if self.bar:
                 self.bar.show(progress)
             case Result():
                 self.result = progress
@@ -49,9 +49,9 @@ class _Latest:
 
 def run_task(task: Task, policy: RunPolicy) -> Result:
     with _one_at_a_time, ProgressBar() as bar:
-        latest = _Latest(bar)
         if policy.is_isolated:
-            return _run_isolated(task, policy, latest)
+            return run_isolated(task, policy, SHARED, bar)
+        latest = _Latest(bar)
         with tempfile.TemporaryDirectory(prefix="onnxconform-", ignore_cleanup_errors=True) as home:
             workspace = Workspace(Path(home), latest, policy.artifacts is not None)
             with contextlib.nullcontext() if policy.debugging else quiet():
@@ -59,13 +59,16 @@ def run_task(task: Task, policy: RunPolicy) -> Result:
             return _with_bundle(task, policy, result, latest.reproducer)
 
 
-def _run_isolated(task: Task, policy: RunPolicy, latest: _Latest) -> Result:
-    with isolated_run(task, policy, latest) as outcome:
+def run_isolated(
+    task: Task, policy: RunPolicy, isolation: Isolation, bar: ProgressBar | None = None
+) -> Result:
+    latest = _Latest(bar)
+    with isolation.run(task, policy, latest) as outcome:
         result = outcome if isinstance(outcome, Result) else _after_loss(outcome, policy, latest)
         result = _with_bundle(task, policy, result, latest.reproducer)
     is_new_crash = result.verdict is Verdict.CRASH and not result.known
     if is_new_crash and policy.diagnose and latest.activity.optimizes:
-        return _with_crash_blame(task, policy, result)
+        return _with_crash_blame(task, policy, result, isolation)
     return result
 
 
@@ -75,7 +78,7 @@ def _after_loss(lost: WorkerLost, policy: RunPolicy, latest: _Latest) -> Result:
         return latest.result.noting(
             f"the diagnosis was cut short: {lost.how} during {activity.name}"
         )
-    message = f"{lost.how} during {activity.name}\n{lost.last_words}".strip()
+    message = lost.during(activity.name)
     # A backend that never returns may be faithfully running an endless loop.
     endless = lost.verdict is Verdict.TIMEOUT and activity.suspect is Blame.RUNTIME
     result = Result(lost.verdict, Blame.UNKNOWN if endless else activity.suspect, message)
@@ -84,7 +87,9 @@ def _after_loss(lost: WorkerLost, policy: RunPolicy, latest: _Latest) -> Result:
     return result.recognised_as(known) if known else result
 
 
-def _with_crash_blame(task: Task, policy: RunPolicy, result: Result) -> Result:
+def _with_crash_blame(
+    task: Task, policy: RunPolicy, result: Result, isolation: Isolation
+) -> Result:
     """Try once more without the optimizer of whichever side crashed."""
     assert isinstance(task, CaseTask)
     if result.blame is Blame.RUNTIME:
@@ -94,7 +99,8 @@ def _with_crash_blame(task: Task, policy: RunPolicy, result: Result) -> Result:
         label, optimizer = "without the exporter's optimizer", Blame.OPTIMIZER
         retry = Altered(task, _without_exporter_optimizer)
     try:
-        again = run_task(retry, dataclasses.replace(policy, diagnose=False, artifacts=None))
+        bare = dataclasses.replace(policy, diagnose=False, artifacts=None)
+        again = run_isolated(retry, bare, isolation)
     except UsageError as error:  # As when the caller's data can be read only once.
         return result.noting(f"it could not be tried {label}: {error}")
     evidence = (f"{label}: {'right' if again.ok else again.verdict}",)
@@ -124,6 +130,7 @@ def _with_bundle(
             reproducer,
             command=policy.command,
             replace=bool(policy.title),
+            attachments=policy.attachments,
         )
     except OSError as error:
         return result.noting(f"no bundle was written: {error}")

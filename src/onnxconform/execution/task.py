@@ -6,6 +6,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from onnxconform.core.result import Result
 from onnxconform.execution.pickling import Pickler
@@ -14,21 +15,27 @@ from onnxconform.execution.policy import RunPolicy
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.workspace import Workspace
 
+T = TypeVar("T")
 
-class Task(ABC):
+
+class Job(ABC, Generic[T]):
+    """Work that can be sent to an isolated process."""
+
     @abstractmethod
-    def run(self, policy: RunPolicy, workspace: Workspace) -> Result: ...
-
-    @property
-    def name(self) -> str:
-        """For its bundle, where the policy has no title."""
-        return "model"
+    def run(self, policy: RunPolicy, workspace: Workspace) -> T: ...
 
     def pickler(self) -> Pickler:
         return Pickler()
 
-    def warm_up(self) -> None:  # noqa: B027
+    def warm_up(self) -> None:
         """Do what is slow only the first time, before a short time limit starts."""
+
+
+class Task(Job[Result]):
+    @property
+    def name(self) -> str:
+        """For its bundle, where the policy has no title."""
+        return "model"
 
 
 class CaseTask(Task):

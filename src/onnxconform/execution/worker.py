@@ -15,7 +15,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -26,8 +26,8 @@ from onnxconform.core.result import Result
 from onnxconform.execution.pickling import loads
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.streams import Supplied, Wanted
-from onnxconform.execution.task import Task
-from onnxconform.verifier.workspace import Workspace
+from onnxconform.execution.task import Job
+from onnxconform.verifier.workspace import Checkpoint, Workspace
 
 # The parent enforces the time limit. This much later, a worker that has lost it ends itself.
 _GRACE_SECONDS = 10
@@ -55,22 +55,31 @@ class Finished:
     outcome: Any
 
 
-def main(home: Path) -> None:
+@dataclass(frozen=True)
+class Replaced:
+    """The forked process has died with this exit code, and a new one has taken its place."""
+
+    code: int
+
+
+def main(home: Path, preloaded: Sequence[str]) -> None:
     tasks, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     with Path(os.devnull).open("rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)
     faulthandler.enable()
     logging.disable()  # What is printed last is shown after a crash, and should be about it.
-    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(tasks, inbox, home), daemon=True).start()
 
     def send(message: object) -> None:
         answers.write(pickle.dumps(message))
         answers.flush()
 
+    if preloaded and sys.platform == "linux":
+        _fork_again_and_again(preloaded, send)
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(tasks, inbox, home), daemon=True).start()
     while True:
-        outcome: Result | Exception
+        outcome: object
         try:
             outcome = _carry_out(inbox.get(), send, inbox.get)
         except UsageError as error:
@@ -79,6 +88,16 @@ def main(home: Path) -> None:
             outcome = RuntimeError(f"the isolated check failed:\n{traceback.format_exc()}")
         faulthandler.cancel_dump_traceback_later()
         send(Finished(outcome))
+
+
+def _fork_again_and_again(modules: Sequence[str], send: Callable[[object], None]) -> None:
+    """Returns only in the children. This process runs nothing, so it stays safe to fork."""
+    for name in modules:
+        importlib.import_module(name)
+    _freeze_imports()
+    while child := os.fork():
+        _, status = os.waitpid(child, 0)
+        send(Replaced(os.waitstatus_to_exitcode(status)))
 
 
 def _listen(tasks: IO[bytes], inbox: queue.SimpleQueue[Any], home: Path) -> None:
@@ -94,7 +113,7 @@ def _listen(tasks: IO[bytes], inbox: queue.SimpleQueue[Any], home: Path) -> None
 
 def _carry_out(
     assignment: Assignment, send: Callable[[object], None], receive: Callable[[], Supplied]
-) -> Result:
+) -> object:
     policy, timeout = assignment.policy, assignment.policy.timeout
 
     def start_clock() -> None:
@@ -111,7 +130,7 @@ def _carry_out(
     _adopt(assignment)
     notes = list(_import_all(assignment.module_files))
     try:
-        task: Task = loads(assignment.task, ask)
+        task: Job[object] = loads(assignment.task, ask)
     except Exception as error:
         causes = "; ".join([describe(error), *notes])
         raise UsageError(f"cannot rebuild the model in another process: {causes}") from None
@@ -121,17 +140,19 @@ def _carry_out(
 
     started = False
 
+    def noted(message: object) -> object:
+        return message.noting(*notes) if isinstance(message, Result) else message
+
     def report(progress: object) -> None:
         nonlocal started
-        # As the parent's clock does, this starts with the first activity and with a diagnosis.
-        if not started or isinstance(progress, Result):
+        if not started or isinstance(progress, Result | Checkpoint):  # As the parent's clock does.
             start_clock()
         started = True
-        send(progress.noting(*notes) if isinstance(progress, Result) else progress)
+        send(noted(progress))
 
     workspace = Workspace(assignment.scratch, report, policy.artifacts is not None)
     try:
-        return task.run(policy, workspace).noting(*notes)
+        return noted(task.run(policy, workspace))
     except UsageError as error:
         raise UsageError("; ".join([str(error), *notes])) from None
 

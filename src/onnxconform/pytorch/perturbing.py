@@ -20,16 +20,18 @@ _ARITHMETIC = frozenset(
     {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "rdiv", "truediv", "rtruediv", "sqrt"}
     | {"true_divide", "divide", "multiply", "subtract", "reciprocal", "square", "addcmul", "lerp"}
     | {"addcdiv", "leaky_relu", "prelu", "hardswish", "hardsigmoid", "prod", "cumprod"}
+    | {"deg2rad", "rad2deg"}
 )
 # Runtimes approximate these. Those of the second set are then off by a share of 1, however small
 # the result is: a sigmoid is often computed from a tanh.
 _FUNCTIONS = frozenset(
     {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "rpow", "rsqrt", "tanh", "erf"}
     | {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "softsign"}
+    | {"asinh", "acosh", "atanh", "hypot", "xlogy"}
 )
 _SATURATING = frozenset(
     {"sigmoid", "expit", "gelu", "silu", "mish", "softplus", "elu", "selu", "celu", "erfc"}
-    | {"log_sigmoid", "logsigmoid"}
+    | {"log_sigmoid", "logsigmoid", "tanhshrink", "logit", "sinc", "logaddexp", "logaddexp2"}
 )
 # These multiply such a function by their argument, and so its error too, until it has saturated.
 _GATED, _SATURATED = frozenset({"gelu", "silu", "mish"}), 20
@@ -38,6 +40,7 @@ _LINEAR = re.compile(r"linear|r?matmul|b?mm|mv|dot|(add|badd)b?mm|einsum|conv.*|
 _COMPOSITE = re.compile(
     r".*_norm|norm|normalize|(log_)?softmax|logsumexp|var|std|.*attention.*"
     r"|cosine_similarity|cdist|pairwise_distance|stft|fft_.*"
+    r"|softmin|logcumsumexp|var_mean|.*_loss|.*cross_entropy.*|kl_div|lp_pool\dd"
 )
 _RESAMPLING = re.compile(r"interpolate|upsample_.*|grid_sample.*|roi_align")
 _RECURRENT = re.compile(r"(lstm|gru|rnn_tanh|rnn_relu)(_cell)?|mkldnn_rnn_layer")

@@ -12,7 +12,7 @@ from typing import Any
 
 from onnxconform.core.errors import UsageError, unknown_name
 from onnxconform.core.versions import installed
-from onnxconform.results.entry import Entry, EntryError, case_pattern
+from onnxconform.results.entry import FUZZ_CASES, Entry, EntryError, case_pattern
 from onnxconform.results.formats import require_readable_format
 
 _SHIPPED = Path(__file__).with_name("baselines")
@@ -62,7 +62,7 @@ class Baseline:
         """What is written under `cases` in an entry and names none of these."""
         for entry in self.entries:
             for written in entry.cases:
-                if written in cases or written.startswith("!"):
+                if written in cases or written.startswith(("!", FUZZ_CASES)):
                     continue
                 if not any(map(re.compile(case_pattern(written)).fullmatch, cases)):
                     yield entry, written

@@ -27,6 +27,7 @@ from onnxconform.graph.values import grouped_for
 from onnxconform.results.folders import drafting, foreign_file, write_meta
 
 REPORT_FILE, MASKS_FILE, LAYERS_FILE = "report.md", "masks.npz", "layers.csv"
+SCRIPT_FILE = "repro.py"
 _LONGEST_NAME = 100
 
 
@@ -44,6 +45,15 @@ class Reproducer:
     """What else a replay must allow or demand."""
 
 
+@dataclass(frozen=True)
+class Attachments:
+    """Python code that shows the failure without the bundle's model."""
+
+    script: str
+    """It exits with 1 while the fault shows, and with 0 once it is gone."""
+    test: str
+
+
 def write_bundle(
     parent: Path,
     title: str,
@@ -52,6 +62,7 @@ def write_bundle(
     *,
     command: str,
     replace: bool,
+    attachments: Attachments | None = None,
 ) -> Path:
     """Write a folder under `parent`, whole or not at all. With `replace`, over an earlier run's."""
     folder = free_folder(parent, title, replace=replace)
@@ -66,7 +77,11 @@ def write_bundle(
             with (draft / LAYERS_FILE).open("w", newline="", encoding="utf-8") as file:
                 csv.writer(file).writerows([LayerError._fields, *result.layers])
         meta = _meta(title, result, reproducer, command or replay)
-        (draft / REPORT_FILE).write_text(_report(meta, result, replay), encoding="utf-8")
+        report = _report(meta, result, replay)
+        if attachments:
+            (draft / SCRIPT_FILE).write_text(attachments.script, encoding="utf-8")
+            report += f"\n{_about(attachments)}\n"
+        (draft / REPORT_FILE).write_text(report, encoding="utf-8")
         write_meta(draft, meta)
     return folder
 
@@ -133,7 +148,14 @@ def _report(meta: dict[str, Any], result: Result, replay: str) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def _code_block(text: str) -> str:
+def _about(attachments: Attachments) -> str:
+    script = (
+        f"`python {SCRIPT_FILE}` exits with 1 while the fault shows, and with 0 once it is gone."
+    )
+    return "\n\n".join([script, "## As a test", _code_block(attachments.test.strip(), "python")])
+
+
+def _code_block(text: str, language: str = "text") -> str:
     """Fenced with more backticks than the text has in a row, so that it stays text."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}text\n{text}\n{fence}"
+    return f"{fence}{language}\n{text}\n{fence}"

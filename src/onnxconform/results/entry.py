@@ -20,6 +20,8 @@ from onnxconform.core.versions import version_of
 
 E = TypeVar("E", bound=StrEnum)
 
+FUZZ_CASES = "Fuzz::"
+"""How the id of a finding starts. No run collects such a case."""
 # The key of an entry that selects by each field of a target.
 TARGET_KEYS = {
     "exporter": "exporter",
@@ -88,8 +90,10 @@ class Entry:
         return cls(cases, targets, failure, reason, _versions(table), strict, place)
 
     def names(self, case: str) -> bool:
-        wanted, excepted = _compiled(self.cases)
-        return bool(wanted.fullmatch(case)) and not excepted.fullmatch(case)
+        return bool(_compiled(self.cases)[0].fullmatch(case)) and not self.excepts(case)
+
+    def excepts(self, case: str) -> bool:
+        return bool(_compiled(self.cases)[1].fullmatch(case))
 
     def covers(self, target: Target) -> bool:
         return all(getattr(target, field) in values for field, values in self.targets.items())

@@ -15,6 +15,8 @@ _PREAMBLE = re.compile(
     r".*(Status Message: |\[ONNXRuntimeError\] : \d+ : |Inference error\(s\): )"
     r"(\S+:\d+ [^(]*::[^(]*\(.*?\) (const )?)?"
 )
+_VALUE_DUMP = re.compile(r"\s*\[Caused by the value.*")
+_FRAME = re.compile(r'^  File ".*", line \d+, in (\S+)$', re.MULTILINE)
 
 
 def pattern_for(message: str) -> str:
@@ -26,6 +28,13 @@ def pattern_for(message: str) -> str:
         line = _PREAMBLE.sub("", line) or line
     parts = (re.sub(r"([\\.^$*+?()\[\]{}|])", r"\\\1", part) for part in _lasting_parts(line))
     return re.sub(r"[^ -~]", ".", ".+".join(parts)).removeprefix(".+").strip()
+
+
+def gist_of(message: str) -> str:
+    """An error in a few words that are the same each time, with the function that raised it."""
+    words = "_".join(_lasting_parts(_VALUE_DUMP.sub("", headline(message))))
+    where = "".join(f" in {function}" for function in _FRAME.findall(message)[-1:])
+    return " ".join(re.sub(r"[^ -~]|\*", ".", words + where).split())
 
 
 def _lasting_parts(line: str) -> list[str]:

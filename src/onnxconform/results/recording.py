@@ -23,7 +23,7 @@ from onnxconform.core.target import Target, format_opsets
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.core.versions import STACK, installed
 from onnxconform.results.baseline import Baseline, read_text
-from onnxconform.results.entry import TARGET_KEYS, Entry, case_pattern
+from onnxconform.results.entry import FUZZ_CASES, TARGET_KEYS, Entry, case_pattern
 from onnxconform.results.formats import FORMAT
 from onnxconform.results.layout import entry_text, split
 from onnxconform.results.patterns import pattern_for
@@ -223,6 +223,10 @@ def _grouped(records: Iterable[Record]) -> list[_Group]:
         }
         # Wrong values all read alike, so they are one fault only within one test's variants.
         kin = record.case.partition("[")[0] if record.verdict is Verdict.MISMATCH else ""
+        if record.case.startswith(FUZZ_CASES):
+            # Its id says how it fails, and other programs with that cause have other messages.
+            kin = record.case
+            del template["error"]
         group = groups.setdefault((failure, kin), _Group(template))
         group.targets[record.case].add(record.target)
     return list(groups.values())

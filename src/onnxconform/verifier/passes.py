@@ -29,6 +29,16 @@ class Pass:
             raise UsageError(f"pass {spec!r} is not a function; write it as module:function")
         return cls(name_of(spec), function)
 
+    @property
+    def goes_from_file_to_file(self) -> bool:
+        """As `quantize_dynamic(model_input, model_output)` does."""
+        try:
+            parameters = inspect.signature(self.function).parameters.values()
+        except ValueError:  # A compiled function may have no signature.
+            return False
+        positional = (p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+        return sum(p.default is p.empty for p in positional) >= 2
+
     def apply(self, model: StoredModel, scratch: Path) -> StoredModel:
         try:
             return StoredModel.of(self._call(model, scratch), scratch)
@@ -40,7 +50,7 @@ class Pass:
             raise Failure(verdict, Stage.PASS, message, kind_of(error)) from error
 
     def _call(self, model: StoredModel, scratch: Path) -> Any:
-        if not _goes_from_file_to_file(self.function):
+        if not self.goes_from_file_to_file:
             return self.function(model.whole_copy())
         # A folder of its own, since onnxruntime's quantizers write beside what they read.
         folder = Path(tempfile.mkdtemp(dir=scratch))
@@ -50,13 +60,3 @@ class Pass:
         if not destination.exists():
             raise TypeError("it takes two arguments, but wrote no file at the path in the second")
         return destination
-
-
-def _goes_from_file_to_file(function: Callable[..., Any]) -> bool:
-    """As `quantize_dynamic(model_input, model_output)` does."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # A compiled function may have no signature.
-        return False
-    positional = (p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
-    return sum(p.default is p.empty for p in positional) >= 2

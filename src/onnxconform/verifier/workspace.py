@@ -30,7 +30,15 @@ class Advance:
     failed: int
 
 
-Progress = Activity | Reproducer | Advance | Result
+@dataclass(frozen=True)
+class Checkpoint:
+    """The start of one of a job's several checks, each of which has the whole time limit."""
+
+    name: str = ""
+    """Empty for the work between them."""
+
+
+Progress = Activity | Reproducer | Advance | Checkpoint | Result
 """A `Reproducer` is what is being run, and a `Result` a failure that is about to be diagnosed."""
 
 

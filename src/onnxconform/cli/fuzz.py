@@ -1,0 +1,185 @@
+"""`onnxconform fuzz`: a campaign on each target of the matrix."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxconform.api.keywords import parse_seconds
+from onnxconform.core.errors import UsageError, printable
+from onnxconform.core.machine import usable_cores
+from onnxconform.core.shell import command_line
+from onnxconform.core.verdicts import Verdict
+from onnxconform.fuzz.bench import Setup, digest
+from onnxconform.fuzz.campaign import Campaign, Tally
+from onnxconform.fuzz.findings import Finding, WriteUp
+from onnxconform.fuzz.known_faults import KnownFaults
+from onnxconform.fuzz.printing import Display, summary
+from onnxconform.fuzz.steering import Fate
+from onnxconform.fuzz.workers import Workers
+from onnxconform.plugin.matrix import Cell, Matrix
+from onnxconform.plugin.options import MATRIX_OPTIONS
+from onnxconform.plugin.sharding import Shard
+from onnxconform.results.baseline import Baseline
+from onnxconform.results.entry import FUZZ_CASES
+from onnxconform.results.journal import Plan, ResultsWriter
+from onnxconform.results.recording import read_for_recording, record_baseline
+from onnxconform.results.records import Record
+
+_DEFAULT_PROGRAMS = 1000
+_DEFAULT_TIMEOUT = 30.0
+_DEFAULT_ARTIFACTS = "onnxconform-findings"
+
+
+def main(arguments: argparse.Namespace) -> int:
+    matrix = Matrix.from_options({o.name: getattr(arguments, o.key) for o in MATRIX_OPTIONS})
+    matrix.require_usable()
+    with contextlib.ExitStack() as stack:
+        fuzzing = _Fuzzing(arguments, matrix.cells(), stack)
+        print(printable("\n".join([*matrix.description(), f"seed {arguments.seed}"])), flush=True)
+        return fuzzing.run()
+
+
+@dataclass(frozen=True)
+class _Budget:
+    programs: float
+    seconds: float
+
+    def share_spent(self, programs: int, seconds: float) -> float:
+        return max(programs / self.programs if self.programs else 1, seconds / self.seconds)
+
+
+class _Fuzzing:
+    def __init__(
+        self, arguments: argparse.Namespace, cells: list[Cell], stack: contextlib.ExitStack
+    ) -> None:
+        """All that can be wrong with the options is said here, before any file is written."""
+        self._arguments, self._cells = arguments, cells
+        self._command = command_line(["onnxconform", *arguments.argv])
+        self._shard = Shard.parse(arguments.onnx_shard) if arguments.onnx_shard else Shard()
+        self._budget = _budget(arguments, self._shard, len(cells))
+        self._artifacts = Path(arguments.onnx_artifacts or _DEFAULT_ARTIFACTS).expanduser()
+        if self._artifacts.exists() and not self._artifacts.is_dir():
+            raise UsageError(f"{self._artifacts} is not a folder, so bundles cannot go there")
+        self._record = Path(arguments.onnx_record).expanduser() if arguments.onnx_record else None
+        self._baselines = [read_for_recording(self._record)] if self._record else []
+        self._baselines += [
+            Baseline.read(Path(p).expanduser()) for p in arguments.onnx_baseline or ()
+        ]
+        timeout = parse_seconds(arguments.onnx_timeout or str(_DEFAULT_TIMEOUT))
+        self._workers = stack.enter_context(Workers(_worker_count(arguments.workers), timeout))
+        self._records: list[Record] = []
+        self._results: ResultsWriter | None = None
+        if arguments.onnx_results:
+            writer = ResultsWriter(Path(arguments.onnx_results).expanduser(), self._command)
+            self._results = stack.enter_context(contextlib.closing(writer))
+            self._results.follow(self._plan())
+        self._interrupted = stack.enter_context(_deferring_an_interrupt())
+
+    def run(self) -> int:
+        untested = []
+        for cell in self._cells:
+            if not self._interrupted.is_set():
+                tally = self._fuzz(cell)
+                is_void = tally.programs and not (tally.fates[Fate.PASSED] or tally.findings)
+                untested += [str(cell.target)] if is_void else []
+        new = [record for record in self._records if record.is_new]
+        if self._record:
+            added, _ = record_baseline(self._record, new, ())
+            print(printable(f"recorded {self._record}: {added} added"))
+        if self._interrupted.is_set():
+            raise KeyboardInterrupt
+        if untested:
+            raise UsageError(f"no program could be run on {', '.join(untested)}")
+        return 1 if new and not self._record else 0
+
+    def _fuzz(self, cell: Cell) -> Tally:
+        arguments, target, started = self._arguments, cell.target, time.monotonic()
+        setup = Setup(target, cell.options, warm=not arguments.onnx_cold)
+        known = KnownFaults.of(target, self._baselines, cell.family)
+        campaign = Campaign(
+            WriteUp(setup, self._workers, self._artifacts, self._command),
+            KnownFaults() if arguments.onnx_no_baseline else known,
+            seed=f"{arguments.seed} {self._shard.number}/{self._shard.count}",
+        )
+
+        def spent(programs: int) -> float:
+            return self._budget.share_spent(programs, time.monotonic() - started)
+
+        def announce(finding: Finding) -> None:
+            if finding.is_new:
+                self._add(finding.record(target))
+            display.announce(finding)
+
+        with Display(target) as display:
+            tally = campaign.run(
+                lambda programs: spent(programs) < 1 and not self._interrupted.is_set(),
+                announce,
+                lambda tally: display.show(tally, spent(tally.programs)),
+            )
+        for finding in (finding for finding in tally.findings if finding.result.known):
+            self._add(finding.record(target))
+        passed = tally.fates[Fate.PASSED]
+        verdict = Verdict.PASS if passed else Verdict.SKIPPED
+        case = f"{FUZZ_CASES}programs[seed {arguments.seed}, shard {self._shard.number}]"
+        seconds, message = time.monotonic() - started, f"{passed} of {tally.programs} passed"
+        self._add(Record(case, target, verdict, seconds=seconds, message=message))
+        print(summary(target, tally, seconds), flush=True)
+        return tally
+
+    def _add(self, record: Record) -> None:
+        self._records.append(record)
+        if self._results:
+            self._results.add(record)
+
+    def _plan(self) -> Plan:
+        """How many findings there will be is not known, but each target ends with a record."""
+        arguments, targets = self._arguments, [cell.target for cell in self._cells]
+        selection = digest(arguments.seed, arguments.programs, arguments.minutes, targets)
+        return Plan(selection, self._shard.number, self._shard.count, len(targets))
+
+
+def _budget(arguments: argparse.Namespace, shard: Shard, targets: int) -> _Budget:
+    if (written := arguments.minutes) is not None:
+        with contextlib.suppress(ValueError):
+            if 0 < float(written) < math.inf:
+                return _Budget(math.inf, 60 * float(written) / targets)
+        raise UsageError(f"--minutes takes a number above 0, not {written!r}")
+    written = str(_DEFAULT_PROGRAMS) if arguments.programs is None else arguments.programs
+    if not written.isdecimal() or not int(written):
+        raise UsageError(f"--programs takes a whole number above 0, not {written!r}")
+    return _Budget((int(written) + shard.count - shard.number) // shard.count, math.inf)
+
+
+def _worker_count(written: str | None) -> int:
+    if written in (None, "auto", "logical"):
+        return usable_cores()
+    if not written or not written.isdecimal():
+        raise UsageError(f"-n takes a number of processes, not {written!r}")
+    return max(int(written), 1)
+
+
+@contextlib.contextmanager
+def _deferring_an_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM only sets the event, so that what is begun can be finished."""
+    interrupted = threading.Event()
+
+    def handle(*_: object) -> None:
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        interrupted.set()
+        print("finishing the programs that are begun; interrupt again to quit", file=sys.stderr)
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, handle))
+        yield interrupted

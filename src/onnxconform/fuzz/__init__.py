@@ -1,0 +1,1 @@
+"""`onnxconform fuzz`: random programs, shrunk to one finding for each cause."""

@@ -1,0 +1,152 @@
+"""Checking programs on one target, in a process that any of them may kill."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from onnxconform.api.exports import ExportTask
+from onnxconform.api.keywords import Options
+from onnxconform.backends.interface import Backend
+from onnxconform.core.failure import Failure, Stage
+from onnxconform.core.target import Target
+from onnxconform.core.tolerance import Array, Tolerance
+from onnxconform.core.verdicts import Verdict
+from onnxconform.fuzz.listing import Listing
+from onnxconform.fuzz.program import Program
+from onnxconform.fuzz.steering import Fate
+from onnxconform.verifier.case import Case
+from onnxconform.verifier.comparators import Allclose
+from onnxconform.verifier.source import Product
+from onnxconform.verifier.verification import Outcome, verify_case
+from onnxconform.verifier.workspace import Checkpoint, Workspace
+
+T = TypeVar("T")
+Losses = Mapping[str, tuple[Verdict, str]]
+"""By checkpoint, the verdict and the message of each step that has cost a process."""
+_REFUSALS = (Verdict.UNSUPPORTED, Verdict.NO_KERNEL)
+# A job starts again after each loss. Once they have cost this much, it shrinks no further.
+_COST_OF_A_LOSS, _MOST_COST = {Verdict.CRASH: 1, Verdict.TIMEOUT: 6}, 24
+_LEAST_ATOL = {"float16": 3e-2, "float32": 1e-4, "float64": 1e-5}
+
+
+class Gross(Tolerance):
+    """Random programs cancel digits all the time, so a tiny output is not held to its own scale."""
+
+    def bounds(self, expected: Array, usual_magnitude: float = 0.0) -> tuple[float, float]:
+        rtol, atol = super().bounds(expected, usual_magnitude)
+        return rtol, max(atol, _LEAST_ATOL.get(expected.dtype.name, 0))
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A target, and what its names stand for."""
+
+    target: Target
+    options: Mapping[str, Any]
+    warm: bool = True
+
+    @property
+    def is_differential(self) -> bool:
+        """With passes or another backend, it is charged only with what those change."""
+        return bool(self.target.passes) or self.target != self.target.at_home
+
+    def task(self, listing: Listing) -> ExportTask:
+        example, *others = (tuple(map(torch.from_numpy, call)) for call in listing.calls)
+        options = Options.parse({**self.options, **options_of(listing), "test_with_inputs": others})
+        return ExportTask(listing.build(), example, None, options, warm=self.warm)
+
+
+def options_of(listing: Listing) -> dict[str, Any]:
+    """Without a wrapper or probes, so that a few lines of script can do the same."""
+    axes = {"dynamic_axes": listing.dynamic_axes} if listing.dynamic_axes else {}
+    return {"flatten": False, "probe": False, **axes}
+
+
+@dataclass(frozen=True)
+class Observed:
+    fate: Fate
+    failure: Failure | None = None
+    outcome: Outcome | None = None
+    """With the exported model first among its models. None if the export gave none."""
+
+    def is_like(self, other: Observed) -> bool:
+        """Shrinking changes which outputs there are, so the one that differs does not count."""
+        if self.failure is None or other.failure is None:
+            return False
+        return self.fate is other.fate and is_same_failure(self.failure, other.failure)
+
+
+def is_same_failure(first: Failure, second: Failure) -> bool:
+    return first.signature._replace(output="") == second.signature._replace(output="")
+
+
+class Bench:
+    """A job that has cost a process is run again, and is then told how that step ended."""
+
+    def __init__(self, setup: Setup, losses: Losses, workspace: Workspace) -> None:
+        self.setup, self.workspace = setup, workspace
+        self._losses = losses
+        self._cost = 0
+        self._seen: dict[str, Observed] = {}
+
+    @property
+    def checks(self) -> int:
+        return len(self._seen)
+
+    def observe(self, program: Program) -> Observed:
+        listing = Listing(program)
+        inputs = [(x.dtype, x.shape, x.tobytes()) for x in program.inputs.values()]
+        key = digest(listing.module, inputs, program.dynamic_size)
+        if key not in self._seen:
+            is_spent = self._cost >= _MOST_COST
+            self._seen[key] = Observed(Fate.DROPPED) if is_spent else self._observe(listing, key)
+        return self._seen[key]
+
+    def verify(self, case: Case, product: Product, key: str) -> Outcome:
+        outcome = self._guarded(key, lambda: verify_case(case, product, self.workspace))
+        if isinstance(outcome, Failure):
+            return Outcome(case, [product.model], failure=outcome)
+        return outcome
+
+    def _observe(self, listing: Listing, key: str) -> Observed:
+        case = self.setup.task(listing).case(self.workspace).but(comparator=Allclose(Gross()))
+        product = self._guarded(f"export {key}", lambda: case.source.produce(self.workspace))
+        exported = product if isinstance(product, Failure) else product.outcome
+        if isinstance(exported, Failure):
+            return Observed(self._fate(exported, at_home=True), exported)
+        assert isinstance(product, Product)
+        if self.setup.is_differential:
+            plain = case.but(passes=(), backend=Backend.resolve(Target.backend))
+            outcome = self.verify(plain, product, f"at home {key}")
+            if outcome.failure:
+                return Observed(self._fate(outcome.failure, at_home=True), outcome.failure, outcome)
+        outcome = self.verify(case, product, key)
+        return Observed(self._fate(outcome.failure, at_home=False), outcome.failure, outcome)
+
+    def _fate(self, failure: Failure | None, *, at_home: bool) -> Fate:
+        if failure is None:
+            return Fate.PASSED
+        if failure.verdict in _REFUSALS:
+            return Fate.REFUSED
+        return Fate.INHERITED if at_home and self.setup.is_differential else Fate.FAILED
+
+    def _guarded(self, key: str, step: Callable[[], T]) -> T | Failure:
+        if key in self._losses:
+            verdict, message = self._losses[key]
+            self._cost += _COST_OF_A_LOSS[verdict]
+            return Failure(
+                verdict, Stage.EXPORT if key.startswith("export") else Stage.RUN, message
+            )
+        self.workspace.report(Checkpoint(key))
+        result = step()
+        self.workspace.report(Checkpoint())
+        return result
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -1,0 +1,150 @@
+"""Fuzzing one target: handing out programs, learning from them, and collecting the findings.
+
+Results are taken in by number, and a program is steered by a number of results that depends on
+its own number alone. So the programs of a seed are the same however many workers run them.
+"""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onnxconform.core.errors import headline
+from onnxconform.core.result import Result
+from onnxconform.execution.isolation import Isolation, WorkerLost
+from onnxconform.fuzz.findings import Finding, WriteUp
+from onnxconform.fuzz.jobs import Attempt, Explore, Failing
+from onnxconform.fuzz.known_faults import KnownFaults
+from onnxconform.fuzz.program import Program
+from onnxconform.fuzz.steering import Experience, Fate
+
+# Programs come in rounds, and each round is steered by those before the last. Early rounds are
+# short so as to learn soon, and later ones long so that many workers have enough to do.
+_SHORTEST_ROUND, _LONGEST_ROUND = 8, 128
+
+
+@dataclass
+class Tally:
+    fates: Counter[Fate] = field(default_factory=Counter)
+    exported: int = 0
+    checks: int = 0
+    """Of programs and of their shrunk versions."""
+    graph_pairs: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    notes: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def programs(self) -> int:
+        return self.fates.total()
+
+
+class Campaign:
+    def __init__(self, write_up: WriteUp, known: KnownFaults, seed: str) -> None:
+        self.tally = Tally()
+        self._write_up, self._workers = write_up, write_up.workers
+        self._known, self._seed = known, seed
+        self._experience = Experience()
+        for trap in known.traps:
+            self._experience.avoid(trap)
+        self._started = 0
+        self._exploring: dict[int, Future[Attempt]] = {}
+        self._writing: dict[Future[tuple[Program, Result]], Finding] = {}
+        self._round_starts = [0, 0, _SHORTEST_ROUND]
+        """Of the round before that of the next program, of that round, and of the one after."""
+        self._snapshots: dict[int, Path] = {}
+        """The experience after so many programs, for the workers to read."""
+
+    def run(
+        self,
+        goes_on: Callable[[int], bool],
+        announce: Callable[[Finding], None],
+        show: Callable[[Tally], None] = lambda _: None,
+    ) -> Tally:
+        """`goes_on` is given the number of programs so far. Those that are begun are finished."""
+        with tempfile.TemporaryDirectory(prefix="onnxconform-") as folder:
+            self._folder = Path(folder)
+            self._save_experience()
+            while True:
+                self._hand_out(goes_on)
+                if not self._exploring and not self._writing:
+                    return self.tally
+                if not self._next_is_done() and (running := self._running()):
+                    wait(running, timeout=1, return_when=FIRST_COMPLETED)
+                while self._next_is_done():
+                    self._take_in(self._exploring.pop(self.tally.programs).result())
+                for written in [future for future in self._writing if future.done()]:
+                    finding = self._writing.pop(written)
+                    finding.program, finding.result = written.result()
+                    announce(finding)
+                show(self.tally)
+
+    def _running(self) -> list[Future[Any]]:
+        return [f for f in (*self._exploring.values(), *self._writing) if not f.done()]
+
+    def _next_is_done(self) -> bool:
+        future = self._exploring.get(self.tally.programs)
+        return future is not None and future.done()
+
+    def _hand_out(self, goes_on: Callable[[int], bool]) -> None:
+        """Only a few at a time, so that a finding need not wait long to be written up."""
+        for _ in range(2 * self._workers.count - len(self._running())):
+            snapshot = self._snapshots.get(self._round_starts[0])
+            if snapshot is None or not goes_on(self._started):
+                return
+            setup, number = self._write_up.setup, self._started
+            job = Explore(setup=setup, seed=self._seed, number=number, experience=snapshot)
+            self._exploring[number] = self._workers.submit(functools.partial(self._explore, job))
+            self._started += 1
+            if self._started == self._round_starts[-1]:
+                length = min(max(self._started // 8, _SHORTEST_ROUND), _LONGEST_ROUND)
+                self._round_starts = [*self._round_starts[1:], self._started + length]
+
+    def _explore(self, job: Explore, isolation: Isolation) -> Attempt:
+        try:
+            return self._workers.carry_out(job, isolation)
+        except WorkerLost as lost:
+            note = f"a program was dropped: {headline(lost.during('its generation or eager run'))}"
+            return Attempt(Fate.DROPPED, notes=(note,))
+
+    def _take_in(self, attempt: Attempt) -> None:
+        tally = self.tally
+        self._experience.learn(attempt.tried)
+        tally.fates[attempt.fate] += 1
+        tally.exported += attempt.is_exported
+        tally.checks += attempt.checks
+        tally.graph_pairs = len(self._experience.graph_pairs)
+        tally.notes.update(attempt.notes)
+        if attempt.failing:
+            self._experience.avoid(attempt.failing.trap)
+            if attempt.fate is Fate.FAILED:
+                self._file(attempt.failing)
+        if tally.programs in self._round_starts:
+            self._save_experience()
+
+    def _file(self, failing: Failing) -> None:
+        cause, findings = failing.trap.cause, self.tally.findings
+        if earlier := next((each for each in findings if each.cause.explains(cause)), None):
+            earlier.count += 1
+            return
+        finding = Finding(cause, failing.program, Result(failing.verdict, message=failing.message))
+        findings.append(finding)
+        if entry := self._known.entry_for(failing):
+            finding.result = finding.result.recognised_as(entry.failure)
+        else:
+            work = functools.partial(self._write_up, failing)
+            self._writing[self._workers.submit(work)] = finding
+
+    def _save_experience(self) -> None:
+        programs = self.tally.programs
+        self._snapshots[programs] = self._folder / f"{programs}.pickle"
+        self._snapshots[programs].write_bytes(pickle.dumps(self._experience))
+        # No program that is unfinished, or yet to begin, is steered by any but the last two.
+        for old in sorted(self._snapshots)[:-2]:
+            self._snapshots.pop(old).unlink()

@@ -1,0 +1,85 @@
+"""One cause of failure, from its first program to its bundle."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxconform.core.errors import headline
+from onnxconform.core.result import Result
+from onnxconform.core.shell import command_line
+from onnxconform.core.target import Target
+from onnxconform.core.verdicts import Verdict
+from onnxconform.execution.isolation import Isolation, WorkerLost
+from onnxconform.execution.runner import run_isolated
+from onnxconform.fuzz.bench import Setup
+from onnxconform.fuzz.causes import Cause
+from onnxconform.fuzz.jobs import Failing, Polish
+from onnxconform.fuzz.listing import Listing
+from onnxconform.fuzz.program import Program
+from onnxconform.fuzz.repro import attachments_for
+from onnxconform.fuzz.workers import Workers
+from onnxconform.results.bundle import SCRIPT_FILE
+from onnxconform.results.records import Record
+
+
+@dataclass(eq=False)
+class Finding:
+    cause: Cause
+    program: Program
+    result: Result
+    """For a new finding, that of an ordinary check once it is written up."""
+    count: int = 1
+    """Of the programs that failed for this cause."""
+
+    @property
+    def is_new(self) -> bool:
+        return not self.result.known and not self.result.ok
+
+    @property
+    def rank(self) -> tuple[bool, bool, str]:
+        """Silent ones first, and then crashes."""
+        verdict = self.result.verdict
+        return verdict is not Verdict.MISMATCH, verdict is not Verdict.CRASH, self.cause.case
+
+    def record(self, target: Target) -> Record:
+        result = self.result
+        code = "".join(f"\n  {line}" for line in Listing(self.program).body)
+        bundle = result.bundle and result.bundle / SCRIPT_FILE
+        return Record(
+            self.cause.case,
+            target,
+            result.verdict,
+            result.blame,
+            result.known,
+            message=result.noting(f"the program is{code}").details,
+            repeat=command_line(["python", str(bundle)]) if bundle else "",
+        )
+
+
+@dataclass(frozen=True)
+class WriteUp:
+    """Polishes a program, then has it confirmed, diagnosed and bundled as any model would be."""
+
+    setup: Setup
+    workers: Workers
+    artifacts: Path
+    command: str
+
+    def __call__(self, failing: Failing, isolation: Isolation) -> tuple[Program, Result]:
+        try:
+            job = Polish(setup=self.setup, program=failing.program)
+            program, notes = self.workers.carry_out(job, isolation), []
+        except WorkerLost as lost:
+            program = failing.program
+            notes = [f"its shapes and values were not shrunk: {headline(lost.during('eager'))}"]
+        listing = Listing(program)
+        policy = dataclasses.replace(
+            self.workers.policy,
+            artifacts=self.artifacts,
+            title=f"{failing.trap.cause.case}-{self.setup.target}",
+            command=self.command,
+            attachments=attachments_for(listing, self.setup, failing.verdict),
+        )
+        return program, run_isolated(self.setup.task(listing), policy, isolation).noting(*notes)

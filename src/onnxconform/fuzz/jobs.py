@@ -1,0 +1,139 @@
+"""What a worker is asked to do: try one program, or polish one for its report."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import random
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from onnxconform.api.exports import warm_up_exporter
+from onnxconform.api.keywords import Options
+from onnxconform.core.verdicts import Verdict
+from onnxconform.execution.policy import RunPolicy
+from onnxconform.execution.task import Job
+from onnxconform.fuzz.bench import Bench, Losses, Setup
+from onnxconform.fuzz.causes import Cause, symptom_of
+from onnxconform.fuzz.generator import lone_operator, random_program
+from onnxconform.fuzz.operators import OPERATORS
+from onnxconform.fuzz.program import Program
+from onnxconform.fuzz.shrinking import Shrinker
+from onnxconform.fuzz.steering import Experience, Fate, Translation, Trap, Tried, adjacent_pairs
+from onnxconform.fuzz.subgraphs import guilty_nodes
+from onnxconform.pytorch.state import as_for_a_check
+from onnxconform.verifier.workspace import Checkpoint, Workspace
+
+T = TypeVar("T")
+_LONE_OPERATOR_EVERY = 4
+
+
+@dataclass(frozen=True)
+class Failing:
+    """A shrunk program, and how it fails."""
+
+    program: Program
+    trap: Trap
+    verdict: Verdict
+    message: str
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What came of one program."""
+
+    fate: Fate
+    is_exported: bool = False
+    tried: Tried = field(default_factory=Tried)
+    failing: Failing | None = None
+    checks: int = 0
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchJob(Job[T]):
+    """It does the same each time it is run, so that it can be taken up again after a crash."""
+
+    setup: Setup
+    losses: Losses = field(default_factory=dict)
+
+    @abstractmethod
+    def run_on(self, bench: Bench) -> T: ...
+
+    def run(self, policy: RunPolicy, workspace: Workspace) -> T:
+        workspace.report(Checkpoint())
+        torch.set_num_threads(1)  # The tensors are tiny, and each core has a worker.
+        with as_for_a_check():
+            return self.run_on(Bench(self.setup, self.losses, workspace))
+
+    def warm_up(self) -> None:
+        warm_up_exporter(Options.parse(self.setup.options))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explore(BenchJob[Attempt]):
+    seed: str
+    number: int
+    experience: Path
+
+    def run_on(self, bench: Bench) -> Attempt:
+        experience = _loaded(self.experience)
+        rng = random.Random(f"{self.seed} {self.number}")
+        operator = self._operator_to_survey()
+        alone = lone_operator(operator, rng, experience) if operator else None
+        program, tried = alone or random_program(rng, experience)
+        seen = bench.observe(program)
+        failing = None
+        if seen.failure:
+            failing = _shrunk(Shrinker(bench, program, seen), bench, experience)
+        elif seen.outcome:
+            tried.graph_pairs = adjacent_pairs(seen.outcome.models[0].proto)
+        exported = seen.outcome.models[0].proto if seen.outcome else None
+        if operator and alone and exported and (translation := Translation.of(exported)):
+            tried.translations[operator] = translation
+        return Attempt(seen.fate, exported is not None, tried, failing, bench.checks)
+
+    def _operator_to_survey(self) -> str | None:
+        """Some of the first programs are each operator by itself, in an order of the seed's."""
+        turn, is_between = divmod(self.number, _LONE_OPERATOR_EVERY)
+        if is_between or turn >= len(OPERATORS):
+            return None
+        return random.Random(self.seed).sample(list(OPERATORS), len(OPERATORS))[turn]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Polish(BenchJob[Program]):
+    program: Program
+
+    def run_on(self, bench: Bench) -> Program:
+        shrinker = Shrinker(bench, self.program, bench.observe(self.program))
+        shrinker.polish()
+        return shrinker.program
+
+
+def _shrunk(shrinker: Shrinker, bench: Bench, experience: Experience) -> Failing:
+    """It stops as soon as the program is one of a kind that has failed before."""
+    trap = None
+    for stage in (shrinker.cut_statements, shrinker.remove_traits):
+        stage()
+        seen = shrinker.observed
+        assert seen.failure is not None
+        if trap := experience.recognise(shrinker.pattern, seen.fate, symptom_of(seen.failure)):
+            break
+    assert seen.failure is not None
+    if trap is None:
+        has_a_graph = seen.fate is Fate.FAILED and seen.outcome is not None
+        nodes = guilty_nodes(bench, seen.outcome) if has_a_graph and seen.outcome else ()
+        trigger = shrinker.pattern if nodes else shrinker.generalized()
+        trap = Trap(trigger, seen.fate, Cause.of(seen.failure, nodes or trigger))
+    return Failing(shrinker.program, trap, seen.failure.verdict, seen.failure.message)
+
+
+@functools.lru_cache(maxsize=2)
+def _loaded(file: Path) -> Experience:
+    experience: Experience = pickle.loads(file.read_bytes())
+    return experience

@@ -1,0 +1,164 @@
+"""Shrinking a program that fails, and finding which of its details the failure depends on."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+from onnxconform.core.verdicts import Verdict
+from onnxconform.fuzz import edits
+from onnxconform.fuzz.bench import Bench, Observed
+from onnxconform.fuzz.causes import ANY, Pattern, Step, occurs_in
+from onnxconform.fuzz.evaluation import Evaluation, Unfair
+from onnxconform.fuzz.literals import SCALAR
+from onnxconform.fuzz.operators import FAMILY_OF
+from onnxconform.fuzz.program import Program, Statement
+from onnxconform.fuzz.reduction import fewest
+
+_MOST_TRIES_OF_AN_EDIT = 24
+_OF_TRAITS = (
+    edits.static,
+    edits.plain_dtypes,
+    edits.as_inputs,
+    edits.ordinary_shapes,
+    edits.ordinary_values,
+    edits.ordinary_literals,
+)
+_OF_LOOKS = (edits.plain_literals, edits.smaller_shapes, edits.plain_literals, edits.plain_values)
+# A failure that stays when two of these take a statement's place is about their whole family.
+_STAND_INS = {
+    ANY: (
+        *("{0} * 3", "{0}.flip(-1)", "{0}.transpose(0, -1)"),
+        *("{0}.sum(-1)", "torch.cat([{0}, {0}], -1)"),
+    ),
+    "<elementwise>": ("{0}.abs()", "{0}.square()"),
+    "<math>": ("{0}.sin()", "{0}.sigmoid()"),
+    "<activation>": ("F.selu({0})", "F.hardswish({0})"),
+    "<arithmetic>": ("{0} + {1}", "{0} * {1}"),
+    "<comparison>": ("{0} < {1}", "{0} == {1}"),
+    "<reduction>": ("{0}.sum(0)", "{0}.amax(0)"),
+    "<view>": ("{0}.unsqueeze(0)", "{0}.transpose(0, -1)"),
+    "<write>": ("{0}.add_(1)", "{0}.zero_()", "{0}.logical_not_()"),
+    "<creation>": ("torch.zeros_like({0})", "{0}.new_full({0}.shape, 3)"),
+}
+
+
+class Shrinker:
+    """Holds the smallest program so far that fails as the first one did."""
+
+    def __init__(self, bench: Bench, program: Program, observed: Observed) -> None:
+        self._bench = bench
+        self.program, self.observed = program, observed
+        self._run = Evaluation.of(program)
+
+    @property
+    def pattern(self) -> Pattern:
+        return _pattern_of(self._run)
+
+    def cut_statements(self) -> None:
+        whole, run = self.program, self._run
+
+        def still_fails(kept: list[int]) -> bool:
+            return self._adopts(edits.only(whole, run, kept), or_its_root=True)
+
+        fewest(range(len(whole.statements)), still_fails)
+        if len(self.program.statements) > 1:
+            self._apply([edits.bypassed, edits.fewer_outputs])
+
+    def remove_traits(self) -> None:
+        """Make ordinary whatever the failure does not depend on."""
+        before = self.program
+        self._apply(_OF_TRAITS)
+        if self.program is not before and (count := len(before.statements)) > 1:
+            self.cut_statements()
+            if len(self.program.statements) < count:
+                self.remove_traits()
+
+    def polish(self) -> None:
+        """Shrink its shapes and values, for people to read. It must stay the same fault."""
+        self._apply(_OF_LOOKS, within=self.pattern)
+
+    def generalized(self) -> Pattern:
+        """Its pattern, with `int` for a dtype and a family for an operator where any will do."""
+        steps = list(self.pattern)
+        if any(map(self._fails_alike, edits.other_integers(self.program))):
+            steps = [step.with_any_integer() for step in steps]
+        positions = [
+            n for n, each in enumerate(self.program.statements) if _counts(each, self._run)
+        ]
+        return tuple(map(self._generalized_step, steps, positions))
+
+    def _generalized_step(self, step: Step, position: int) -> Step:
+        statement = self.program.statements[position]
+        is_part_of_a_chain = len(self.pattern) > 1 and statement.result is not None
+        for family in [ANY] * is_part_of_a_chain + [f"<{FAMILY_OF[statement.operator]}>"]:
+            candidates = (
+                self.program.with_statement(position, stand_in).pruned()
+                for stand_in in _stand_ins(statement, family)
+            )
+            failing = list(itertools.islice(filter(self._fails_alike, candidates), 2))
+            if len(failing) == 2:
+                left = Step(family, Evaluation.of(failing[0]).traits[position])
+                return Step(family, step.traits & (left.traits | left.with_any_integer().traits))
+        return step
+
+    def _apply(self, all_edits: Iterable[edits.Edit], within: Pattern | None = None) -> None:
+        for edit in all_edits:
+            for _ in range(_MOST_TRIES_OF_AN_EDIT):
+                if not any(self._adopts(each, within=within) for each in edit(self.program)):
+                    break
+
+    def _adopts(
+        self, candidate: Program, *, or_its_root: bool = False, within: Pattern | None = None
+    ) -> bool:
+        candidate = candidate.pruned()
+        try:
+            run = Evaluation.of(candidate)
+        except Unfair:
+            return False
+        if within is not None and not occurs_in(_pattern_of(run), within):
+            return False
+        seen = self._bench.observe(candidate)
+        if not (seen.is_like(self.observed) or (or_its_root and _is_root_of(seen, self.observed))):
+            return False
+        self.program, self.observed, self._run = candidate, seen, run
+        return True
+
+    def _fails_alike(self, candidate: Program) -> bool:
+        try:
+            Evaluation.of(candidate)
+        except Unfair:
+            return False
+        return self._bench.observe(candidate).is_like(self.observed)
+
+
+def _is_root_of(part: Observed, whole: Observed) -> bool:
+    """A value of the wrong dtype or shape makes whatever reads it fail, in any of several ways."""
+    if part.failure is None or whole.failure is None or part.fate is not whole.fate:
+        return False
+    is_fatal = whole.failure.verdict in (Verdict.CRASH, Verdict.TIMEOUT)
+    return part.failure.kind in ("dtype", "shape") and not is_fatal
+
+
+def _pattern_of(run: Evaluation) -> Pattern:
+    pairs = zip(run.statements, run.traits, strict=True)
+    return tuple(Step(each.operator, traits) for each, traits in pairs if _counts(each, run))
+
+
+def _counts(statement: Statement, run: Evaluation) -> bool:
+    """All but the copy of a leaf that is there to be written to."""
+    if statement.operator != "clone" or statement.operands[0] not in run.leaves:
+        return True
+    writes = [each for each in run.statements if each.result is None]
+    return all(run.bases[write.target] != statement.result for write in writes)
+
+
+def _stand_ins(statement: Statement, family: str) -> Iterator[Statement]:
+    """They take its first tensor, or its first two tensors and scalars."""
+    tensors = [x for x in statement.variables if not x.selects]
+    data = [x for x in statement.arguments if x in tensors or SCALAR in getattr(x, "trait", "")]
+    for form in _STAND_INS.get(family, ()) if tensors else ():
+        if "{1}" not in form:
+            yield statement.but(form=form, arguments=(tensors[0],))
+        elif len(data) > 1:
+            yield statement.but(form=form, arguments=tuple(data[:2]))

@@ -1,0 +1,88 @@
+"""What kind of dtypes, shapes and values one program draws."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxconform.core.tolerance import Array
+from onnxconform.fuzz.program import Kind
+
+PLAIN_DTYPE = "float32"
+ODD_DTYPES = ("int64", "int64", "int32", "uint8", "int8", "bool", "bool", "float16", "float64")
+DYNAMIC_SIZE = 7
+"""No other axis is drawn with this size, so those that have it are the dynamic ones."""
+NEAR_NEUTRAL = (0.0, 1.0, 1.0, -1.0, 1e-8, -1e-7, 1.000004, 0.999996)
+# Many functions have a value only in one of the narrower ranges.
+_RANGES = ((-3, 3), (-3, 3), (-3, 3), (-1, 1), (0.1, 0.9), (0.1, 0.9), (1.1, 3), (-0.9, -0.1))
+_LARGE = (-120, 120)
+_SIZES = (1, 2, 2, 3, 3, 4, 4, 5)
+
+
+@dataclass(frozen=True)
+class Style:
+    """Each program keeps to a few oddities, so that one of them does not mask all the others.
+
+    Plain programs seldom fail, so they are long, and test pairs of operators. Odd ones are short.
+    """
+
+    rng: random.Random
+    length: int = 1
+    dtypes: Sequence[str] = (PLAIN_DTYPE,)
+    span: tuple[float, float] = (0.1, 0.9)
+    ranks: Sequence[int] = (1, 2, 2, 3, 3, 4, 4)
+    sizes: Sequence[int] = _SIZES
+    kinds: Sequence[Kind] = (Kind.INPUT,)
+    """Of the leaves that are not weights."""
+    is_coarse: bool = False
+    """Whether values are halves, so that there are ties, zeros and values at a threshold."""
+    is_dynamic: bool = False
+
+    @classmethod
+    def draw(cls, rng: random.Random) -> Style:
+        is_odd = rng.random() < 0.5
+
+        def oddly(chance: float) -> bool:
+            return is_odd and rng.random() < chance
+
+        dtypes = [rng.choice(ODD_DTYPES) if oddly(0.6) else PLAIN_DTYPE]
+        dtypes += [rng.choice((PLAIN_DTYPE, *ODD_DTYPES))] if oddly(0.3) else []
+        inputs = rng.choice((1, 3, 12) if is_odd else (4, 12))
+        return cls(
+            rng,
+            length=rng.randint(2, 4) if is_odd else rng.randint(6, 12),
+            dtypes=dtypes,
+            span=_LARGE if oddly(0.06) else rng.choice(_RANGES),
+            ranks=(0, 0, 0, 1) if oddly(0.2) else (5,) if oddly(0.03) else cls.ranks,
+            sizes=(0, 1, 2, 3) if oddly(0.1) else _SIZES,
+            kinds=[Kind.INPUT] * inputs + [Kind.CONSTANT, Kind.PARAMETER],
+            is_coarse=rng.random() < (0.5 if is_odd else 0.15),
+            is_dynamic=rng.random() < (0.2 if is_odd else 0.05),
+        )
+
+    def shape(self) -> tuple[int, ...]:
+        shape = self.rng.choices(self.sizes, k=self.rng.choice(self.ranks))
+        if len(shape) > 3:
+            shape[0] = min(shape[0], 2)
+        if shape and self.is_dynamic:
+            shape[self.rng.randrange(len(shape))] = DYNAMIC_SIZE
+        return tuple(shape)
+
+    def values(self, shape: Sequence[int], dtype: str) -> Array:
+        """With few digits, since a finding's script spells them out."""
+        share = np.array([self.rng.random() for _ in range(math.prod(shape))]).reshape(shape)
+        low, high = self.span
+        if dtype == "bool":
+            values = share < 0.5
+        elif "int" in dtype:
+            reach = 100 if self.span == _LARGE else 6
+            lowest = 1 if low > 0 else 0 if dtype == "uint8" else -reach
+            values = np.floor(lowest + share * (reach + 1 - lowest))
+        else:
+            values = low + share * (high - low)
+            values = np.round(2 * values) / 2 if self.is_coarse else np.round(values, 2)
+        return np.asarray(values + 0, dtype)  # Adding 0 leaves no negative zero.

@@ -1,0 +1,82 @@
+"""Several isolated processes, each with a thread that waits on it."""
+
+from __future__ import annotations
+
+import dataclasses
+import queue
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+from onnxconform.execution.isolation import Isolation, WorkerLost
+from onnxconform.execution.policy import RunPolicy
+from onnxconform.fuzz.jobs import BenchJob
+from onnxconform.verifier.workspace import Activity, Checkpoint, Progress
+
+T = TypeVar("T")
+_PRELOADED = ("onnxconform.fuzz.jobs", "onnxconform.backends.onnxruntime", "torch.onnx")
+
+
+class Workers:
+    def __init__(self, count: int, timeout: float) -> None:
+        self.count = count
+        self.policy = RunPolicy(timeout=timeout)
+        self._all = [Isolation(_PRELOADED) for _ in range(count)]
+        self._idle: queue.LifoQueue[Isolation] = queue.LifoQueue()
+        for isolation in self._all:
+            self._idle.put(isolation)
+        self._threads = ThreadPoolExecutor(count)
+        self._is_closed = False
+
+    def submit(self, work: Callable[[Isolation], T]) -> Future[T]:
+        def with_a_process() -> T:
+            isolation = self._idle.get()
+            try:
+                return work(isolation)
+            finally:
+                self._idle.put(isolation)
+
+        return self._threads.submit(with_a_process)
+
+    def carry_out(self, job: BenchJob[T], isolation: Isolation) -> T:
+        """Take the job up again after each check that kills its process.
+
+        Raises `WorkerLost` if that happens between checks, where only eager is at work.
+        """
+        while not self._is_closed:
+            place = _Place()
+            with isolation.run(job, self.policy, place) as outcome:
+                if not isinstance(outcome, WorkerLost):
+                    return outcome
+            if not place.checkpoint:
+                raise outcome
+            loss = outcome.verdict, outcome.during(place.activity)
+            job = dataclasses.replace(job, losses={**job.losses, place.checkpoint: loss})
+        raise CancelledError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_closed = True
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for isolation in self._all:
+            isolation.stop()
+        self._threads.shutdown()
+        for isolation in self._all:  # A thread may have started another process meanwhile.
+            isolation.stop()
+
+
+@dataclass
+class _Place:
+    """How far a job has got."""
+
+    checkpoint: str = ""
+    activity: str = ""
+
+    def __call__(self, progress: Progress) -> None:
+        if isinstance(progress, Checkpoint):
+            self.checkpoint = progress.name
+        elif isinstance(progress, Activity):
+            self.activity = progress.name
