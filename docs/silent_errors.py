@@ -10,7 +10,7 @@ from onnxconform.core.target import Target, format_opsets
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.exporters.interface import resolve_exporter
 from onnxconform.plugin.tiers import ARCHITECTURES
-from onnxconform.results.baseline import shipped_baselines
+from onnxconform.results.baseline import Baseline, shipped_baselines
 from onnxconform.results.entry import Entry
 
 PAGE = Path(__file__).with_name("silent-errors.md")
@@ -28,20 +28,26 @@ generated from the [shipped baselines](baselines.md#the-shipped-baselines) by
 
 Its opsets are those at which the suite shows the fault. A fault marked *optimizer* goes away with
 that side's optimizations off: `do_constant_folding=False` for TorchScript, `optimize=False` for
-dynamo, `ORT_DISABLE_ALL` for onnxruntime. The descriptions are model-written.
+dynamo, `ORT_DISABLE_ALL` for onnxruntime. The descriptions are model-written, and a test runs
+every example. In an example, a list stands for a tensor. Tensors are inputs of the model, unless
+they are marked `constant` or `parameter`, and `;` stands for a new line.
 """
 
 
-def page() -> str:
-    # The architectures have other versions, and a page of their own.
-    baselines = [b for b in shipped_baselines() if Path(b.source[0]).stem != ARCHITECTURES.name]
-    entries = [
-        entry
-        for baseline in baselines
+def mismatches() -> list[tuple[Baseline, Entry]]:
+    """What the page lists. The architectures have other versions, and a page of their own."""
+    return [
+        (baseline, entry)
+        for baseline in shipped_baselines()
+        if Path(baseline.source[0]).stem != ARCHITECTURES.name
         for entry in baseline.entries
         if entry.failure.verdict is Verdict.MISMATCH
         if Target.backend in entry.targets.get("backend", [Target.backend])
     ]
+
+
+def page() -> str:
+    baselines, entries = zip(*mismatches(), strict=True)
     stacks = baselines[0].recorded_with
     versions = "; ".join(
         f"{name} {', '.join(dict.fromkeys(stack[name] for stack in stacks))}" for name in stacks[0]
