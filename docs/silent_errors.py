@@ -56,7 +56,7 @@ def page() -> str:
     sections = {
         "The TorchScript exporter": _rows(of_exporters, ["torchscript"]),
         "The dynamo exporter": _rows(of_exporters, ["dynamo"]),
-        "onnxruntime on the CPU": _rows(
+        "ONNX itself, and onnxruntime on the CPU": _rows(
             [entry for entry in entries if entry not in of_exporters], ["torchscript", "dynamo"]
         ),
     }
@@ -72,7 +72,7 @@ def page() -> str:
 
 
 def _is_of_the_runtime(entry: Entry) -> bool:
-    """Where ONNX leaves a result open nobody is to blame, but the runtime decides it."""
+    """Where ONNX leaves a result open or is itself wrong, the runtime decides it without blame."""
     blame = entry.failure.blame
     return blame in _RUNTIME or (blame is Blame.UNKNOWN and "backend" in entry.targets)
 
