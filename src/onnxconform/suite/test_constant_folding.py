@@ -101,6 +101,10 @@ class TestConstantFolding:
         )
         graph.assert_has(folded, "Shape")
 
+    def test_product_of_constant_keeps_its_axis(self, conform: Conform) -> None:
+        model = Holding(torch.rand(3, 4) + 0.5, lambda x, held: x + held.prod(1))
+        conform(model, torch.randn(3), keep_initializers_as_inputs=False)
+
     @each("cell", lstm="lstm", gru="gru")
     @each(
         "options",

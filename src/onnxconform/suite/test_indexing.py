@@ -277,6 +277,19 @@ class TestIndexing:
     def test_assignment(self, conform: Conform, write: Function) -> None:
         conform(write, (cube(), cube()))
 
+    @min_opset(9)
+    def test_assignment_by_0d_mask(self, conform: Conform) -> None:
+        conform(lambda x: assigned(x, x.sum() > 0, 2.0), tensor([1.0, -0.5, 3.0]))
+
+    @min_opset(11)
+    @each(
+        "write",
+        number=lambda x, mask: assigned(x, (mask, 1), 7.0),
+        values=lambda x, mask: assigned(x, (mask, 1), x[mask, 0]),
+    )
+    def test_assignment_by_mask_and_integer(self, conform: Conform, write: Function) -> None:
+        conform(write, (randn(3, 4), tensor([False, True, True])))
+
     @min_opset(11)
     def test_assignment_to_dynamic_slice(self, conform: Conform) -> None:
         def model(x: Tensor) -> Tensor:
@@ -309,6 +322,22 @@ class TestIndexing:
             return y
 
         conform(model, cube())
+
+    @min_opset(11)
+    @each("index", row=1, slice=slice(1, None))
+    def test_write_through_named_view(self, conform: Conform, index: Any) -> None:
+        def model(x: Tensor) -> Tensor:
+            y = x * 2
+            # On two lines, since TorchScript pairs a write only with indexing on its own line.
+            part = y[index]
+            part.fill_(10)
+            return y
+
+        conform(model, cube())
+
+    @min_opset(8)
+    def test_copy_broadcasts_its_source(self, conform: Conform) -> None:
+        conform(lambda x, row: x.clone().copy_(row), (randn(3, 4), randn(4)))
 
     @min_opset(11)
     def test_view_sees_write_to_its_base(self, conform: Conform) -> None:
@@ -349,6 +378,11 @@ class TestIndexing:
     def test_scatter_add(self, conform: Conform, axis: int) -> None:
         index = distinct_places((3, 4, 5), axis, 2)
         conform(lambda x, i, v: x.scatter_add(axis, i, v), (cube(), index, randn(index.shape)))
+
+    @min_opset(16)
+    def test_scatter_add_of_larger_source(self, conform: Conform) -> None:
+        args = (randn(3, 4), distinct_places((3, 4), 1, 2), randn(3, 4))
+        conform(lambda x, i, v: x.scatter_add(1, i, v), args)
 
     @min_opset(16)
     def test_scatter_add_with_duplicates(self, conform: Conform) -> None:

@@ -107,6 +107,12 @@ class TestMath:
     def test_function_of_two_numbers(self, conform: Conform, function: Function) -> None:
         conform(function, (tensor([[0.0], [-1.5], [2.0]]), tensor([0.0, 0.5, 3.0])))
 
+    def test_logaddexp_stays_in_range(self, conform: Conform) -> None:
+        conform(torch.logaddexp, (tensor([100.0, -200.0, 1.0]), tensor([0.0, -201.0, 2.0])))
+
+    def test_abs_in_float16(self, conform: Conform) -> None:
+        conform(torch.abs, tensor([-1.5, 0.0, 2.25], dtype=torch.float16))
+
     @each(
         "function",
         round=since(11, torch.round),

@@ -207,6 +207,20 @@ class TestOptimizerTraps:
         model = Holding(randn(4, 1), lambda x, held: layer_norm(x, -1, -1) * held + held)
         conform(model, randn(2, 4, 4))
 
+    def test_spelt_out_norm_without_keepdim(self, conform: Conform) -> None:
+        """Each row's statistics then broadcast over a column."""
+        scale, shift = nn.Parameter(randn(4)), nn.Parameter(randn(4))
+
+        def model(x: Tensor) -> Tensor:
+            centred = x - x.mean(-1)
+            return centred / (centred.pow(2).mean(-1) + 0.25).sqrt() * scale + shift
+
+        conform(model, randn(4, 4))
+
+    def test_spelt_out_norm_with_scale_that_widens(self, conform: Conform) -> None:
+        scale, shift = nn.Parameter(randn(4)), nn.Parameter(randn(4))
+        conform(lambda x: layer_norm(x, -1, -1) * scale + shift, randn(2, 3, 1))
+
     @each(
         "activation",
         gelu=since(9, lambda x: x * (torch.erf(x / math.sqrt(2)) + 1) * 0.5),

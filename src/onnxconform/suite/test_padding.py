@@ -56,6 +56,10 @@ class TestPadding:
     def test_pad_one_end_and_crop_the_other(self, conform: Conform, mode: str) -> None:
         conform(lambda x: F.pad(x, (2, -1), mode), randn(2, 3, 6))
 
+    @each_mode
+    def test_crop_the_start_and_pad_the_end(self, conform: Conform, mode: str) -> None:
+        conform(lambda x: F.pad(x, (-1, 2), mode), randn(2, 3, 6))
+
     @min_opset(11)
     @each("dtype", int32=torch.int32, int64=torch.int64)
     def test_pad_by_tensor_amounts(self, conform: Conform, dtype: torch.dtype) -> None:

@@ -143,6 +143,11 @@ class TestReductions:
     def test_truth_of_numbers(self, conform: Conform, reduce: Function, values: Any) -> None:
         conform(lambda x: reduce(x, 1), tensor(values))
 
+    @min_opset(9)
+    @each("reduce", any=torch.any, all=torch.all)
+    def test_truth_of_uint8_stays_uint8(self, conform: Conform, reduce: Function) -> None:
+        conform(lambda x: reduce(x, 0), tensor([[0, 2, 0], [0, 1, 3]], dtype=torch.uint8))
+
     def test_count_nonzero(self, conform: Conform) -> None:
         conform(lambda x: x.count_nonzero(1), tensor([[0.0, -1.5, 0.25], [0.0, -0.0, 2.0]]))
 

@@ -63,6 +63,24 @@ class TestResizing:
     def test_interpolate_nearest(self, conform: Conform, arguments: Arguments) -> None:
         conform(lambda x: F.interpolate(x, **arguments), image())
 
+    @min_opset(10)
+    def test_interpolate_nearest_by_inexact_ratio(self, conform: Conform) -> None:
+        """The second pixel lies exactly on the eighth of the input, but 2/14 is not a float."""
+        conform(lambda x: F.interpolate(x, 2), randn(2, 3, 14))
+
+    @each(
+        "mode, shape",
+        nearest_one_axis=("nearest", (2, 3, 5, 4)),
+        bilinear_one_axis=since(11, ("bilinear", (2, 3, 5, 4))),
+        bicubic_one_axis=since(11, ("bicubic", (2, 3, 5, 4))),
+        nearest_signal=("nearest", (2, 3, 4)),
+        bicubic_both_axes=since(11, ("bicubic", (2, 3, 3, 4))),
+    )
+    def test_interpolate_by_scale_that_keeps_a_size(
+        self, conform: Conform, mode: str, shape: tuple[int, ...]
+    ) -> None:
+        conform(lambda x: F.interpolate(x, scale_factor=1.2, mode=mode), randn(shape))
+
     @min_opset(11)
     @each("size", up=(7, 9), down=(3, 5))
     def test_interpolate_nearest_exact(self, conform: Conform, size: tuple[int, int]) -> None:
@@ -124,6 +142,8 @@ class TestResizing:
         bilinear={"size": (3, 4), "mode": "bilinear"},
         bicubic={"size": (3, 4), "mode": "bicubic"},
         bilinear_up={"size": (12, 17), "mode": "bilinear"},
+        aligned_corners={"size": (3, 4), "mode": "bilinear", "align_corners": True},
+        fractional_scale={"scale_factor": 0.5, "mode": "bilinear"},
     )
     def test_interpolate_with_antialias(self, conform: Conform, arguments: Arguments) -> None:
         conform(lambda x: F.interpolate(x, antialias=True, **arguments), randn(2, 3, 9, 13))

@@ -54,6 +54,10 @@ class TestShapes:
     def test_reorder_axes(self, conform: Conform, reorder: Function) -> None:
         conform(reorder, cube())
 
+    def test_size_after_moving_a_negative_axis(self, conform: Conform) -> None:
+        # Only read, since TorchScript gets it from stray memory and would allocate that much.
+        conform(lambda x: x * x.movedim(-1, 0).size(0), cube())
+
     @each(
         "spread",
         expand=since(8, lambda x: x.expand(2, -1, 4, 2)),
@@ -68,6 +72,16 @@ class TestShapes:
     )
     def test_expand_and_repeat(self, conform: Conform, spread: Function) -> None:
         conform(spread, randn(3, 1, 2))
+
+    @each(
+        "use",
+        as_value=lambda x: torch.full_like(x.repeat_interleave(2, -1), -1),
+        as_index=lambda x: x[-1].repeat_interleave(2, -1),
+    )
+    def test_repeat_interleave_beside_another_minus_one(
+        self, conform: Conform, use: Function
+    ) -> None:
+        conform(use, randn(3, 4))
 
     @min_opset(11)
     def test_repeat_interleave_by_tensor(self, conform: Conform) -> None:

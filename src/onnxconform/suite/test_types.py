@@ -84,6 +84,14 @@ class TestTypes:
     ) -> None:
         conform(operate, numbers(dtype), dynamic_axes={"x": {0: "length"}})
 
+    @each("operate", over=lambda i: i / 1.5, times=lambda i: i * 1.5)
+    def test_range_of_fixed_size_meets_float(self, conform: Conform, operate: Function) -> None:
+        conform(lambda x: x + operate(torch.arange(x.size(0))), randn(4))
+
+    @each("operate", plus_zero=lambda mask: 0 + mask, times_one=lambda mask: mask * 1)
+    def test_neutral_number_promotes_booleans(self, conform: Conform, operate: Function) -> None:
+        conform(lambda x: operate(x > 0), numbers(torch.float32))
+
     @each(
         "operate",
         comparison=lambda i, x: (i < x, x >= i),
