@@ -6,6 +6,7 @@ its own number alone. So the programs of a seed are the same however many worker
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import pickle
 import tempfile
@@ -86,7 +87,8 @@ class Campaign:
                 show(self.tally)
 
     def _running(self) -> list[Future[Any]]:
-        return [f for f in (*self._exploring.values(), *self._writing) if not f.done()]
+        futures: list[Future[Any]] = [*self._exploring.values(), *self._writing]
+        return [future for future in futures if not future.done()]
 
     def _next_is_done(self) -> bool:
         future = self._exploring.get(self.tally.programs)
@@ -107,11 +109,15 @@ class Campaign:
                 self._round_starts = [*self._round_starts[1:], self._started + length]
 
     def _explore(self, job: Explore, isolation: Isolation) -> Attempt:
+        notes: list[str] = []
         try:
-            return self._workers.carry_out(job, isolation)
+            attempt = self._workers.carry_out(job, isolation, notes)
+            return dataclasses.replace(attempt, notes=tuple(notes))
         except WorkerLost as lost:
-            note = f"a program was dropped: {headline(lost.during('its generation or eager run'))}"
-            return Attempt(Fate.DROPPED, notes=(note,))
+            why = headline(lost.during("its generation or its eager run"))
+        except RuntimeError as error:  # An error of ours must not end a night's run.
+            why = str(error).strip().rpartition("\n")[2]
+        return Attempt(Fate.DROPPED, notes=(f"a program was dropped: {why}",))
 
     def _take_in(self, attempt: Attempt) -> None:
         tally = self.tally

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Callable, Collection, Iterator
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from onnxconform.core.tolerance import Array
 from onnxconform.fuzz.evaluation import Evaluation
+from onnxconform.fuzz.literals import SCALAR
 from onnxconform.fuzz.program import Kind, Leaf, Literal, Program, Statement, Variable
 from onnxconform.fuzz.style import PLAIN_DTYPE
 
@@ -100,24 +102,45 @@ def ordinary_shapes(program: Program) -> Iterator[Program]:
         yield _with_values(program, lambda x: _counting([n or 2 for n in x.shape], x), empty)
 
 
+def batched(program: Program) -> Iterator[Program]:
+    for statement, traits in zip(program.statements, Evaluation.of(program).traits, strict=True):
+        if "unbatched" in traits and statement.operands[0] in program.leaves:
+            yield _with_values(program, lambda x: x[None], statement.operands[:1])
+
+
 def ordinary_values(program: Program) -> Iterator[Program]:
     data = _data_leaves(program)
     if large := [name for name, x in data.items() if np.abs(x + 0.0).max(initial=0) > 20]:
         yield _with_values(program, lambda x: np.asarray(np.fmod(x, 5)), large)
+    indices = {name: leaf.value for name, leaf in program.leaves.items() if name not in data}
+    if negative := [name for name, x in indices.items() if x.min(initial=0) < 0]:
+        yield _with_values(program, lambda x: np.where(x < 0, -1 - x, x), negative)
 
 
 def ordinary_literals(program: Program) -> Iterator[Program]:
     for position, place, literal in program.literals():
         for plainer in literal.plainer:
             if plainer.trait != literal.trait:
-                yield program.with_literal(position, place, plainer)
+                yield program.with_argument(position, place, plainer)
+
+
+def scalars_as_tensors(program: Program) -> Iterator[Program]:
+    run = Evaluation.of(program)
+    for position, place, literal in program.literals():
+        statement = program.statements[position]
+        data = [run.values[x.name].numpy() for x in statement.variables if not x.selects]
+        if SCALAR in literal.trait and data:
+            name, shape = f"{statement.target}_{position}_{place}", [1] * min(data[0].ndim, 1)
+            value = np.full(shape, ast.literal_eval(literal.text)).astype(data[0].dtype)
+            with_leaf = program.with_leaves({name: Leaf(Kind.INPUT, value)})
+            yield with_leaf.with_argument(position, place, Variable(name))
 
 
 def plain_literals(program: Program) -> Iterator[Program]:
     for position, place, literal in program.literals():
         for plainer in literal.plainer:
             if plainer.text != literal.text:
-                yield program.with_literal(position, place, plainer)
+                yield program.with_argument(position, place, plainer)
 
 
 def smaller_shapes(program: Program) -> Iterator[Program]:
@@ -163,7 +186,7 @@ def _resized(program: Program, size: int, smaller: int) -> Iterator[Program]:
     resized = _with_values(resized, lambda x: np.asarray(x.clip(-smaller, smaller - 1)), indices)
     for position, place, literal in program.literals():
         text = re.sub(rf"(?<![\w.-]){size}(?![\w.])", str(smaller), literal.text)
-        resized = resized.with_literal(position, place, Literal(text, literal.trait))
+        resized = resized.with_argument(position, place, Literal(text, literal.trait))
     yield resized
 
 

@@ -1,26 +1,23 @@
-"""Running a program in eager, a statement at a time, and refusing what would be no fair test."""
+"""Running a program in eager, a statement at a time, with what is known of each value."""
 
 from __future__ import annotations
 
-from collections import ChainMap
+import re
 from collections.abc import Iterator, Mapping
 
-import numpy as np
 import torch
 
 from onnxconform.core.tolerance import Array
+from onnxconform.fuzz.fairness import Unfair, fair_result, magnitude
+from onnxconform.fuzz.literals import SCALAR
+from onnxconform.fuzz.operators import FAMILY_OF
 from onnxconform.fuzz.program import Kind, Leaf, Literal, Program, Statement
 from onnxconform.fuzz.style import PLAIN_DTYPE
-from onnxconform.pytorch.unspecified import Irregularities
 
-NAMESPACE = {"torch": torch, "F": torch.nn.functional}
-_MOST_ELEMENTS, _HIGHEST_RANK = 600, 5
-_LARGEST, _LARGEST_HALF, _LARGE = 1e6, 16, 20
-_NARROW = (torch.uint8, torch.int8)
-
-
-class Unfair(Exception):
-    """Eager refuses a statement, or gives a result that is an accident of its implementation."""
+_LARGE = 20
+_SPATIAL = re.compile(r"F\.\w+(\d)d\(")
+# The operators of these families move or choose values, and add no rounding of their own.
+_EXACT = ("elementwise", "logic", "view", "rearranging", "indexing")
 
 
 def dtype_name(x: torch.Tensor) -> str:
@@ -44,6 +41,7 @@ class Evaluation:
         self.traits: list[frozenset[str]] = []
         """For each statement, what is unusual about its arguments."""
         self._dynamic: set[str] = set()
+        self._rounded: set[str] = set()
 
     @classmethod
     def of(cls, program: Program) -> Evaluation:
@@ -65,26 +63,31 @@ class Evaluation:
         operands = self._operands(statement, leaves)
         if statement.result is None:
             self._require_writable(statement)
-        result = _fair_result(statement, operands)
-        for name, leaf in new.items():
-            self.add_leaf(name, leaf)
+        rounded = [name for name in operands if self.bases.get(name) in self._rounded]
+        result = fair_result(statement, operands, rounded)
+        for unseen, leaf in new.items():
+            self.add_leaf(unseen, leaf)
         self._dynamic |= {statement.target} if "dynamic" in traits else set()
         self.statements.append(statement)
         self.traits.append(traits)
-        if (name := statement.result) is None:
+        if statement.result:
+            self._define(statement.result, result, operands)
+        else:
             operands[statement.target].copy_(result)
-            return
-        shared = (self.bases[n] for n, x in operands.items() if _share_memory(x, result))
-        self.bases[name] = next(shared, name)
-        kinds = {self.kinds[operand] for operand in operands}
-        self.kinds[name] = next(kind for kind in Kind if kind in kinds)
-        self.values[name], self.first_values[name] = result, result.numpy().copy()
+        if result.is_floating_point() and (rounded or FAMILY_OF[statement.operator] not in _EXACT):
+            self._rounded.add(self.bases[statement.target])
 
     def traits_of(self, statement: Statement, leaves: Mapping[str, Leaf]) -> frozenset[str]:
         operands = self._operands(statement, leaves)
         data = [operands[variable.name] for variable in statement.variables if not variable.selects]
         traits = {a.trait for a in statement.arguments if isinstance(a, Literal) and a.trait}
+        if sum(SCALAR in trait for trait in traits) > 1:  # The others imply it.
+            traits.discard(SCALAR)
         traits.update(_traits_of_data(data))
+        indices = (operands[variable.name] for variable in statement.variables if variable.selects)
+        traits.update("negative index" for x in indices if x.numpy().min(initial=0) < 0)
+        if _lacks_a_batch_axis(statement, data):
+            traits.add("unbatched")
         for name, x in operands.items():
             kind = self.kinds.get(name) or leaves[name].kind
             is_dynamic_input = name not in self.first_values and self.dynamic_size in x.shape
@@ -112,6 +115,13 @@ class Evaluation:
             for name in statement.operands
         }
 
+    def _define(self, name: str, value: torch.Tensor, operands: Mapping[str, torch.Tensor]) -> None:
+        shared = (self.bases[n] for n, x in operands.items() if _share_memory(x, value))
+        self.bases[name] = next(shared, name)
+        kinds = {self.kinds[operand] for operand in operands}
+        self.kinds[name] = next(kind for kind in Kind if kind in kinds)
+        self.values[name], self.first_values[name] = value, value.numpy().copy()
+
     def _require_writable(self, statement: Statement) -> None:
         target, *others = statement.operands
         if target not in self.values or not self.can_write_to(target):
@@ -120,47 +130,16 @@ class Evaluation:
             raise Unfair("it reads the memory that it writes")
 
 
-def _fair_result(statement: Statement, operands: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    if statement.operator.startswith("conv") and not operands[statement.operands[1]].numel():
-        raise Unfair("without channels, the shape of a convolution's result is arbitrary")
-    with Irregularities() as watcher:
-        result = _result(statement, operands)
-    if watcher.seen:
-        raise Unfair(min(watcher.seen))
-    if result.numel() > _MOST_ELEMENTS or result.ndim > _HIGHEST_RANK:
-        raise Unfair("its result is too large to read")
-    # Runtimes and decompositions may do their intermediate steps in float16 too.
-    if not _magnitude(result) <= (_LARGEST_HALF if result.dtype == torch.float16 else _LARGEST):
-        raise Unfair("its values are too large")
-    if any(x.dtype in _NARROW for x in operands.values()):
-        wide = {name: x.long() if x.dtype in _NARROW else x for name, x in operands.items()}
-        if not torch.equal(_result(statement, wide).double(), result.double()):
-            raise Unfair("a value or a scalar wraps around")
-    return result
-
-
-def _result(statement: Statement, operands: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    """A write is made to a copy."""
-    scope: ChainMap[str, torch.Tensor] = ChainMap({}, dict(operands))
-    if statement.result is None:
-        scope[statement.target] = operands[statement.target].clone()
-    assignment = f"{statement.result} = " if statement.result else ""
-    try:
-        exec(assignment + statement.code(), NAMESPACE, scope)
-    except Exception as error:
-        raise Unfair("eager refuses it") from error
-    return scope[statement.target]
-
-
 def _traits_of_data(data: list[torch.Tensor]) -> Iterator[str]:
     dtypes = set(map(dtype_name, data))
     yield from (("mixed " if len(dtypes) > 1 else "") + name for name in dtypes - {PLAIN_DTYPE})
-    if any(_magnitude(x) > _LARGE for x in data):
+    if any(magnitude(x) > _LARGE for x in data):
         yield "large"
 
 
-def _magnitude(x: torch.Tensor) -> float:
-    return float(np.abs(x.numpy().astype(float)).max(initial=0))
+def _lacks_a_batch_axis(statement: Statement, data: list[torch.Tensor]) -> bool:
+    spatial = _SPATIAL.match(statement.form)
+    return spatial is not None and data[0].ndim == int(spatial[1]) + 1
 
 
 def _share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:

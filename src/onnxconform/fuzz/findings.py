@@ -68,9 +68,10 @@ class WriteUp:
     command: str
 
     def __call__(self, failing: Failing, isolation: Isolation) -> tuple[Program, Result]:
+        notes: list[str] = []
         try:
             job = Polish(setup=self.setup, program=failing.program)
-            program, notes = self.workers.carry_out(job, isolation), []
+            program = self.workers.carry_out(job, isolation, notes)
         except WorkerLost as lost:
             program = failing.program
             notes = [f"its shapes and values were not shrunk: {headline(lost.during('eager'))}"]
@@ -80,6 +81,6 @@ class WriteUp:
             artifacts=self.artifacts,
             title=f"{failing.trap.cause.case}-{self.setup.target}",
             command=self.command,
-            attachments=attachments_for(listing, self.setup, failing.verdict),
+            attachments=attachments_for(listing, self.setup, failing),
         )
         return program, run_isolated(self.setup.task(listing), policy, isolation).noting(*notes)

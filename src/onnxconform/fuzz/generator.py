@@ -4,61 +4,61 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from onnxconform.fuzz.causes import Step
-from onnxconform.fuzz.evaluation import Evaluation, Unfair, dtype_name
+from onnxconform.fuzz.evaluation import Evaluation, dtype_name
+from onnxconform.fuzz.fairness import Unfair
 from onnxconform.fuzz.holes import Holes
-from onnxconform.fuzz.operators import OPERATORS, Form, Motif, motifs
+from onnxconform.fuzz.operators import Form, Motif, motifs
 from onnxconform.fuzz.program import Kind, Leaf, Program, Statement
-from onnxconform.fuzz.steering import Experience, Fate, Tried
+from onnxconform.fuzz.steering import Guide, Trap, Tried
 from onnxconform.fuzz.style import DYNAMIC_SIZE, PLAIN_DTYPE, Style
 
-_NAMES = list(OPERATORS)
-_CANDIDATES = 16
+_MOST_FORMS_TRIED, _MOST_DRAFTS = 12, 8
 _TRIES_PER_STATEMENT = 3
-_MOTIF_SHARE = 0.08
+_MOTIF_SHARE = 0.05
 _RECKLESS_SHARE = 1 / 32
 _EXTRA_OUTPUT_SHARE = 0.25
-# For an operator by itself: between them, these suit the subject of every form.
+# For a form by itself. The first that suits it is taken.
 _PLAIN_SUBJECTS = (
-    *(((2, 3), PLAIN_DTYPE), ((2, 4, 2, 4), PLAIN_DTYPE), ((2, 3, 4), PLAIN_DTYPE)),
-    *(((3,), PLAIN_DTYPE), ((2, 3), "int64"), ((2, 3), "bool")),
+    *((shape, PLAIN_DTYPE) for shape in ((1, 4, 2, 4), (2, 4, 3), (3, 3), (3,), (1, 2, 2, 2, 2))),
+    *(((2, 3), "bool"), ((2, 3), "int64")),
 )
 
 
-def random_program(rng: random.Random, experience: Experience) -> tuple[Program, Tried]:
+def random_program(rng: random.Random, guide: Guide) -> tuple[Program, Tried]:
     # A few programs walk into known faults, to count them and to find those that they resemble.
     is_reckless = rng.random() < _RECKLESS_SHARE
-    avoided = {Fate.REFUSED} if is_reckless else set(Fate)
-    while True:
-        style = Style.draw(rng)
-        draft = _Draft(style, experience, avoided)
+
+    def avoids(trap: Trap) -> bool:
+        return not is_desperate and (trap.is_hopeless or not is_reckless)
+
+    for attempt in itertools.count():
+        is_desperate = attempt > _MOST_DRAFTS  # The target fails on nearly everything.
+        draft = _Draft(Style.draw(rng), guide, avoids)
         draft.grow()
         if program := draft.finished():
-            return program, draft.tried
-        if rng.random() < 0.05:  # Or a target that fails on everything would leave nothing.
-            avoided = set()
+            break
+    return program, draft.tried
 
 
-def lone_operator(
-    operator: str, rng: random.Random, experience: Experience
-) -> tuple[Program, Tried] | None:
-    """A plain program of one statement, whose graph shows how the operator is translated."""
-    for shape, dtype in _PLAIN_SUBJECTS * _TRIES_PER_STATEMENT:
-        for span in ((0.1, 0.9), (1.1, 3)):
-            draft = _Draft(Style(rng, span=span), experience, set(Fate))
-            if draft.apply(OPERATORS[operator][0], [draft.start(shape, dtype)]):
-                return (program, draft.tried) if (program := draft.finished()) else None
+def lone_statement(form: Form, rng: random.Random, guide: Guide) -> tuple[Program, Tried] | None:
+    """A plain program of one statement, whose graph shows how its form is translated."""
+    for (shape, dtype), span in itertools.product(_PLAIN_SUBJECTS, ((0.1, 0.9), (1.1, 3))):
+        draft = _Draft(Style(rng, span=span), guide, lambda _: True)
+        if draft.apply(form, [draft.start(shape, dtype)]):
+            return (program, draft.tried) if (program := draft.finished()) else None
     return None
 
 
 class _Draft:
-    def __init__(self, style: Style, experience: Experience, avoided: set[Fate]) -> None:
+    def __init__(self, style: Style, guide: Guide, avoids: Callable[[Trap], bool]) -> None:
         self.tried = Tried()
         self._style, self._rng = style, style.rng
-        self._experience, self._avoided = experience, avoided
+        self._guide, self._avoids = guide, avoids
         self._so_far = Evaluation(DYNAMIC_SIZE if style.is_dynamic else None)
         self._unread: dict[str, None] = {}
         self._history: dict[str, list[int]] = {}
@@ -81,7 +81,7 @@ class _Draft:
             if rng.random() < _MOTIF_SHARE:
                 self._follow(rng.choice(list(motifs().values())), subject)
             else:
-                any(self.apply(form, [subject]) for form in self._promising_forms(subject))
+                self._extend(subject)
 
     def apply(self, form: Form, chain: Sequence[str]) -> bool:
         """Whether a statement of this form could be added. `chain` ends with its subject."""
@@ -94,8 +94,8 @@ class _Draft:
         statement = holes.statement(form)
         history = sorted({n for x in statement.operands for n in self._history.get(x, ())})
         step = Step(form.operator, so_far.traits_of(statement, holes.new_leaves))
-        traps = self._experience.traps_ending_in(step, [self._step(n) for n in history])
-        if any(trap.fate in self._avoided for trap in traps):
+        traps = self._guide.experience.traps_ending_in(step, [self._step(n) for n in history])
+        if any(map(self._avoids, traps)):
             return False
         try:
             so_far.run(statement, holes.new_leaves)
@@ -122,21 +122,28 @@ class _Draft:
         return dataclasses.replace(program, dynamic_size=None)
 
     def _subject(self) -> str:
-        """Mostly the newest value, unless so little is left of it that it would hide faults."""
-        values = self._so_far.values
-        is_spent = values[self._newest].numel() < 2 and self._style.length > 4
-        if self._rng.random() < (0.8 if is_spent else 0.25):
-            return self._rng.choice(list(values))
-        return self._newest
+        """A value with little left of it would hide faults, and fits few operators."""
+        values, rng = self._so_far.values, self._rng
+        if self._style.is_odd:
+            return rng.choice(list(values)) if rng.random() < 0.25 else self._newest
+        weights = [
+            (0.02 + self._guide.need(self._producer(name))) ** 2 * min(x.numel() + 1, 6)
+            for name, x in values.items()
+        ]
+        return rng.choices(list(values), weights)[0]
 
-    def _promising_forms(self, subject: str) -> list[Form]:
-        rng, value = self._rng, self._so_far.values[subject]
-        producer, dtype = self._producer(subject), dtype_name(value)
-        forms = (rng.choice(OPERATORS[name]) for name in rng.sample(_NAMES, _CANDIDATES))
-        return sorted(
-            (form for form in forms if form.takes(value)),
-            key=lambda form: -self._experience.novelty(producer, form, dtype),
-        )
+    def _extend(self, subject: str) -> None:
+        producer, value = self._producer(subject), self._so_far.values[subject]
+        forms: Iterable[Form]
+        if self._rng.random() < (0.9 if self._style.is_odd else 0.1):
+            forms = self._guide.for_new_dtypes(producer, dtype_name(value), self._rng)
+        else:
+            forms = self._guide.for_new_pairs(producer, self._rng)
+        for form in itertools.islice(forms, _MOST_FORMS_TRIED):
+            pair = (producer or "", form.code)
+            if pair not in self.tried.pairs and self.apply(form, [subject]):
+                return
+            self.tried.misfits.append(pair)
 
     def _follow(self, motif: Motif, subject: str) -> None:
         chain = [subject]
@@ -147,9 +154,9 @@ class _Draft:
             chain.append(self._newest)
 
     def _note(self, statement: Statement, subject: str, history: list[int]) -> None:
-        so_far, operator = self._so_far, statement.operator
+        so_far = self._so_far
         producers = filter(None, map(self._producer, statement.operands))
-        self.tried.pairs += [(producer, operator) for producer in producers]
+        self.tried.pairs += [(producer, statement.form) for producer in producers]
         self.tried.dtypes.append((statement.form, dtype_name(so_far.values[subject])))
         for name in statement.operands:
             self._unread.pop(name, None)
@@ -162,8 +169,9 @@ class _Draft:
         self._newest = statement.target
 
     def _producer(self, name: str) -> str | None:
+        """The form of the last statement that changed it."""
         history = self._history.get(name)
-        return self._so_far.statements[history[-1]].operator if history else None
+        return self._so_far.statements[history[-1]].form if history else None
 
     def _step(self, position: int) -> Step:
         return Step(self._so_far.statements[position].operator, self._so_far.traits[position])

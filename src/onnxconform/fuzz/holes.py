@@ -20,6 +20,7 @@ from onnxconform.fuzz.literals import (
     in_place_of,
     number_literal,
     plain_literal,
+    subscript_literal,
 )
 from onnxconform.fuzz.operators import SUBJECTS, Form, Hole
 from onnxconform.fuzz.program import Kind, Leaf, Literal, Statement, Variable
@@ -63,7 +64,7 @@ class Holes:
 
     def _filled(self, hole: Hole) -> Variable | Literal:
         first = self._evaluated(hole.choices[0])
-        if len(hole.choices) == 1 or self._rng.random() < 0.5:
+        if len(hole.choices) == 1 or self._rng.random() >= self._style.variety:
             return first
         chosen = self._evaluated(self._rng.choice(hole.choices[1:]))
         if isinstance(chosen, Variable) or isinstance(first, Variable) or chosen == first:
@@ -90,6 +91,14 @@ class Holes:
     @property
     def other_dim(self) -> Literal:
         return self._axis(self._axes[-1], self.rank)
+
+    @property
+    def single_dim(self) -> Literal:
+        """One of size 1, if there is any."""
+        single = (
+            position for position in self._axes if self.shape[position : position + 1] == (1,)
+        )
+        return self._axis(next(single, self._axes[0]), self.rank)
 
     @property
     def new_dim(self) -> Literal:
@@ -136,8 +145,7 @@ class Holes:
         parts = self._rng.choices(_SUBSCRIPTS, k=self._rng.randint(1, min(self.rank, 3)))
         if self._rng.random() < 0.3:
             parts.insert(self._rng.randint(0, len(parts)), "...")
-        plainer = (Literal(text) for text in dict.fromkeys(("0", "1:", *parts)))
-        return Literal(", ".join(parts), plainer=tuple(plainer))
+        return subscript_literal(parts)
 
     @property
     def sizes(self) -> Literal:

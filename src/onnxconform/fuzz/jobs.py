@@ -19,17 +19,25 @@ from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.task import Job
 from onnxconform.fuzz.bench import Bench, Losses, Setup
 from onnxconform.fuzz.causes import Cause, symptom_of
-from onnxconform.fuzz.generator import lone_operator, random_program
-from onnxconform.fuzz.operators import OPERATORS
+from onnxconform.fuzz.generator import lone_statement, random_program
+from onnxconform.fuzz.operators import FORMS, Form
 from onnxconform.fuzz.program import Program
 from onnxconform.fuzz.shrinking import Shrinker
-from onnxconform.fuzz.steering import Experience, Fate, Translation, Trap, Tried, adjacent_pairs
+from onnxconform.fuzz.steering import (
+    Experience,
+    Fate,
+    Guide,
+    Translation,
+    Trap,
+    Tried,
+    adjacent_pairs,
+)
 from onnxconform.fuzz.subgraphs import guilty_nodes
 from onnxconform.pytorch.state import as_for_a_check
 from onnxconform.verifier.workspace import Checkpoint, Workspace
 
 T = TypeVar("T")
-_LONE_OPERATOR_EVERY = 4
+_LONE_STATEMENT_EVERY = 2
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,7 @@ class Failing:
     """A shrunk program, and how it fails."""
 
     program: Program
+    output_dtypes: tuple[str, ...]
     trap: Trap
     verdict: Verdict
     message: str
@@ -81,28 +90,28 @@ class Explore(BenchJob[Attempt]):
     experience: Path
 
     def run_on(self, bench: Bench) -> Attempt:
-        experience = _loaded(self.experience)
+        guide = _loaded(self.experience)
         rng = random.Random(f"{self.seed} {self.number}")
-        operator = self._operator_to_survey()
-        alone = lone_operator(operator, rng, experience) if operator else None
-        program, tried = alone or random_program(rng, experience)
+        form = self._form_to_survey()
+        alone = lone_statement(form, rng, guide) if form else None
+        program, tried = alone or random_program(rng, guide)
         seen = bench.observe(program)
         failing = None
         if seen.failure:
-            failing = _shrunk(Shrinker(bench, program, seen), bench, experience)
+            failing = _shrunk(Shrinker(bench, program, seen), bench, guide.experience)
         elif seen.outcome:
             tried.graph_pairs = adjacent_pairs(seen.outcome.models[0].proto)
         exported = seen.outcome.models[0].proto if seen.outcome else None
-        if operator and alone and exported and (translation := Translation.of(exported)):
-            tried.translations[operator] = translation
+        if form and alone and exported and (translation := Translation.of(exported)):
+            tried.translations[form.code] = translation
         return Attempt(seen.fate, exported is not None, tried, failing, bench.checks)
 
-    def _operator_to_survey(self) -> str | None:
-        """Some of the first programs are each operator by itself, in an order of the seed's."""
-        turn, is_between = divmod(self.number, _LONE_OPERATOR_EVERY)
-        if is_between or turn >= len(OPERATORS):
+    def _form_to_survey(self) -> Form | None:
+        """Some of the first programs are each form by itself, in an order of the seed's."""
+        turn, is_between = divmod(self.number, _LONE_STATEMENT_EVERY)
+        if is_between or turn >= len(FORMS):
             return None
-        return random.Random(self.seed).sample(list(OPERATORS), len(OPERATORS))[turn]
+        return random.Random(self.seed).sample(FORMS, len(FORMS))[turn]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,10 +139,11 @@ def _shrunk(shrinker: Shrinker, bench: Bench, experience: Experience) -> Failing
         nodes = guilty_nodes(bench, seen.outcome) if has_a_graph and seen.outcome else ()
         trigger = shrinker.pattern if nodes else shrinker.generalized()
         trap = Trap(trigger, seen.fate, Cause.of(seen.failure, nodes or trigger))
-    return Failing(shrinker.program, trap, seen.failure.verdict, seen.failure.message)
+    return Failing(
+        shrinker.program, shrinker.output_dtypes, trap, seen.failure.verdict, seen.failure.message
+    )
 
 
 @functools.lru_cache(maxsize=2)
-def _loaded(file: Path) -> Experience:
-    experience: Experience = pickle.loads(file.read_bytes())
-    return experience
+def _loaded(file: Path) -> Guide:
+    return Guide(pickle.loads(file.read_bytes()))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from onnxconform.core.tolerance import Array
-from onnxconform.fuzz.evaluation import NAMESPACE
+from onnxconform.fuzz.fairness import NAMESPACE
 from onnxconform.fuzz.program import Kind, Program
 
 _INDENT = " " * 4

@@ -9,6 +9,7 @@ from onnxconform.fuzz.program import Literal
 from onnxconform.fuzz.style import PLAIN_DTYPE
 
 SCALAR = "scalar"
+_ODD_SUBSCRIPTS = {"None": "new axis", "1:1": "empty slice", "...": "ellipsis"}
 
 
 def plain_literal(value: object) -> Literal:
@@ -40,13 +41,22 @@ def axis(
 
 def number_literal(number: float, plainest: int = 2) -> Literal:
     def literal(value: float) -> Literal:
-        return Literal(str(value), _trait_of(value))
+        return Literal(str(value), SCALAR if repr(value) == repr(plainest) else _trait_of(value))
 
     own = literal(number)
     plainer = [literal(plainest)]
     plainer += [literal(plainest + 0.5)] if isinstance(number, float) else []
     plainer += [literal(-2)] if number < 0 else []
     return Literal(own.text, own.trait, tuple(each for each in plainer if each != own))
+
+
+def subscript_literal(parts: Sequence[str]) -> Literal:
+    def literal(*parts: str, plainer: tuple[Literal, ...] = ()) -> Literal:
+        traits = (trait for part, trait in _ODD_SUBSCRIPTS.items() if part in parts)
+        return Literal(", ".join(parts), next(traits, ""), plainer)
+
+    simplest = dict.fromkeys(("0", ":1", *parts))
+    return literal(*parts, plainer=tuple(map(literal, simplest)))
 
 
 def dtype_literal(name: str) -> Literal:

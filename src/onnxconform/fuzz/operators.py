@@ -22,6 +22,7 @@ SUBJECTS: dict[str, Callable[[torch.Tensor], bool]] = {
     "matrix": lambda x: x.ndim >= 2,
     "batch": lambda x: x.ndim >= 2 and x.is_floating_point(),
     "signal": lambda x: x.ndim in (2, 3) and x.is_floating_point(),
+    "sequence": lambda x: x.ndim == 3 and x.is_floating_point(),
     "image": lambda x: x.ndim in (3, 4) and x.is_floating_point(),
     "volume": lambda x: x.ndim in (4, 5) and x.is_floating_point(),
 }
@@ -80,6 +81,7 @@ def _forms(operator: str, written: str | list[str]) -> list[Form]:
 _FAMILIES = _read("operators.toml")
 FAMILY_OF: dict[str, str] = {name: family for family, rows in _FAMILIES.items() for name in rows}
 OPERATORS = {name: _forms(name, _FAMILIES[family][name]) for name, family in FAMILY_OF.items()}
+FORMS = [form for forms in OPERATORS.values() for form in forms]
 
 
 @functools.cache

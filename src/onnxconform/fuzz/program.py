@@ -127,9 +127,9 @@ class Program:
                 if isinstance(argument, Literal):
                     yield position, place, argument
 
-    def with_literal(self, position: int, place: int, literal: Literal) -> Program:
+    def with_argument(self, position: int, place: int, new: Variable | Literal) -> Program:
         statement = self.statements[position]
-        arguments = (*statement.arguments[:place], literal, *statement.arguments[place + 1 :])
+        arguments = (*statement.arguments[:place], new, *statement.arguments[place + 1 :])
         return self.with_statement(position, statement.but(arguments=arguments))
 
     def pruned(self) -> Program:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from onnxconform.backends.interface import BUILT_IN as BUILT_IN_BACKENDS
 from onnxconform.backends.providers import parse_providers
@@ -15,7 +17,7 @@ from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Verdict
 from onnxconform.exporters.interface import BUILT_IN as BUILT_IN_EXPORTERS
 from onnxconform.fuzz.bench import Gross, Setup, options_of
-from onnxconform.fuzz.evaluation import Evaluation
+from onnxconform.fuzz.jobs import Failing
 from onnxconform.fuzz.listing import Listing, tensor_code
 from onnxconform.results.bundle import Attachments
 from onnxconform.verifier.passes import Pass
@@ -49,8 +51,8 @@ _RUNTIMES = {
 }
 
 
-def attachments_for(listing: Listing, setup: Setup, verdict: Verdict) -> Attachments:
-    is_fatal = verdict in (Verdict.CRASH, Verdict.TIMEOUT)
+def attachments_for(listing: Listing, setup: Setup, failing: Failing) -> Attachments:
+    is_fatal = failing.verdict in (Verdict.CRASH, Verdict.TIMEOUT)
     isolation = {"timeout": _SECONDS_FOR_A_HANG} if is_fatal else {}
     check = _check(listing, {**setup.options, **options_of(listing), **isolation})
     test = _module(
@@ -61,7 +63,7 @@ def attachments_for(listing: Listing, setup: Setup, verdict: Verdict) -> Attachm
         # Such an exporter or backend is called with a request of onnxconform's.
         return Attachments(_module(listing, setup, [_OUR_IMPORT], check), test)
     imports = ["import onnx", _RUNTIMES[options["backend"]][0]]
-    steps = "\n\n".join(_steps(listing, setup, verdict))
+    steps = "\n\n".join(_steps(listing, setup, failing))
     if is_fatal:
         steps = _in_a_process_of_its_own(steps)
     return Attachments(_module(listing, setup, imports, steps), test)
@@ -95,14 +97,14 @@ def _check(listing: Listing, options: dict[str, Any]) -> str:
     return _call("oc.run_model_test", arguments)
 
 
-def _steps(listing: Listing, setup: Setup, verdict: Verdict) -> Iterator[str]:
+def _steps(listing: Listing, setup: Setup, failing: Failing) -> Iterator[str]:
     example, *others = map(_arguments, listing.calls)
     yield "\n".join(["model = Model().eval()", f"inputs = {example}", *_export(listing, setup)])
     if passes := [line for spec in setup.options["passes"] for line in _applying(spec)]:
         yield "\n".join(passes)
-    if verdict is Verdict.INVALID_MODEL:
+    if failing.verdict is Verdict.INVALID_MODEL:
         yield "onnx.checker.check_model(onnx_model, full_check=True)"
-    if verdict is Verdict.IGNORED_REQUEST:
+    if failing.verdict is Verdict.IGNORED_REQUEST:
         opset = setup.target.opset
         yield f'assert ("", {opset}) in [(o.domain, o.version) for o in onnx_model.opset_import]'
     _, load, run = _RUNTIMES[setup.options["backend"]]
@@ -115,7 +117,7 @@ def _steps(listing: Listing, setup: Setup, verdict: Verdict) -> Iterator[str]:
         [
             f"feeds = {{n: x.numpy() for n, x in zip({listing.input_names}, inputs) if n in used}}",
             f"outputs = {run}",
-            *_comparing(listing),
+            *_comparing(failing.output_dtypes),
         ]
     )
     if others:
@@ -144,12 +146,11 @@ def _export(listing: Listing, setup: Setup) -> Iterator[str]:
     yield "onnx_model = onnx.load(path)"
 
 
-def _comparing(listing: Listing) -> Iterator[str]:
-    values, outputs = Evaluation.of(listing.program).values, listing.program.outputs
-    yield "expected = [model(*inputs)]" if len(outputs) == 1 else "expected = model(*inputs)"
+def _comparing(dtypes: Sequence[str]) -> Iterator[str]:
+    yield "expected = [model(*inputs)]" if len(dtypes) == 1 else "expected = model(*inputs)"
     yield 'print("eager:", *expected, "ONNX:", *outputs, sep="\\n")'
-    for n, name in enumerate(outputs):
-        rtol, atol = Gross().bounds(values[name].numpy())
+    for n, dtype in enumerate(dtypes):
+        rtol, atol = Gross().bounds(np.ones(1, dtype))
         pair = f"torch.tensor(outputs[{n}]), expected[{n}]"
         yield f"torch.testing.assert_close({pair}, rtol={rtol:g}, atol={atol:.2g})"
 

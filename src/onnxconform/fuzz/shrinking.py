@@ -9,7 +9,8 @@ from onnxconform.core.verdicts import Verdict
 from onnxconform.fuzz import edits
 from onnxconform.fuzz.bench import Bench, Observed
 from onnxconform.fuzz.causes import ANY, Pattern, Step, occurs_in
-from onnxconform.fuzz.evaluation import Evaluation, Unfair
+from onnxconform.fuzz.evaluation import Evaluation, dtype_name
+from onnxconform.fuzz.fairness import Unfair
 from onnxconform.fuzz.literals import SCALAR
 from onnxconform.fuzz.operators import FAMILY_OF
 from onnxconform.fuzz.program import Program, Statement
@@ -21,8 +22,10 @@ _OF_TRAITS = (
     edits.plain_dtypes,
     edits.as_inputs,
     edits.ordinary_shapes,
+    edits.batched,
     edits.ordinary_values,
     edits.ordinary_literals,
+    edits.scalars_as_tensors,
 )
 _OF_LOOKS = (edits.plain_literals, edits.smaller_shapes, edits.plain_literals, edits.plain_values)
 # A failure that stays when two of these take a statement's place is about their whole family.
@@ -54,6 +57,10 @@ class Shrinker:
     @property
     def pattern(self) -> Pattern:
         return _pattern_of(self._run)
+
+    @property
+    def output_dtypes(self) -> tuple[str, ...]:
+        return tuple(dtype_name(self._run.values[name]) for name in self.program.outputs)
 
     def cut_statements(self) -> None:
         whole, run = self.program, self._run

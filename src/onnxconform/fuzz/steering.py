@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import random
+import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
 import onnx
 
+from onnxconform.core.verdicts import Verdict
 from onnxconform.fuzz.causes import Cause, Pattern, Step, accounts_for, occurs_in
-from onnxconform.fuzz.operators import Form
+from onnxconform.fuzz.operators import FORMS, Form
 from onnxconform.graph.reading import fed_inputs
 
 Pair = tuple[str, str]
-# A pair that was aimed at may have been folded away, or lost with a program that failed.
-_AIMED_AT = 0.25
+# A pair that was aimed at may have been folded away, or lost with a program that failed. One that
+# did not fit may fit other shapes or values, or none at all.
+_PASSED, _AIMED_AT, _MISFIT = 1.0, 0.15, 0.02
+_CANDIDATES = 16
 
 
 class Fate(StrEnum):
@@ -27,7 +32,7 @@ class Fate(StrEnum):
     """It fails on onnxruntime's CPU provider without the passes too."""
     FAILED = "failed"
     DROPPED = "dropped"
-    """The process died while eager ran it."""
+    """It has no verdict, as when the process died while eager ran it."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,11 @@ class Trap:
     trigger: Pattern
     fate: Fate
     cause: Cause
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether nothing could be learnt from it again."""
+        return self.fate is Fate.REFUSED or self.cause.symptom in (Verdict.CRASH, Verdict.TIMEOUT)
 
 
 class Translation(NamedTuple):
@@ -49,19 +59,26 @@ class Translation(NamedTuple):
     def of(cls, model: onnx.ModelProto) -> Translation | None:
         """`model` is the export of one statement, whose subject is its first input."""
         subject = {value.name for value in fed_inputs(model)[:1]}
-        nodes = [node for node in model.graph.node if node.op_type not in ("Shape", "Identity")]
+        nodes = [
+            node
+            for node in model.graph.node
+            if node.op_type not in ("Shape", "Identity", "Constant")
+        ]
         readers = [node for node in nodes if not subject.isdisjoint(node.input)]
-        return cls(readers[0].op_type, nodes[-1].op_type) if readers else None
+        first = readers[0].op_type if readers else "Shape"
+        return cls(first, nodes[-1].op_type) if nodes else None
 
 
 @dataclass
 class Tried:
-    """What one program covered."""
+    """What one program covered. A form is known by its code."""
 
     pairs: list[Pair] = field(default_factory=list)
-    """Operators of the table, of which the second reads the first's result."""
+    """Forms, of which the second reads the first's result."""
+    misfits: list[Pair] = field(default_factory=list)
+    """Such pairs that were drawn, but could not be used."""
     dtypes: list[Pair] = field(default_factory=list)
-    """The code of forms, each with the dtype of its subject."""
+    """Forms, each with the dtype of its subject."""
     graph_pairs: set[Pair] = field(default_factory=set)
     """ONNX operators that are adjacent in its graph, if it passed."""
     translations: dict[str, Translation] = field(default_factory=dict)
@@ -71,8 +88,9 @@ class Tried:
 class Experience:
     pairs: Counter[Pair] = field(default_factory=Counter)
     dtypes: Counter[Pair] = field(default_factory=Counter)
-    graph_pairs: Counter[Pair] = field(default_factory=Counter)
-    aimed_at: Counter[Pair] = field(default_factory=Counter)
+    graph_pairs: set[Pair] = field(default_factory=set)
+    effort: defaultdict[Pair, float] = field(default_factory=lambda: defaultdict(float))
+    """For a pair of ONNX operators, how much has been spent on it."""
     translations: dict[str, Translation] = field(default_factory=dict)
     traps: defaultdict[str, list[Trap]] = field(default_factory=lambda: defaultdict(list))
     """By the operator of their last step."""
@@ -80,23 +98,19 @@ class Experience:
     def learn(self, tried: Tried) -> None:
         self.pairs.update(tried.pairs)
         self.dtypes.update(tried.dtypes)
-        self.graph_pairs.update(tried.graph_pairs)
-        self.aimed_at.update(filter(None, map(self._in_a_graph, tried.pairs)))
+        self.graph_pairs |= tried.graph_pairs
+        for effort, pairs in (
+            (_PASSED, sorted(tried.graph_pairs)),
+            (_AIMED_AT, map(self._in_a_graph, tried.pairs)),
+            (_MISFIT, map(self._in_a_graph, tried.misfits)),
+        ):
+            for pair in filter(None, pairs):
+                self.effort[pair] += effort
         self.translations |= tried.translations
 
     def avoid(self, trap: Trap) -> None:
         if trap not in (traps := self.traps[trap.trigger[-1].operator]):
             traps.append(trap)
-
-    def novelty(self, producer: str | None, form: Form, dtype: str) -> float:
-        """How much it would add to apply `form` to what `producer` gave, or to a leaf."""
-        operator, score = form.operator, 1 / (1 + self.dtypes[form.code, dtype])
-        if producer is None:
-            return score
-        score += 0.5 / (1 + self.pairs[producer, operator])
-        if pair := self._in_a_graph((producer, operator)):
-            return score + 2 / (1 + self.graph_pairs[pair] + _AIMED_AT * self.aimed_at[pair])
-        return score + 1  # Nothing is known of its graph, and it must not starve for that.
 
     def traps_ending_in(self, step: Step, earlier: Sequence[Step]) -> Iterable[Trap]:
         return (
@@ -117,6 +131,49 @@ class Experience:
     def _in_a_graph(self, pair: Pair) -> Pair | None:
         before, after = map(self.translations.get, pair)
         return (before.last, after.first) if before and after else None
+
+
+class Guide:
+    """Says which forms would add the most to an experience."""
+
+    def __init__(self, experience: Experience) -> None:
+        self.experience = experience
+        self._by_first: defaultdict[str, list[Form]] = defaultdict(list)
+        for form in FORMS:
+            if translation := experience.translations.get(form.code):
+                self._by_first[translation.first].append(form)
+        self._need = {
+            last: statistics.fmean(self._lack(last, first) for first in self._by_first)
+            for last in {translation.last for translation in experience.translations.values()}
+        }
+
+    def need(self, producer: str | None) -> float:
+        """From 0 to 1, how much is left to try after this form."""
+        translation = self.experience.translations.get(producer or "")
+        return self._need[translation.last] if translation else 0.0
+
+    def for_new_dtypes(self, producer: str | None, dtype: str, rng: random.Random) -> list[Form]:
+        """Some forms, of which those come first that have seldom had this dtype or producer."""
+        dtypes, pairs = self.experience.dtypes, self.experience.pairs
+
+        def novelty(form: Form) -> float:
+            return 2 / (1 + dtypes[form.code, dtype]) + 1 / (1 + pairs[producer or "", form.code])
+
+        return sorted(rng.sample(FORMS, _CANDIDATES), key=novelty, reverse=True)
+
+    def for_new_pairs(self, producer: str | None, rng: random.Random) -> Iterator[Form]:
+        """Forms whose graph begins with an operator that has not yet followed the producer's."""
+        if (translation := self.experience.translations.get(producer or "")) is None:
+            sample = rng.sample(FORMS, _CANDIDATES)
+            yield from sorted(sample, key=lambda form: self.need(form.code), reverse=True)
+            return
+        lacks = {first: self._lack(translation.last, first) for first in self._by_first}
+        for first in sorted(lacks, key=lambda first: -lacks[first] * rng.random()):
+            forms = self._by_first[first]
+            yield rng.choices(forms, [0.05 + self.need(form.code) for form in forms])[0]
+
+    def _lack(self, last: str, first: str) -> float:
+        return 1 / (1 + self.experience.effort.get((last, first), 0)) ** 4
 
 
 def adjacent_pairs(model: onnx.ModelProto) -> set[Pair]:

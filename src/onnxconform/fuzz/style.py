@@ -31,10 +31,13 @@ class Style:
     """
 
     rng: random.Random
+    is_odd: bool = False
     length: int = 1
+    variety: float = 0.0
+    """How often a hole gets another of its choices than the first."""
     dtypes: Sequence[str] = (PLAIN_DTYPE,)
     span: tuple[float, float] = (0.1, 0.9)
-    ranks: Sequence[int] = (1, 2, 2, 3, 3, 4, 4)
+    ranks: Sequence[int] = (2, 3, 3, 4)
     sizes: Sequence[int] = _SIZES
     kinds: Sequence[Kind] = (Kind.INPUT,)
     """Of the leaves that are not weights."""
@@ -54,11 +57,13 @@ class Style:
         inputs = rng.choice((1, 3, 12) if is_odd else (4, 12))
         return cls(
             rng,
-            length=rng.randint(2, 4) if is_odd else rng.randint(6, 12),
+            is_odd=is_odd,
+            length=rng.randint(2, 4) if is_odd else rng.randint(8, 14),
+            variety=0.5 if is_odd else 0.25,
             dtypes=dtypes,
             span=_LARGE if oddly(0.06) else rng.choice(_RANGES),
-            ranks=(0, 0, 0, 1) if oddly(0.2) else (5,) if oddly(0.03) else cls.ranks,
-            sizes=(0, 1, 2, 3) if oddly(0.1) else _SIZES,
+            ranks=(0, 0, 1) if oddly(0.3) else (5,) if oddly(0.03) else cls.ranks,
+            sizes=(0, 1, 2, 3) if oddly(0.1) else _SIZES if is_odd else _SIZES[1:],
             kinds=[Kind.INPUT] * inputs + [Kind.CONSTANT, Kind.PARAMETER],
             is_coarse=rng.random() < (0.5 if is_odd else 0.15),
             is_dynamic=rng.random() < (0.2 if is_odd else 0.05),

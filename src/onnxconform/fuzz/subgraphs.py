@@ -6,6 +6,7 @@ Many PyTorch operators lead to the same nodes, so those nodes are what names suc
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -64,7 +65,7 @@ class _Graph:
         feeds = self._case.contract.feeds(self._model, sample.inputs)
         names = [x for node in self._nodes if not makes_sequence(node) for x in node.output if x]
         values = self._sound.load(with_outputs(stored, names)).outputs(feeds) if names else []
-        self._values = feeds | dict(zip(names, values, strict=True))
+        self._values: dict[str, Any] = feeds | dict(zip(names, values, strict=True))
         self._from_inputs = set(feeds)
         for node in self._nodes:
             if not self._from_inputs.isdisjoint(values_read(node)):

@@ -9,6 +9,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
+from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.isolation import Isolation, WorkerLost
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.fuzz.jobs import BenchJob
@@ -16,6 +17,7 @@ from onnxconform.verifier.workspace import Activity, Checkpoint, Progress
 
 T = TypeVar("T")
 _PRELOADED = ("onnxconform.fuzz.jobs", "onnxconform.backends.onnxruntime", "torch.onnx")
+_STRAY_CRASH = "a crash did not happen again; an earlier program may have corrupted the memory"
 
 
 class Workers:
@@ -39,20 +41,25 @@ class Workers:
 
         return self._threads.submit(with_a_process)
 
-    def carry_out(self, job: BenchJob[T], isolation: Isolation) -> T:
+    def carry_out(self, job: BenchJob[T], isolation: Isolation, notes: list[str]) -> T:
         """Take the job up again after each check that kills its process.
 
         Raises `WorkerLost` if that happens between checks, where only eager is at work.
         """
+        first_crash = None
         while not self._is_closed:
             place = _Place()
             with isolation.run(job, self.policy, place) as outcome:
                 if not isinstance(outcome, WorkerLost):
+                    notes += [_STRAY_CRASH] if first_crash and not job.losses else []
                     return outcome
-            if not place.checkpoint:
+            if outcome.verdict is Verdict.CRASH and not first_crash and not job.losses:
+                first_crash = outcome  # It counts only if it happens in a new process too.
+            elif place.checkpoint:
+                loss = outcome.verdict, outcome.during(place.activity)
+                job = dataclasses.replace(job, losses={**job.losses, place.checkpoint: loss})
+            else:
                 raise outcome
-            loss = outcome.verdict, outcome.during(place.activity)
-            job = dataclasses.replace(job, losses={**job.losses, place.checkpoint: loss})
         raise CancelledError
 
     def __enter__(self) -> Self:

@@ -1,0 +1,109 @@
+"""Running one statement in eager, and refusing it if its result is not one to hold anyone to."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+import torch
+
+from onnxconform.fuzz.program import Statement
+from onnxconform.pytorch.unspecified import Irregularities
+
+NAMESPACE = {"torch": torch, "F": torch.nn.functional}
+Operands = Mapping[str, torch.Tensor]
+_MOST_ELEMENTS, _HIGHEST_RANK = 600, 5
+_LARGEST, _LARGEST_HALF = 1e6, 16
+_NARROW = (torch.uint8, torch.int8)
+_GATES = {"rnn": 1, "gru": 3, "lstm": 4}
+# Besides these, every operator from floats to integers or booleans has jumps.
+_WITH_JUMPS = frozenset(
+    {"floor", "ceil", "round", "trunc", "frac", "sign", "unique", "fake_quantize", "vector_norm"}
+    | {"remainder", "fmod", "floor_divide", "rounded_div", "heaviside", "copysign", "atan2"}
+    | {"hardshrink", "threshold", "logical_or_", "normalize", "cosine_similarity", "pow", "xlogy"}
+)
+_JUMP = 0.01
+
+
+class Unfair(Exception):
+    """Eager refuses a statement, or gives a result that is an accident of its implementation."""
+
+
+def fair_result(statement: Statement, operands: Operands, rounded: Collection[str]) -> torch.Tensor:
+    """`rounded` names the operands whose last digits another right implementation may not share."""
+    _require_a_meaning(statement, [operands[name] for name in statement.operands])
+    with Irregularities() as watcher:
+        result = _result(statement, operands)
+    if watcher.seen:
+        raise Unfair(min(watcher.seen))
+    if result.numel() > _MOST_ELEMENTS or result.ndim > _HIGHEST_RANK:
+        raise Unfair("its result is too large to read")
+    # Runtimes and decompositions may do their intermediate steps in float16 too.
+    if not magnitude(result) <= (_LARGEST_HALF if result.dtype == torch.float16 else _LARGEST):
+        raise Unfair("its values are too large")
+    if any(x.dtype in _NARROW for x in operands.values()):
+        wide = {name: x.long() if x.dtype in _NARROW else x for name, x in operands.items()}
+        if not torch.equal(_result(statement, wide).double(), result.double()):
+            raise Unfair("a value or a scalar wraps around")
+    if rounded and (statement.operator in _WITH_JUMPS or not result.is_floating_point()):
+        _require_no_jump(statement, operands, rounded, result)
+    return result
+
+
+def magnitude(x: torch.Tensor) -> float:
+    return float(np.abs(x.numpy().astype(float)).max(initial=0))
+
+
+def _result(statement: Statement, operands: Operands) -> torch.Tensor:
+    """A write is made to a copy."""
+    scope = dict(operands)
+    if statement.result is None:
+        scope[statement.target] = operands[statement.target].clone()
+    assignment = f"{statement.result} = " if statement.result else ""
+    try:
+        exec(assignment + statement.code(), NAMESPACE, scope)
+    except Exception as error:
+        raise Unfair("eager refuses it") from error
+    return scope[statement.target]
+
+
+def _require_a_meaning(statement: Statement, tensors: Sequence[torch.Tensor]) -> None:
+    """These are calls that eager does not check."""
+    operator = statement.operator
+    if "F.conv" in statement.form and not tensors[1].numel():
+        raise Unfair("without channels, the shape of a convolution's result is arbitrary")
+    if "**" in statement.form and operator == "pow" and tensors[-1].numpy().min(initial=0) < 0:
+        is_exponent = statement.arguments[-1] in statement.variables
+        if is_exponent and not any(x.is_floating_point() for x in tensors):
+            raise Unfair("an integer has no negative powers")
+    if operator in _GATES and len(tensors) > 3 and not _fit_a_layer(_GATES[operator], *tensors):
+        raise Unfair("the sizes of a recurrent layer do not agree, and eager would overrun them")
+
+
+def _fit_a_layer(gates: int, x: torch.Tensor, *others: torch.Tensor) -> bool:
+    *states, _, from_state = others
+    if x.ndim != 3 or from_state.ndim != 2 or not all(t.numel() for t in (x, *others)):
+        return False
+    hidden = from_state.shape[1]
+    shapes: list[tuple[int, ...]] = [(1, x.shape[1], hidden)] * len(states)
+    shapes += [(gates * hidden, x.shape[2]), (gates * hidden, hidden)]
+    return [t.shape for t in others] == shapes and all(t.dtype == x.dtype for t in others)
+
+
+def _require_no_jump(
+    statement: Statement, operands: Operands, rounded: Collection[str], result: torch.Tensor
+) -> None:
+    for sign in (1, -1):
+        moved = {name: _moved(operands[name], sign * (-1) ** n) for n, name in enumerate(rounded)}
+        other = _result(statement, {**operands, **moved})
+        if other.shape != result.shape or not np.allclose(
+            other.numpy(), result.numpy(), _JUMP * result.is_floating_point(), _JUMP
+        ):
+            raise Unfair("rounding could take a value across a jump")
+
+
+def _moved(x: torch.Tensor, sign: int) -> torch.Tensor:
+    """Each element by another amount, so that ties part too."""
+    values, step = x.numpy(), 2e-3 if x.dtype == torch.float16 else 1e-5
+    amounts = np.linspace(1, 2, values.size).reshape(values.shape)
+    return torch.tensor(values + sign * step * amounts * (1 + np.abs(values)), dtype=x.dtype)
