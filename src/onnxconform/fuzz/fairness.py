@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
 
+from onnxconform.fuzz.operators import FAMILY_OF
 from onnxconform.fuzz.program import Statement
 from onnxconform.pytorch.unspecified import Irregularities
 
@@ -15,6 +17,8 @@ Operands = Mapping[str, torch.Tensor]
 _MOST_ELEMENTS, _HIGHEST_RANK = 600, 5
 _LARGEST, _LARGEST_HALF = 1e6, 16
 _NARROW = (torch.uint8, torch.int8)
+# These can write twice to one place, or shift or cast out of range. Watching the rest is slow.
+_WATCHED = ("indexing", "write", "logic", "cast")
 _GATES = {"rnn": 1, "gru": 3, "lstm": 4}
 # Besides these, every operator from floats to integers or booleans has jumps.
 _WITH_JUMPS = frozenset(
@@ -32,7 +36,8 @@ class Unfair(Exception):
 def fair_result(statement: Statement, operands: Operands, rounded: Collection[str]) -> torch.Tensor:
     """`rounded` names the operands whose last digits another right implementation may not share."""
     _require_a_meaning(statement, [operands[name] for name in statement.operands])
-    with Irregularities() as watcher:
+    watcher = Irregularities()
+    with watcher if FAMILY_OF[statement.operator] in _WATCHED else contextlib.nullcontext():
         result = _result(statement, operands)
     if watcher.seen:
         raise Unfair(min(watcher.seen))
@@ -40,7 +45,7 @@ def fair_result(statement: Statement, operands: Operands, rounded: Collection[st
         raise Unfair("its result is too large to read")
     # Runtimes and decompositions may do their intermediate steps in float16 too.
     if not magnitude(result) <= (_LARGEST_HALF if result.dtype == torch.float16 else _LARGEST):
-        raise Unfair("its values are too large")
+        raise Unfair("its values are too large, or not finite")
     if any(x.dtype in _NARROW for x in operands.values()):
         wide = {name: x.long() if x.dtype in _NARROW else x for name, x in operands.items()}
         if not torch.equal(_result(statement, wide).double(), result.double()):

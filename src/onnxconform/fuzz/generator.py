@@ -138,7 +138,7 @@ class _Draft:
         if self._rng.random() < (0.9 if self._style.is_odd else 0.1):
             forms = self._guide.for_new_dtypes(producer, dtype_name(value), self._rng)
         else:
-            forms = self._guide.for_new_pairs(producer, self._rng)
+            forms = self._guide.for_new_pairs(producer, value, self._rng)
         for form in itertools.islice(forms, _MOST_FORMS_TRIED):
             pair = (producer or "", form.code)
             if pair not in self.tried.pairs and self.apply(form, [subject]):

@@ -94,11 +94,8 @@ class Holes:
 
     @property
     def single_dim(self) -> Literal:
-        """One of size 1, if there is any."""
-        single = (
-            position for position in self._axes if self.shape[position : position + 1] == (1,)
-        )
-        return self._axis(next(single, self._axes[0]), self.rank)
+        """One of size 1."""
+        return self._axis(next(a for a in self._axes if self.shape[a] == 1), self.rank)
 
     @property
     def new_dim(self) -> Literal:

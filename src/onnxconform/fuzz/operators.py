@@ -20,6 +20,7 @@ SUBJECTS: dict[str, Callable[[torch.Tensor], bool]] = {
     "truth": lambda x: x.dtype == torch.bool,
     "axes": lambda x: x.ndim >= 1,
     "matrix": lambda x: x.ndim >= 2,
+    "squeezable": lambda x: 1 in x.shape,
     "batch": lambda x: x.ndim >= 2 and x.is_floating_point(),
     "signal": lambda x: x.ndim in (2, 3) and x.is_floating_point(),
     "sequence": lambda x: x.ndim == 3 and x.is_floating_point(),

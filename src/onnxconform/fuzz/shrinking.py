@@ -15,6 +15,7 @@ from onnxconform.fuzz.literals import SCALAR
 from onnxconform.fuzz.operators import FAMILY_OF
 from onnxconform.fuzz.program import Program, Statement
 from onnxconform.fuzz.reduction import fewest
+from onnxconform.fuzz.steering import Fate
 
 _MOST_TRIES_OF_AN_EDIT = 24
 _OF_TRAITS = (
@@ -32,7 +33,7 @@ _OF_LOOKS = (edits.plain_literals, edits.smaller_shapes, edits.plain_literals, e
 _STAND_INS = {
     ANY: (
         *("{0} * 3", "{0}.flip(-1)", "{0}.transpose(0, -1)"),
-        *("{0}.sum(-1)", "torch.cat([{0}, {0}], -1)"),
+        *("{0}.reshape({0}.size(0), -1)", "torch.cat([{0}, {0}], -1)"),
     ),
     "<elementwise>": ("{0}.abs()", "{0}.square()"),
     "<math>": ("{0}.sin()", "{0}.sigmoid()"),
@@ -103,7 +104,10 @@ class Shrinker:
                 self.program.with_statement(position, stand_in).pruned()
                 for stand_in in _stand_ins(statement, family)
             )
-            failing = list(itertools.islice(filter(self._fails_alike, candidates), 2))
+            # A value that trips any reader does so in several ways.
+            is_last_reader = family == ANY and position == len(self.program.statements) - 1
+            fails = self._fails_somehow if is_last_reader else self._fails_alike
+            failing = list(itertools.islice(filter(fails, candidates), 2))
             if len(failing) == 2:
                 left = Step(family, Evaluation.of(failing[0]).traits[position])
                 return Step(family, step.traits & (left.traits | left.with_any_integer().traits))
@@ -132,11 +136,17 @@ class Shrinker:
         return True
 
     def _fails_alike(self, candidate: Program) -> bool:
+        return self._observe(candidate).is_like(self.observed)
+
+    def _fails_somehow(self, candidate: Program) -> bool:
+        return self._observe(candidate).fate is self.observed.fate
+
+    def _observe(self, candidate: Program) -> Observed:
         try:
             Evaluation.of(candidate)
         except Unfair:
-            return False
-        return self._bench.observe(candidate).is_like(self.observed)
+            return Observed(Fate.DROPPED)
+        return self._bench.observe(candidate)
 
 
 def _is_root_of(part: Observed, whole: Observed) -> bool:

@@ -11,6 +11,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 import onnx
+import torch
 
 from onnxconform.core.verdicts import Verdict
 from onnxconform.fuzz.causes import Cause, Pattern, Step, accounts_for, occurs_in
@@ -161,7 +162,9 @@ class Guide:
 
         return sorted(rng.sample(FORMS, _CANDIDATES), key=novelty, reverse=True)
 
-    def for_new_pairs(self, producer: str | None, rng: random.Random) -> Iterator[Form]:
+    def for_new_pairs(
+        self, producer: str | None, subject: torch.Tensor, rng: random.Random
+    ) -> Iterator[Form]:
         """Forms whose graph begins with an operator that has not yet followed the producer's."""
         if (translation := self.experience.translations.get(producer or "")) is None:
             sample = rng.sample(FORMS, _CANDIDATES)
@@ -169,8 +172,8 @@ class Guide:
             return
         lacks = {first: self._lack(translation.last, first) for first in self._by_first}
         for first in sorted(lacks, key=lambda first: -lacks[first] * rng.random()):
-            forms = self._by_first[first]
-            yield rng.choices(forms, [0.05 + self.need(form.code) for form in forms])[0]
+            if forms := [form for form in self._by_first[first] if form.takes(subject)]:
+                yield rng.choices(forms, [0.05 + self.need(form.code) for form in forms])[0]
 
     def _lack(self, last: str, first: str) -> float:
         return 1 / (1 + self.experience.effort.get((last, first), 0)) ** 4

@@ -21,6 +21,7 @@ NEAR_NEUTRAL = (0.0, 1.0, 1.0, -1.0, 1e-8, -1e-7, 1.000004, 0.999996)
 _RANGES = ((-3, 3), (-3, 3), (-3, 3), (-1, 1), (0.1, 0.9), (0.1, 0.9), (1.1, 3), (-0.9, -0.1))
 _LARGE = (-120, 120)
 _SIZES = (1, 2, 2, 3, 3, 4, 4, 5)
+_PLAIN_SIZES = (*_SIZES, 2, 3, 4)
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Style:
     """How often a hole gets another of its choices than the first."""
     dtypes: Sequence[str] = (PLAIN_DTYPE,)
     span: tuple[float, float] = (0.1, 0.9)
-    ranks: Sequence[int] = (2, 3, 3, 4)
+    ranks: Sequence[int] = (2, 3, 3, 3, 4, 4)
     sizes: Sequence[int] = _SIZES
     kinds: Sequence[Kind] = (Kind.INPUT,)
     """Of the leaves that are not weights."""
@@ -62,8 +63,8 @@ class Style:
             variety=0.5 if is_odd else 0.25,
             dtypes=dtypes,
             span=_LARGE if oddly(0.06) else rng.choice(_RANGES),
-            ranks=(0, 0, 1) if oddly(0.3) else (5,) if oddly(0.03) else cls.ranks,
-            sizes=(0, 1, 2, 3) if oddly(0.1) else _SIZES if is_odd else _SIZES[1:],
+            ranks=(0, 0, 1, 1, 2) if oddly(0.45) else (5,) if oddly(0.03) else cls.ranks,
+            sizes=(0, 1, 2, 3) if oddly(0.1) else _SIZES if is_odd else _PLAIN_SIZES,
             kinds=[Kind.INPUT] * inputs + [Kind.CONSTANT, Kind.PARAMETER],
             is_coarse=rng.random() < (0.5 if is_odd else 0.15),
             is_dynamic=rng.random() < (0.2 if is_odd else 0.05),
