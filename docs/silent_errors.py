@@ -18,6 +18,8 @@ REASON = re.compile(
     r"(?P<operator>.+?): (?P<condition>.+?)\. "
     r"(?P<example>[A-Z`].*) should be (?P<right>`.+?`), but is (?P<wrong>`.+`)\."
 )
+# The architectures have a page of their own, and the fuzzer's entries have no examples.
+_LEFT_OUT = (ARCHITECTURES.name, "fuzz")
 _RUNTIME = (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER)
 _INTRODUCTION = """\
 # What goes silently wrong
@@ -35,11 +37,11 @@ they are marked `constant` or `parameter`, and `;` stands for a new line.
 
 
 def mismatches() -> list[tuple[Baseline, Entry]]:
-    """What the page lists. The architectures have other versions, and a page of their own."""
+    """What the page lists."""
     return [
         (baseline, entry)
         for baseline in shipped_baselines()
-        if Path(baseline.source[0]).stem != ARCHITECTURES.name
+        if Path(baseline.source[0]).stem not in _LEFT_OUT
         for entry in baseline.entries
         if entry.failure.verdict is Verdict.MISMATCH
         if Target.backend in entry.targets.get("backend", [Target.backend])

@@ -17,7 +17,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from onnxconform.core.errors import headline
 from onnxconform.core.result import Result
 from onnxconform.execution.isolation import Isolation, WorkerLost
 from onnxconform.fuzz.findings import Finding, WriteUp
@@ -25,6 +24,7 @@ from onnxconform.fuzz.jobs import Attempt, Explore, Failing
 from onnxconform.fuzz.known_faults import KnownFaults
 from onnxconform.fuzz.program import Program
 from onnxconform.fuzz.steering import Experience, Fate
+from onnxconform.fuzz.workers import last_line
 
 # Programs come in rounds, and each round is steered by those before the last. Early rounds are
 # short so as to learn soon, and later ones long so that many workers have enough to do.
@@ -113,11 +113,8 @@ class Campaign:
         try:
             attempt = self._workers.carry_out(job, isolation, notes)
             return dataclasses.replace(attempt, notes=tuple(notes))
-        except WorkerLost as lost:
-            why = headline(lost.during("its generation or its eager run"))
-        except RuntimeError as error:  # An error of ours must not end a night's run.
-            why = str(error).strip().rpartition("\n")[2]
-        return Attempt(Fate.DROPPED, notes=(f"a program was dropped: {why}",))
+        except (WorkerLost, RuntimeError) as error:  # Not even one of ours may end a night's run.
+            return Attempt(Fate.DROPPED, notes=(f"a program was dropped: {last_line(error)}",))
 
     def _take_in(self, attempt: Attempt) -> None:
         tally = self.tally

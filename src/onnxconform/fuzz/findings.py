@@ -6,7 +6,6 @@ import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxconform.core.errors import headline
 from onnxconform.core.result import Result
 from onnxconform.core.shell import command_line
 from onnxconform.core.target import Target
@@ -19,7 +18,7 @@ from onnxconform.fuzz.jobs import Failing, Polish
 from onnxconform.fuzz.listing import Listing
 from onnxconform.fuzz.program import Program
 from onnxconform.fuzz.repro import attachments_for
-from onnxconform.fuzz.workers import Workers
+from onnxconform.fuzz.workers import Workers, last_line
 from onnxconform.results.bundle import SCRIPT_FILE
 from onnxconform.results.records import Record
 
@@ -72,9 +71,9 @@ class WriteUp:
         try:
             job = Polish(setup=self.setup, program=failing.program)
             program = self.workers.carry_out(job, isolation, notes)
-        except WorkerLost as lost:
+        except (WorkerLost, RuntimeError) as error:
             program = failing.program
-            notes = [f"its shapes and values were not shrunk: {headline(lost.during('eager'))}"]
+            notes = [f"its shapes and values were not shrunk: {last_line(error)}"]
         listing = Listing(program)
         policy = dataclasses.replace(
             self.workers.policy,

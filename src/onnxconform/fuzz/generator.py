@@ -8,7 +8,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterable, Sequence
 
-from onnxconform.fuzz.causes import Step
+from onnxconform.fuzz.causes import ANY, Step
 from onnxconform.fuzz.evaluation import Evaluation, dtype_name
 from onnxconform.fuzz.fairness import Unfair
 from onnxconform.fuzz.holes import Holes
@@ -34,7 +34,8 @@ def random_program(rng: random.Random, guide: Guide) -> tuple[Program, Tried]:
     is_reckless = rng.random() < _RECKLESS_SHARE
 
     def avoids(trap: Trap) -> bool:
-        return not is_desperate and (trap.is_hopeless or not is_reckless)
+        is_avoidable = not is_desperate and trap.trigger != (Step(ANY),)
+        return is_avoidable and (trap.is_hopeless or not is_reckless)
 
     for attempt in itertools.count():
         is_desperate = attempt > _MOST_DRAFTS  # The target fails on nearly everything.

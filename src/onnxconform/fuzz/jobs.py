@@ -18,7 +18,7 @@ from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.task import Job
 from onnxconform.fuzz.bench import Bench, Losses, Setup
-from onnxconform.fuzz.causes import Cause, symptom_of
+from onnxconform.fuzz.causes import Cause, Pattern, symptom_of
 from onnxconform.fuzz.generator import lone_statement, random_program
 from onnxconform.fuzz.operators import FORMS, Form
 from onnxconform.fuzz.program import Program
@@ -98,7 +98,7 @@ class Explore(BenchJob[Attempt]):
         seen = bench.observe(program)
         failing = None
         if seen.failure:
-            failing = _shrunk(Shrinker(bench, program, seen), bench, guide.experience)
+            failing = shrunk(Shrinker(bench, program, seen), bench, guide.experience)
         elif seen.outcome:
             tried.graph_pairs = adjacent_pairs(seen.outcome.models[0].proto)
         exported = seen.outcome.models[0].proto if seen.outcome else None
@@ -124,7 +124,7 @@ class Polish(BenchJob[Program]):
         return shrinker.program
 
 
-def _shrunk(shrinker: Shrinker, bench: Bench, experience: Experience) -> Failing:
+def shrunk(shrinker: Shrinker, bench: Bench, experience: Experience) -> Failing:
     """It stops as soon as the program is one of a kind that has failed before."""
     trap = None
     for stage in (shrinker.cut_statements, shrinker.remove_traits):
@@ -135,8 +135,9 @@ def _shrunk(shrinker: Shrinker, bench: Bench, experience: Experience) -> Failing
             break
     assert seen.failure is not None
     if trap is None:
-        has_a_graph = seen.fate is Fate.FAILED and seen.outcome is not None
-        nodes = guilty_nodes(bench, seen.outcome) if has_a_graph and seen.outcome else ()
+        nodes: Pattern = ()
+        if seen.fate is Fate.FAILED and seen.outcome and not shrinker.fails_with_any_operator():
+            nodes = guilty_nodes(bench, seen.outcome)
         trigger = shrinker.pattern if nodes else shrinker.generalized()
         trap = Trap(trigger, seen.fate, Cause.of(seen.failure, nodes or trigger))
     return Failing(

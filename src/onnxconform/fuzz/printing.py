@@ -48,7 +48,9 @@ class Display(contextlib.ExitStack):
 
     def show(self, tally: Tally, share_done: float) -> None:
         new = sum(finding.is_new for finding in tally.findings)
-        status = printable(f"{self._target}: {tally.programs:,} programs, {new} new findings")
+        status = printable(
+            f"{self._target}: {tally.programs:,} programs, {_many(new, 'new finding')}"
+        )
         if self._is_live:
             self._bar.update(self._task, completed=share_done, description=status)
         elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
@@ -79,7 +81,7 @@ def _summary_lines(target: Target, tally: Tally, seconds: float) -> Iterator[str
     exported = tally.exported / max(tally.programs, 1)
     yield f"  {exported:.0%} exported; {tally.graph_pairs:,} pairs of ONNX operators passed"
     yield (
-        f"  {len(new)} new findings; {len(known)} known faults, "
+        f"  {_many(len(new), 'new finding')}; {_many(len(known), 'known fault')}, "
         f"in {_programs(sum(finding.count for finding in known))}"
     )
     for finding in (finding for finding in ranked if finding.result.ok):
@@ -98,4 +100,8 @@ def _described(finding: Finding) -> str:
 
 
 def _programs(count: int) -> str:
-    return f"{count:,} program{'s' * (count != 1)}"
+    return _many(count, "program")
+
+
+def _many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

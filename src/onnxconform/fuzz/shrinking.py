@@ -31,10 +31,7 @@ _OF_TRAITS = (
 _OF_LOOKS = (edits.plain_literals, edits.smaller_shapes, edits.plain_literals, edits.plain_values)
 # A failure that stays when two of these take a statement's place is about their whole family.
 _STAND_INS = {
-    ANY: (
-        *("{0} * 3", "{0}.flip(-1)", "{0}.transpose(0, -1)"),
-        *("{0}.reshape({0}.size(0), -1)", "torch.cat([{0}, {0}], -1)"),
-    ),
+    ANY: ("{0} * 3", "{0}.flip(-1)"),
     "<elementwise>": ("{0}.abs()", "{0}.square()"),
     "<math>": ("{0}.sin()", "{0}.sigmoid()"),
     "<activation>": ("F.selu({0})", "F.hardswish({0})"),
@@ -42,9 +39,10 @@ _STAND_INS = {
     "<comparison>": ("{0} < {1}", "{0} == {1}"),
     "<reduction>": ("{0}.sum(0)", "{0}.amax(0)"),
     "<view>": ("{0}.unsqueeze(0)", "{0}.transpose(0, -1)"),
-    "<write>": ("{0}.add_(1)", "{0}.zero_()", "{0}.logical_not_()"),
+    "<write>": ("{0}.add_(1)", "{0}.fill_(9)"),
     "<creation>": ("torch.zeros_like({0})", "{0}.new_full({0}.shape, 3)"),
 }
+_READERS = ("{0}.transpose(0, -1)", "{0}.reshape({0}.size(0), -1)", "torch.cat([{0}, {0}], -1)")
 
 
 class Shrinker:
@@ -86,32 +84,42 @@ class Shrinker:
         """Shrink its shapes and values, for people to read. It must stay the same fault."""
         self._apply(_OF_LOOKS, within=self.pattern)
 
+    def fails_with_any_operator(self) -> bool:
+        """As when a pass breaks every graph, or a backend every tensor of one dtype."""
+        return len(self.program.statements) == 1 and self._failing_stand_in(0, ANY) is not None
+
     def generalized(self) -> Pattern:
         """Its pattern, with `int` for a dtype and a family for an operator where any will do."""
         steps = list(self.pattern)
         if any(map(self._fails_alike, edits.other_integers(self.program))):
             steps = [step.with_any_integer() for step in steps]
-        positions = [
-            n for n, each in enumerate(self.program.statements) if _counts(each, self._run)
-        ]
+        positions = [n for n, x in enumerate(self.program.statements) if _counts(x, self._run)]
         return tuple(map(self._generalized_step, steps, positions))
 
     def _generalized_step(self, step: Step, position: int) -> Step:
-        statement = self.program.statements[position]
-        is_part_of_a_chain = len(self.pattern) > 1 and statement.result is not None
-        for family in [ANY] * is_part_of_a_chain + [f"<{FAMILY_OF[statement.operator]}>"]:
-            candidates = (
-                self.program.with_statement(position, stand_in).pruned()
-                for stand_in in _stand_ins(statement, family)
-            )
-            # A value that trips any reader does so in several ways.
-            is_last_reader = family == ANY and position == len(self.program.statements) - 1
-            fails = self._fails_somehow if is_last_reader else self._fails_alike
-            failing = list(itertools.islice(filter(fails, candidates), 2))
-            if len(failing) == 2:
-                left = Step(family, Evaluation.of(failing[0]).traits[position])
+        families = [ANY] * (self.program.statements[position].result is not None)
+        for family in [*families, f"<{FAMILY_OF[step.operator]}>"]:
+            if stand_in := self._failing_stand_in(position, family):
+                left = Step(family, Evaluation.of(stand_in).traits[position])
                 return Step(family, step.traits & (left.traits | left.with_any_integer().traits))
         return step
+
+    def _failing_stand_in(self, position: int, family: str) -> Program | None:
+        """The program with another operator of the family at this position, if two of them fail."""
+        statements = self.program.statements
+        # A value that trips any reader does so in several ways, and not every reader notices.
+        is_reader = family == ANY and 0 < position == len(statements) - 1
+        forms = _STAND_INS.get(family, ()) + _READERS * is_reader
+        candidates = (
+            self.program.with_statement(position, stand_in).pruned()
+            for stand_in in _stand_ins(statements[position], forms)
+        )
+        failing = (
+            filter(self._fails_somehow, candidates)
+            if is_reader
+            else itertools.takewhile(self._fails_alike, candidates)
+        )
+        return next(itertools.islice(failing, 1, None), None)
 
     def _apply(self, all_edits: Iterable[edits.Edit], within: Pattern | None = None) -> None:
         for edit in all_edits:
@@ -150,11 +158,12 @@ class Shrinker:
 
 
 def _is_root_of(part: Observed, whole: Observed) -> bool:
-    """A value of the wrong dtype or shape makes whatever reads it fail, in any of several ways."""
+    """A wrong dtype or shape makes what reads it fail in any way. Wrong values can set a shape."""
     if part.failure is None or whole.failure is None or part.fate is not whole.fate:
         return False
     is_fatal = whole.failure.verdict in (Verdict.CRASH, Verdict.TIMEOUT)
-    return part.failure.kind in ("dtype", "shape") and not is_fatal
+    roots = ("dtype", "shape", "values") if whole.failure.kind == "shape" else ("dtype", "shape")
+    return part.failure.kind in roots and not is_fatal
 
 
 def _pattern_of(run: Evaluation) -> Pattern:
@@ -170,11 +179,11 @@ def _counts(statement: Statement, run: Evaluation) -> bool:
     return all(run.bases[write.target] != statement.result for write in writes)
 
 
-def _stand_ins(statement: Statement, family: str) -> Iterator[Statement]:
+def _stand_ins(statement: Statement, forms: Iterable[str]) -> Iterator[Statement]:
     """They take its first tensor, or its first two tensors and scalars."""
     tensors = [x for x in statement.variables if not x.selects]
     data = [x for x in statement.arguments if x in tensors or SCALAR in getattr(x, "trait", "")]
-    for form in _STAND_INS.get(family, ()) if tensors else ():
+    for form in forms if tensors else ():
         if "{1}" not in form:
             yield statement.but(form=form, arguments=(tensors[0],))
         elif len(data) > 1:

@@ -75,6 +75,11 @@ class Workers:
             isolation.stop()
 
 
+def last_line(error: Exception) -> str:
+    """How a job ended that `carry_out` could not finish: a death, or the end of a traceback."""
+    return str(error).strip().rpartition("\n")[2]
+
+
 @dataclass
 class _Place:
     """How far a job has got."""
