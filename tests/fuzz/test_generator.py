@@ -83,7 +83,7 @@ def test_what_the_target_refuses_is_avoided(sample):
         return any(map(refused.covers, steps))
 
     refused, experience = Step.parse("<arithmetic>(int)"), Experience()
-    experience.avoid(Trap((refused,), Fate.REFUSED, Cause("no_kernel", str(refused))))
+    experience.avoid(Trap((refused,), Fate.REFUSED, "no_kernel", Cause("no_kernel", str(refused))))
     assert has_it(sample[:150])
     assert not has_it(generate(150, experience))
 

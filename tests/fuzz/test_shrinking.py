@@ -112,6 +112,17 @@ def test_a_fault_of_onnxruntimes_optimizer_is_named_by_its_nodes(shrink):
     assert shrink(failing).trap.cause.case == "Fuzz::values[Transpose > MatMul]"
 
 
+def test_a_wrong_size_in_the_graph_is_the_root_of_a_later_error(shrink):
+    def add_for_sub(model):
+        for node in model.graph.node:
+            node.op_type = "Add" if node.op_type == "Sub" else node.op_type
+        return model
+
+    failing = shrink(program("tile: a = $x.tile((2,))", x=MATRIX), passes=(add_for_sub,))
+    assert failing.verdict is Verdict.RUNTIME_ERROR
+    assert failing.trap.cause.case == "Fuzz::values[Sub(int64)]"
+
+
 def test_a_pass_is_not_charged_with_the_exports_fault(shrink):
     failing = shrink(buried("roll: d = $c.roll(~7, ~1)"), passes=(broken.keep,))
     assert (failing.trap.fate, failing.verdict) == (Fate.INHERITED, Verdict.MISMATCH)

@@ -1,7 +1,7 @@
 """Running checks in a process of their own, which is replaced when it dies or hangs.
 
-The process is spawned, not forked: a fork of a process that has used torch's threads can hang,
-and there is none with CUDA or on Windows. It is kept between checks, as it takes seconds to start.
+The process is not forked from the caller's: a fork of a process that has used torch's threads can
+hang, and there is none with CUDA or on Windows. It is kept between checks, as it is slow to start.
 """
 
 from __future__ import annotations

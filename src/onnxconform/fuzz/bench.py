@@ -28,7 +28,7 @@ from onnxconform.verifier.workspace import Checkpoint, Workspace
 T = TypeVar("T")
 Losses = Mapping[str, tuple[Verdict, str]]
 """By checkpoint, the verdict and the message of each step that has cost a process."""
-_REFUSALS = (Verdict.UNSUPPORTED, Verdict.NO_KERNEL)
+REFUSALS = (Verdict.UNSUPPORTED, Verdict.NO_KERNEL)
 # A job starts again after each loss. Once they have cost this much, it shrinks no further.
 _COST_OF_A_LOSS, _MOST_COST = {Verdict.CRASH: 1, Verdict.TIMEOUT: 6}, 24
 _LEAST_ATOL = {"float16": 3e-2, "float32": 1e-4, "float64": 1e-5}
@@ -131,7 +131,7 @@ class Bench:
     def _fate(self, failure: Failure | None, *, at_home: bool) -> Fate:
         if failure is None:
             return Fate.PASSED
-        if failure.verdict in _REFUSALS:
+        if failure.verdict in REFUSALS:
             return Fate.REFUSED
         return Fate.INHERITED if at_home and self.setup.is_differential else Fate.FAILED
 

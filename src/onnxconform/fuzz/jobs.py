@@ -18,7 +18,7 @@ from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.task import Job
 from onnxconform.fuzz.bench import Bench, Losses, Setup
-from onnxconform.fuzz.causes import Cause, Pattern, symptom_of
+from onnxconform.fuzz.causes import Cause, symptom_of
 from onnxconform.fuzz.generator import lone_statement, random_program
 from onnxconform.fuzz.operators import FORMS, Form
 from onnxconform.fuzz.program import Program
@@ -32,7 +32,7 @@ from onnxconform.fuzz.steering import (
     Tried,
     adjacent_pairs,
 )
-from onnxconform.fuzz.subgraphs import guilty_nodes
+from onnxconform.fuzz.subgraphs import cause_in_the_graph
 from onnxconform.pytorch.state import as_for_a_check
 from onnxconform.verifier.workspace import Checkpoint, Workspace
 
@@ -135,11 +135,12 @@ def shrunk(shrinker: Shrinker, bench: Bench, experience: Experience) -> Failing:
             break
     assert seen.failure is not None
     if trap is None:
-        nodes: Pattern = ()
+        cause = None
         if seen.fate is Fate.FAILED and seen.outcome and not shrinker.fails_with_any_operator():
-            nodes = guilty_nodes(bench, seen.outcome)
-        trigger = shrinker.pattern if nodes else shrinker.generalized()
-        trap = Trap(trigger, seen.fate, Cause.of(seen.failure, nodes or trigger))
+            cause = cause_in_the_graph(bench, seen.outcome)
+        trigger = shrinker.pattern if cause else shrinker.generalized()
+        cause = cause or Cause.of(seen.failure, trigger)
+        trap = Trap(trigger, seen.fate, symptom_of(seen.failure), cause)
     return Failing(
         shrinker.program, shrinker.output_dtypes, trap, seen.failure.verdict, seen.failure.message
     )

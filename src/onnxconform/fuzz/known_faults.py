@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxconform.core.target import Target
+from onnxconform.fuzz.bench import REFUSALS
 from onnxconform.fuzz.causes import Cause
 from onnxconform.fuzz.jobs import Failing
 from onnxconform.fuzz.steering import Fate, Trap
@@ -26,16 +27,9 @@ class KnownFaults:
         entries = list(_entries(own, target))
         if family is None:
             return cls(entries)
-        target = dataclasses.replace(target, exporter=family)
-        plain = dataclasses.replace(target.at_home, passes=())
-        fate = Fate.FAILED if target == plain else Fate.INHERITED
-        traps = [
-            Trap(cause.pattern, fate, cause)
-            for _, causes in _entries(shipped_baselines(), plain)
-            for cause in causes
-            if cause.pattern
-        ]
-        return cls([*entries, *_entries(shipped_baselines(), target)], traps)
+        as_built_in = dataclasses.replace(target, exporter=family)
+        entries += _entries(shipped_baselines(), as_built_in)
+        return cls(entries, list(_shipped_traps(as_built_in, is_extended=as_built_in != target)))
 
     def entry_for(self, failing: Failing) -> Entry | None:
         """One that names its cause, or a more general one."""
@@ -51,6 +45,19 @@ class KnownFaults:
             if expected.matches(verdict, failing.message):
                 return entry
         return None
+
+
+def _shipped_traps(target: Target, *, is_extended: bool) -> Iterator[Trap]:
+    plain = dataclasses.replace(target.at_home, passes=())
+    for baseline in shipped_baselines():
+        for entry, causes in _entries([baseline], plain):
+            fate = Fate.FAILED if target == plain else Fate.INHERITED
+            if entry.failure.verdict in REFUSALS:
+                fate = Fate.REFUSED
+                # What is refused is never tried again, and another version may have learnt it.
+                if is_extended or not baseline.is_current:
+                    continue
+            yield from (Trap(c.pattern, fate, c.symptom, c) for c in causes if c.pattern)
 
 
 def _entries(baselines: Sequence[Baseline], target: Target) -> Iterator[tuple[Entry, list[Cause]]]:

@@ -42,12 +42,13 @@ class Trap:
 
     trigger: Pattern
     fate: Fate
+    symptom: str
     cause: Cause
 
     @property
     def is_hopeless(self) -> bool:
         """Whether nothing could be learnt from it again."""
-        return self.fate is Fate.REFUSED or self.cause.symptom in (Verdict.CRASH, Verdict.TIMEOUT)
+        return self.fate is Fate.REFUSED or self.symptom in (Verdict.CRASH, Verdict.TIMEOUT)
 
 
 class Translation(NamedTuple):
@@ -125,7 +126,7 @@ class Experience:
         alike = (
             trap
             for trap in self.traps_ending_in(shrunk[-1], shrunk[:-1])
-            if (trap.fate, trap.cause.symptom) == (fate, symptom)
+            if (trap.fate, trap.symptom) == (fate, symptom)
         )
         return next((trap for trap in alike if accounts_for(trap.trigger, shrunk)), None)
 

@@ -18,7 +18,7 @@ from onnxconform.core.sample import Sample
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Verdict
 from onnxconform.fuzz.bench import Bench, digest, is_same_failure
-from onnxconform.fuzz.causes import Pattern, Step
+from onnxconform.fuzz.causes import Cause, Pattern, Step
 from onnxconform.fuzz.reduction import fewest
 from onnxconform.fuzz.style import PLAIN_DTYPE
 from onnxconform.graph.reading import fed_inputs, makes_sequence, values_read
@@ -31,24 +31,27 @@ from onnxconform.verifier.onnx_reference import OnnxModel
 from onnxconform.verifier.source import OnnxFile, Product
 from onnxconform.verifier.verification import Outcome
 
+_WITH_A_ROOT = (Verdict.MISMATCH, Verdict.RUNTIME_ERROR, Verdict.INVALID_MODEL)
 
-def guilty_nodes(bench: Bench, outcome: Outcome) -> Pattern:
-    """Empty if the fault is the exported graph's own, or if it shows in no part of that graph."""
+
+def cause_in_the_graph(bench: Bench, outcome: Outcome) -> Cause | None:
+    """None if the fault is the exported graph's own, or if it shows in no part of that graph."""
     case, model = outcome.case, outcome.models[0]
     if not bench.setup.is_differential:
         assert outcome.failure is not None
         if outcome.failure.verdict in (Verdict.INVALID_MODEL, Verdict.IGNORED_REQUEST):
-            return ()
+            return None
         plain = case.but(backend=case.backend.unoptimized)
         if bench.verify(plain, Product(model), digest("unoptimized", model.proto)).failure:
-            return ()
+            return None
     try:
         graph = _Graph(bench, outcome)
     except Failure:  # Its values cannot be had, so the program will name the cause.
-        return ()
+        return None
     if not graph.still_fails(graph.computing):
-        return ()
-    return graph.pattern(fewest(graph.computing, graph.still_fails))
+        return None
+    nodes = fewest(graph.computing, graph.still_fails)
+    return Cause.of(graph.failure, graph.pattern(nodes))
 
 
 class _Graph:
@@ -56,12 +59,12 @@ class _Graph:
 
     def __init__(self, bench: Bench, outcome: Outcome) -> None:
         assert outcome.failure is not None
-        self._bench, self._case, self._failure = bench, outcome.case, outcome.failure
+        self._bench, self._case, self.failure = bench, outcome.case, outcome.failure
         self._sound = Backend.resolve(Target.backend).unoptimized
         stored = outcome.models[0]
         self._model, self._nodes = stored.proto, list(stored.proto.graph.node)
         self.computing = [node for node in self._nodes if node.op_type != "Constant"]
-        sample = self._failure.sample or self._case.example
+        sample = self.failure.sample or self._case.example
         feeds = self._case.contract.feeds(self._model, sample.inputs)
         names = [x for node in self._nodes if not makes_sequence(node) for x in node.output if x]
         values = self._sound.load(with_outputs(stored, names)).outputs(feeds) if names else []
@@ -92,7 +95,14 @@ class _Graph:
         )
         key = digest(part.SerializeToString(deterministic=True))
         failure = self._bench.verify(case, Product(model), key).failure
-        return failure is not None and is_same_failure(failure, self._failure)
+        if failure is None:
+            return False
+        # Nodes compute sizes and indices too, so a wrong value can be the root of a later error.
+        is_root = failure.verdict is Verdict.MISMATCH and self.failure.verdict in _WITH_A_ROOT
+        if not is_root and not is_same_failure(failure, self.failure):
+            return False
+        self.failure = failure
+        return True
 
     def pattern(self, nodes: Sequence[onnx.NodeProto]) -> Pattern:
         """One node is told apart by its dtype too, since that selects its kernel."""
