@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import random
 from collections.abc import Callable, Iterable, Sequence
 
+from onnxconform.core.verdicts import Verdict
 from onnxconform.fuzz.causes import ANY, Step
 from onnxconform.fuzz.evaluation import Evaluation, dtype_name
 from onnxconform.fuzz.fairness import Unfair
 from onnxconform.fuzz.holes import Holes
 from onnxconform.fuzz.operators import Form, Motif, motifs
 from onnxconform.fuzz.program import Kind, Leaf, Program, Statement
-from onnxconform.fuzz.steering import Guide, Trap, Tried
+from onnxconform.fuzz.steering import Fate, Guide, Trap, Tried
 from onnxconform.fuzz.style import DYNAMIC_SIZE, PLAIN_DTYPE, Style
 
 _MOST_FORMS_TRIED, _MOST_DRAFTS = 12, 8
@@ -22,6 +22,8 @@ _TRIES_PER_STATEMENT = 3
 _MOTIF_SHARE = 0.05
 _RECKLESS_SHARE = 1 / 32
 _EXTRA_OUTPUT_SHARE = 0.25
+_OWN_AIM_SHARE = 0.9
+"""How often an odd program aims at a new dtype, and a plain one at a new pair."""
 # For a form by itself. The first that suits it is taken.
 _PLAIN_SUBJECTS = (
     *((shape, PLAIN_DTYPE) for shape in ((1, 4, 2, 4), (2, 4, 3), (3, 3), (3,), (1, 2, 2, 2, 2))),
@@ -32,27 +34,33 @@ _PLAIN_SUBJECTS = (
 def random_program(rng: random.Random, guide: Guide) -> tuple[Program, Tried]:
     # A few programs walk into known faults, to count them and to find those that they resemble.
     is_reckless = rng.random() < _RECKLESS_SHARE
-
-    def avoids(trap: Trap) -> bool:
-        is_avoidable = not is_desperate and trap.trigger != (Step(ANY),)
-        return is_avoidable and (trap.is_hopeless or not is_reckless)
-
-    for attempt in itertools.count():
-        is_desperate = attempt > _MOST_DRAFTS  # The target fails on nearly everything.
-        draft = _Draft(Style.draw(rng), guide, avoids)
+    usual = _is_hopeless if is_reckless else _is_avoidable
+    # A target may fail on so much that nothing is left.
+    policies = itertools.chain([usual] * _MOST_DRAFTS, itertools.repeat(lambda _: False))
+    while True:
+        draft = _Draft(Style.draw(rng), guide, next(policies))
         draft.grow()
         if program := draft.finished():
-            break
-    return program, draft.tried
+            return program, draft.tried
 
 
 def lone_statement(form: Form, rng: random.Random, guide: Guide) -> tuple[Program, Tried] | None:
     """A plain program of one statement, whose graph shows how its form is translated."""
     for (shape, dtype), span in itertools.product(_PLAIN_SUBJECTS, ((0.1, 0.9), (1.1, 3))):
-        draft = _Draft(Style(rng, span=span), guide, lambda _: True)
+        draft = _Draft(Style(rng, span=span), guide, _is_avoidable)
         if draft.apply(form, [draft.start(shape, dtype)]):
             return (program, draft.tried) if (program := draft.finished()) else None
     return None
+
+
+def _is_avoidable(trap: Trap) -> bool:
+    return trap.trigger != (Step(ANY),)
+
+
+def _is_hopeless(trap: Trap) -> bool:
+    """Whether nothing could be learnt from it again."""
+    is_fatal = trap.symptom in (Verdict.CRASH, Verdict.TIMEOUT)
+    return _is_avoidable(trap) and (is_fatal or trap.fate is Fate.REFUSED)
 
 
 class _Draft:
@@ -120,7 +128,7 @@ class _Draft:
             with contextlib.suppress(Unfair):
                 Evaluation.of(program.at_the_other_size())
                 return program
-        return dataclasses.replace(program, dynamic_size=None)
+        return program.but(dynamic_size=None)
 
     def _subject(self) -> str:
         """A value with little left of it would hide faults, and fits few operators."""
@@ -136,7 +144,7 @@ class _Draft:
     def _extend(self, subject: str) -> None:
         producer, value = self._producer(subject), self._so_far.values[subject]
         forms: Iterable[Form]
-        if self._rng.random() < (0.9 if self._style.is_odd else 0.1):
+        if self._rng.random() < (_OWN_AIM_SHARE if self._style.is_odd else 1 - _OWN_AIM_SHARE):
             forms = self._guide.for_new_dtypes(producer, dtype_name(value), self._rng)
         else:
             forms = self._guide.for_new_pairs(producer, value, self._rng)

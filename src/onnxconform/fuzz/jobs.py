@@ -14,6 +14,7 @@ import torch
 
 from onnxconform.api.exports import warm_up_exporter
 from onnxconform.api.keywords import Options
+from onnxconform.core.failure import Failure, Signature
 from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.task import Job
@@ -47,8 +48,12 @@ class Failing:
     program: Program
     output_dtypes: tuple[str, ...]
     trap: Trap
-    verdict: Verdict
+    signature: Signature
     message: str
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.signature.verdict
 
 
 @dataclass(frozen=True)
@@ -126,24 +131,24 @@ class Polish(BenchJob[Program]):
 
 def shrunk(shrinker: Shrinker, bench: Bench, experience: Experience) -> Failing:
     """It stops as soon as the program is one of a kind that has failed before."""
-    trap = None
     for stage in (shrinker.cut_statements, shrinker.remove_traits):
         stage()
-        seen = shrinker.observed
-        assert seen.failure is not None
-        if trap := experience.recognise(shrinker.pattern, seen.fate, symptom_of(seen.failure)):
+        fate, failure = shrinker.observed.fate, shrinker.observed.failure
+        assert failure is not None
+        if trap := experience.recognise(shrinker.pattern, fate, failure):
             break
-    assert seen.failure is not None
-    if trap is None:
-        cause = None
-        if seen.fate is Fate.FAILED and seen.outcome and not shrinker.fails_with_any_operator():
-            cause = cause_in_the_graph(bench, seen.outcome)
-        trigger = shrinker.pattern if cause else shrinker.generalized()
-        cause = cause or Cause.of(seen.failure, trigger)
-        trap = Trap(trigger, seen.fate, symptom_of(seen.failure), cause)
-    return Failing(
-        shrinker.program, shrinker.output_dtypes, trap, seen.failure.verdict, seen.failure.message
-    )
+    else:
+        trap = _new_trap(shrinker, bench, failure)
+    dtypes = shrinker.output_dtypes
+    return Failing(shrinker.program, dtypes, trap, failure.signature, failure.message)
+
+
+def _new_trap(shrinker: Shrinker, bench: Bench, failure: Failure) -> Trap:
+    fate, outcome, cause = shrinker.observed.fate, shrinker.observed.outcome, None
+    if fate is Fate.FAILED and outcome and not shrinker.fails_with_any_operator():
+        cause = cause_in_the_graph(bench, outcome)
+    trigger = shrinker.pattern if cause else shrinker.generalized()
+    return Trap(trigger, fate, symptom_of(failure), cause or Cause.of(failure, trigger))
 
 
 @functools.lru_cache(maxsize=2)

@@ -13,6 +13,7 @@ import numpy as np
 from onnxconform.backends.interface import BUILT_IN as BUILT_IN_BACKENDS
 from onnxconform.backends.providers import parse_providers
 from onnxconform.core.frames import is_users_code
+from onnxconform.core.target import Target
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Verdict
 from onnxconform.exporters.interface import BUILT_IN as BUILT_IN_EXPORTERS
@@ -105,8 +106,7 @@ def _steps(listing: Listing, setup: Setup, failing: Failing) -> Iterator[str]:
     if failing.verdict is Verdict.INVALID_MODEL:
         yield "onnx.checker.check_model(onnx_model, full_check=True)"
     if failing.verdict is Verdict.IGNORED_REQUEST:
-        opset = setup.target.opset
-        yield f'assert ("", {opset}) in [(o.domain, o.version) for o in onnx_model.opset_import]'
+        yield from _asserting(failing.signature.kind, setup.target)
     _, load, run = _RUNTIMES[setup.options["backend"]]
     providers = [(n, o) if o else n for n, o in parse_providers(setup.options["providers"])]
     lines = [
@@ -123,6 +123,19 @@ def _steps(listing: Listing, setup: Setup, failing: Failing) -> Iterator[str]:
     if others:
         lines += [f"for inputs in [inputs, {others[0]}]:", textwrap.indent(comparing, _INDENT)]
     yield "\n".join(lines if others else [*lines, comparing])
+
+
+def _asserting(clause: str, target: Target) -> Iterator[str]:
+    """A breach of any other clause of the contract keeps the model from taking its inputs."""
+    if clause == "opset":
+        opsets = "[(each.domain, each.version) for each in onnx_model.opset_import]"
+        yield f'assert ("", {target.opset}) in {opsets}'
+    elif clause == "initializers":
+        among = "in" if target.initializers == "inputs" else "not in"
+        yield (
+            "declared = [value.name for value in onnx_model.graph.input]\n"
+            f"assert all(weight.name {among} declared for weight in onnx_model.graph.initializer)"
+        )
 
 
 def _export(listing: Listing, setup: Setup) -> Iterator[str]:

@@ -17,7 +17,7 @@ from onnxconform.fuzz.program import Program, Statement
 from onnxconform.fuzz.reduction import fewest
 from onnxconform.fuzz.steering import Fate
 
-_MOST_TRIES_OF_AN_EDIT = 24
+_MOST_ROUNDS_OF_AN_EDIT = 24
 _OF_TRAITS = (
     edits.static,
     edits.plain_dtypes,
@@ -123,7 +123,7 @@ class Shrinker:
 
     def _apply(self, all_edits: Iterable[edits.Edit], within: Pattern | None = None) -> None:
         for edit in all_edits:
-            for _ in range(_MOST_TRIES_OF_AN_EDIT):
+            for _ in range(_MOST_ROUNDS_OF_AN_EDIT):
                 if not any(self._adopts(each, within=within) for each in edit(self.program)):
                     break
 

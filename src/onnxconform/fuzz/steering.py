@@ -13,8 +13,8 @@ from typing import NamedTuple
 import onnx
 import torch
 
-from onnxconform.core.verdicts import Verdict
-from onnxconform.fuzz.causes import Cause, Pattern, Step, accounts_for, occurs_in
+from onnxconform.core.failure import Failure
+from onnxconform.fuzz.causes import Cause, Pattern, Step, accounts_for, occurs_in, symptom_of
 from onnxconform.fuzz.operators import FORMS, Form
 from onnxconform.graph.reading import fed_inputs
 
@@ -44,11 +44,6 @@ class Trap:
     fate: Fate
     symptom: str
     cause: Cause
-
-    @property
-    def is_hopeless(self) -> bool:
-        """Whether nothing could be learnt from it again."""
-        return self.fate is Fate.REFUSED or self.symptom in (Verdict.CRASH, Verdict.TIMEOUT)
 
 
 class Translation(NamedTuple):
@@ -122,13 +117,13 @@ class Experience:
             if trap.trigger[-1].covers(step) and occurs_in(trap.trigger[:-1], earlier)
         )
 
-    def recognise(self, shrunk: Sequence[Step], fate: Fate, symptom: str) -> Trap | None:
-        alike = (
-            trap
-            for trap in self.traps_ending_in(shrunk[-1], shrunk[:-1])
-            if (trap.fate, trap.symptom) == (fate, symptom)
-        )
-        return next((trap for trap in alike if accounts_for(trap.trigger, shrunk)), None)
+    def recognise(self, shrunk: Sequence[Step], fate: Fate, failure: Failure) -> Trap | None:
+        for trap in self.traps_ending_in(shrunk[-1], shrunk[:-1]):
+            is_alike = (trap.fate, trap.symptom) == (fate, symptom_of(failure))
+            is_other_error = not trap.cause.pattern and trap.cause != Cause.of(failure, ())
+            if is_alike and not is_other_error and accounts_for(trap.trigger, shrunk):
+                return trap
+        return None
 
     def _in_a_graph(self, pair: Pair) -> Pair | None:
         before, after = map(self.translations.get, pair)
