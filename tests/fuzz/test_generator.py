@@ -117,6 +117,8 @@ ACCIDENTS = {
     "a tie of rounded values": program(
         "atan: a = $x.atan()", "unique: b = $a.unique()", x=[1.0, 1]
     ),
+    "underflow to a tie": program("erfc: a = $x.erfc()", "unique: b = $a.unique()", x=[5.0, 6]),
+    "nearly zero": program("remainder: a = $x % $y", "nonzero: b = $a.nonzero()", x=[0.3], y=[0.1]),
     "float16 grows": program("exp: a = $x.exp()", x=np.array([9], np.float16)),
     "negative power": program("pow: a = $x ** $y", x=[2], y=[-1]),
     "only at the example's size": program("view: a = $x.view(3)", x=[1.0, 2, 3], dynamic_size=3),

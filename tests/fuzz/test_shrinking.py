@@ -92,6 +92,12 @@ def test_a_wrong_dtype_is_not_charged_to_what_reads_it(shrink):
     assert failing.trap.cause.case == "Fuzz::dtype[log10(float16)]"
 
 
+def test_a_value_that_trips_any_reader_is_one_cause(shrink):
+    reduced = "scatter_reduce: a = $x.scatter_reduce(1, @i, $x, 'sum')"
+    failing = program(reduced, "flip: b = $a.flip((0, 1))", x=MATRIX, i=[[0, 0, 1], [2, 1, 0]])
+    assert shrink(failing).trap.cause.subject == "scatter_reduce > <any>"
+
+
 def test_a_failure_that_is_known_takes_fewer_checks(shrink):
     failing, experience = buried("roll: d = $c.roll(~7, ~1)"), Experience()
     trap, first = shrink(failing).trap, shrink.bench.checks
@@ -135,7 +141,7 @@ def test_what_breaks_every_model_is_one_cause(shrink):
 
 def test_an_error_is_known_by_its_words_and_its_origin(shrink):
     failing = shrink(buried("cos: d = $c.cos()"), passes=(broken.raises,))
-    assert failing.trap.cause.subject == "pass broken:raises failed: KeyError: 'lost' in raises"
+    assert failing.trap.cause.subject == "pass broken:raises failed: KeyError: '_' in raises"
 
 
 @pytest.mark.parametrize(

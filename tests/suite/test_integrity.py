@@ -5,6 +5,7 @@ import pkgutil
 
 from onnxconform import suite
 from onnxconform.results.baseline import shipped_baselines
+from onnxconform.results.entry import FUZZ_CASES
 from onnxconform.results.recording import UNEXPLAINED
 
 MODULES = [
@@ -41,7 +42,8 @@ def test_every_shipped_entry_names_cases_and_explains_itself(shipped_cases):
         ] == []
         for entry in baseline.entries:
             assert entry.reason != UNEXPLAINED, entry.place
-            assert entry.failure.pattern, entry.place
+            is_of_findings = all(case.startswith(FUZZ_CASES) for case in entry.cases)
+            assert entry.failure.pattern or is_of_findings, entry.place
 
 
 def test_transformers_counts_for_the_baseline_of_the_architectures_alone():

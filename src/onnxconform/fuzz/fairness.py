@@ -98,7 +98,7 @@ def _fit_a_layer(gates: int, x: torch.Tensor, *others: torch.Tensor) -> bool:
 def _require_no_jump(
     statement: Statement, operands: Operands, rounded: Collection[str], result: torch.Tensor
 ) -> None:
-    for sign in (1, -1):
+    for sign in (1, -1, 0):
         moved = {name: _moved(operands[name], sign * (-1) ** n) for n, name in enumerate(rounded)}
         other = _result(statement, {**operands, **moved})
         if other.shape != result.shape or not np.allclose(
@@ -108,7 +108,9 @@ def _require_no_jump(
 
 
 def _moved(x: torch.Tensor, sign: int) -> torch.Tensor:
-    """Each element by another amount, so that ties part too."""
-    values, step = x.numpy(), 2e-3 if x.dtype == torch.float16 else 1e-5
+    """Each element by another amount, so that ties part. With no sign, near ties and zeros meet."""
+    values, step = x.numpy().astype(float), 2e-3 if x.dtype == torch.float16 else 1e-5
+    if not sign:
+        return torch.tensor(np.round(values / step) * step, dtype=x.dtype)
     amounts = np.linspace(1, 2, values.size).reshape(values.shape)
     return torch.tensor(values + sign * step * amounts * (1 + np.abs(values)), dtype=x.dtype)

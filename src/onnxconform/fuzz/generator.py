@@ -104,6 +104,9 @@ class _Draft:
         history = sorted({n for x in statement.operands for n in self._history.get(x, ())})
         step = Step(form.operator, so_far.traits_of(statement, holes.new_leaves))
         traps = self._guide.experience.traps_ending_in(step, [self._step(n) for n in history])
+        if self._guide.experience.seldom_fails(form.code):
+            # A trap that is just this operator does not say when it fails, and would ban it all.
+            traps = (t for t in traps if _is_hopeless(t) or t.trigger != (Step(form.operator),))
         if any(map(self._avoids, traps)):
             return False
         try:

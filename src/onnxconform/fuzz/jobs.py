@@ -14,7 +14,7 @@ import torch
 
 from onnxconform.api.exports import warm_up_exporter
 from onnxconform.api.keywords import Options
-from onnxconform.core.failure import Failure, Signature
+from onnxconform.core.failure import Signature
 from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.task import Job
@@ -104,7 +104,9 @@ class Explore(BenchJob[Attempt]):
         failing = None
         if seen.failure:
             failing = shrunk(Shrinker(bench, program, seen), bench, guide.experience)
+            tried.failed = [statement.form for statement in failing.program.statements]
         elif seen.outcome:
+            tried.passed = [statement.form for statement in program.statements]
             tried.graph_pairs = adjacent_pairs(seen.outcome.models[0].proto)
         exported = seen.outcome.models[0].proto if seen.outcome else None
         if form and alone and exported and (translation := Translation.of(exported)):
@@ -131,19 +133,21 @@ class Polish(BenchJob[Program]):
 
 def shrunk(shrinker: Shrinker, bench: Bench, experience: Experience) -> Failing:
     """It stops as soon as the program is one of a kind that has failed before."""
-    for stage in (shrinker.cut_statements, shrinker.remove_traits):
-        stage()
-        fate, failure = shrinker.observed.fate, shrinker.observed.failure
-        assert failure is not None
-        if trap := experience.recognise(shrinker.pattern, fate, failure):
-            break
-    else:
-        trap = _new_trap(shrinker, bench, failure)
+    shrinker.cut_statements()
+    if (trap := _recognised(shrinker, experience)) is None:
+        shrinker.remove_traits()
+        trap = _recognised(shrinker, experience) or _new_trap(shrinker, bench)
+    failure = shrinker.failure
     dtypes = shrinker.output_dtypes
     return Failing(shrinker.program, dtypes, trap, failure.signature, failure.message)
 
 
-def _new_trap(shrinker: Shrinker, bench: Bench, failure: Failure) -> Trap:
+def _recognised(shrinker: Shrinker, experience: Experience) -> Trap | None:
+    return experience.recognise(shrinker.pattern, shrinker.observed.fate, shrinker.failure)
+
+
+def _new_trap(shrinker: Shrinker, bench: Bench) -> Trap:
+    failure = shrinker.failure
     fate, outcome, cause = shrinker.observed.fate, shrinker.observed.outcome, None
     if fate is Fate.FAILED and outcome and not shrinker.fails_with_any_operator():
         cause = cause_in_the_graph(bench, outcome)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -55,8 +56,9 @@ def subscript_literal(parts: Sequence[str]) -> Literal:
         traits = (trait for part, trait in _ODD_SUBSCRIPTS.items() if part in parts)
         return Literal(", ".join(parts), next(traits, ""), plainer)
 
-    simplest = dict.fromkeys(("0", ":1", *parts))
-    return literal(*parts, plainer=tuple(map(literal, simplest)))
+    fewer = itertools.combinations(parts, len(parts) - 1)
+    simpler = dict.fromkeys([("0",), (":1",), *zip(parts), *filter(None, fewer)])
+    return literal(*parts, plainer=tuple(literal(*each) for each in simpler))
 
 
 def dtype_literal(name: str) -> Literal:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 
+from onnxconform.core.failure import Failure
 from onnxconform.core.verdicts import Verdict
 from onnxconform.fuzz import edits
 from onnxconform.fuzz.bench import Bench, Observed
@@ -54,6 +55,11 @@ class Shrinker:
         self._run = Evaluation.of(program)
 
     @property
+    def failure(self) -> Failure:
+        assert self.observed.failure is not None
+        return self.observed.failure
+
+    @property
     def pattern(self) -> Pattern:
         return _pattern_of(self._run)
 
@@ -94,10 +100,15 @@ class Shrinker:
         if any(map(self._fails_alike, edits.other_integers(self.program))):
             steps = [step.with_any_integer() for step in steps]
         positions = [n for n, x in enumerate(self.program.statements) if _counts(x, self._run)]
-        return tuple(map(self._generalized_step, steps, positions))
+        general: list[Step] = []
+        for step, position in zip(steps, positions, strict=True):
+            # Two wildcards would cover nearly every program.
+            may_be_any = all(earlier.operator != ANY for earlier in general)
+            general.append(self._generalized_step(step, position, may_be_any=may_be_any))
+        return tuple(general)
 
-    def _generalized_step(self, step: Step, position: int) -> Step:
-        families = [ANY] * (self.program.statements[position].result is not None)
+    def _generalized_step(self, step: Step, position: int, *, may_be_any: bool) -> Step:
+        families = [ANY] * (may_be_any and self.program.statements[position].result is not None)
         for family in [*families, f"<{FAMILY_OF[step.operator]}>"]:
             if stand_in := self._failing_stand_in(position, family):
                 left = Step(family, Evaluation.of(stand_in).traits[position])
@@ -109,6 +120,11 @@ class Shrinker:
         statements = self.program.statements
         # A value that trips any reader does so in several ways, and not every reader notices.
         is_reader = family == ANY and 0 < position == len(statements) - 1
+        if (
+            is_reader
+            and self._observe(edits.only(self.program, self._run, range(position))).failure
+        ):
+            return None
         forms = _STAND_INS.get(family, ()) + _READERS * is_reader
         candidates = (
             self.program.with_statement(position, stand_in).pruned()

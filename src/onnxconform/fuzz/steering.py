@@ -23,6 +23,7 @@ Pair = tuple[str, str]
 # did not fit may fit other shapes or values, or none at all.
 _PASSED, _AIMED_AT, _MISFIT = 1.0, 0.15, 0.02
 _CANDIDATES = 16
+_PASSES_PER_FAILURE = 10
 
 
 class Fate(StrEnum):
@@ -79,10 +80,15 @@ class Tried:
     graph_pairs: set[Pair] = field(default_factory=set)
     """ONNX operators that are adjacent in its graph, if it passed."""
     translations: dict[str, Translation] = field(default_factory=dict)
+    passed: list[str] = field(default_factory=list)
+    failed: list[str] = field(default_factory=list)
+    """Its forms if it passed, or those that are left once it is shrunk."""
 
 
 @dataclass
 class Experience:
+    passes: Counter[str] = field(default_factory=Counter)
+    failures: Counter[str] = field(default_factory=Counter)
     pairs: Counter[Pair] = field(default_factory=Counter)
     dtypes: Counter[Pair] = field(default_factory=Counter)
     graph_pairs: set[Pair] = field(default_factory=set)
@@ -93,6 +99,8 @@ class Experience:
     """By the operator of their last step."""
 
     def learn(self, tried: Tried) -> None:
+        self.passes.update(tried.passed)
+        self.failures.update(tried.failed)
         self.pairs.update(tried.pairs)
         self.dtypes.update(tried.dtypes)
         self.graph_pairs |= tried.graph_pairs
@@ -108,6 +116,9 @@ class Experience:
     def avoid(self, trap: Trap) -> None:
         if trap not in (traps := self.traps[trap.trigger[-1].operator]):
             traps.append(trap)
+
+    def seldom_fails(self, form: str) -> bool:
+        return self.passes[form] >= _PASSES_PER_FAILURE * self.failures[form]
 
     def traps_ending_in(self, step: Step, earlier: Sequence[Step]) -> Iterable[Trap]:
         return (

@@ -16,6 +16,7 @@ _PREAMBLE = re.compile(
     r"(\S+:\d+ [^(]*::[^(]*\(.*?\) (const )?)?"
 )
 _VALUE_DUMP = re.compile(r"\s*\[Caused by the value.*")
+_QUOTED_NAME = re.compile(r"'\w+'")
 _FRAME = re.compile(r'^  File ".*", line \d+, in (\S+)$', re.MULTILINE)
 
 
@@ -32,7 +33,8 @@ def pattern_for(message: str) -> str:
 
 def gist_of(message: str) -> str:
     """An error in a few words that are the same each time, with the function that raised it."""
-    words = "_".join(_lasting_parts(_VALUE_DUMP.sub("", headline(message))))
+    line = _QUOTED_NAME.sub("'_'", _VALUE_DUMP.sub("", headline(message)))
+    words = "_".join(_lasting_parts(line))
     where = "".join(f" in {function}" for function in _FRAME.findall(message)[-1:])
     return " ".join(re.sub(r"[^ -~]|\*", ".", words + where).split())
 
