@@ -28,7 +28,9 @@ _NAMES = {name: value for module in _MODULES for name, value in vars(module).ite
 _NAMES = {name: value for name, value in _NAMES.items() if not name.startswith("_")} | {
     "math": math,
     "constant": torch.tensor,
-    "parameter": lambda values, **options: nn.Parameter(torch.as_tensor(values, **options)),
+    "parameter": lambda values, **options: nn.Parameter(
+        torch.as_tensor(values, **options), requires_grad=False
+    ),
     "quantized_decomposed": torch.ops.quantized_decomposed,
 }
 _INPUT_MAKERS = ("tensor", "ones", "zeros", "arange")
