@@ -97,7 +97,13 @@ class TestActivations:
     def test_activation_where_exp_overflows(self, conform: Conform, build: Build) -> None:
         conform(build(), tensor([-200.0, -1.0, 1.0, 200.0]))
 
-    @each("build", relu=nn.ReLU, hardtanh=nn.Hardtanh, softshrink=since(9, nn.Softshrink))
+    @each(
+        "build",
+        relu=nn.ReLU,
+        hardtanh=nn.Hardtanh,
+        softshrink=since(9, nn.Softshrink),
+        hardshrink=since(9, nn.Hardshrink),
+    )
     def test_activation_passes_nan_on(self, conform: Conform, build: Build) -> None:
         conform(build(), tensor([nan, -inf, inf, 0.75]))
 

@@ -7,7 +7,7 @@ from math import inf
 import torch
 from torch import Tensor, rand, randn, tensor
 
-from onnxconform.suite.support import Conform, Function, each, min_opset, since
+from onnxconform.suite.support import Conform, Function, Holding, each, min_opset, since
 
 each_quotient = each(
     "divide",
@@ -118,6 +118,15 @@ class TestArithmetic:
     def test_floor_division_by_number(self, conform: Conform, dtype: torch.dtype) -> None:
         conform(lambda x: x // 3, tensor([0, 2, 3, 8, 200], dtype=dtype))
 
+    @min_opset(9)
+    @each(
+        "divide",
+        by_wider_integers=lambda x: x.int().div(x.long() - 9, rounding_mode="trunc"),
+        of_number=lambda x: 7.5 // x.abs(),
+    )
+    def test_rounded_division_promotes(self, conform: Conform, divide: Function) -> None:
+        conform(divide, tensor([2.0, 7.0, 4.0]))
+
     def test_floor_division_of_dynamic_sizes(self, conform: Conform) -> None:
         conform(
             lambda x: x * (x.shape[0] // 2) + x.shape[0] % 3,
@@ -171,6 +180,9 @@ class TestArithmetic:
     def test_pow_with_integer_exponents(self, conform: Conform) -> None:
         conform(torch.pow, (tensor([[-2.5], [1.5]]), tensor([-2, 0, 3])))
 
+    def test_square_of_constant_booleans(self, conform: Conform) -> None:
+        conform(Holding(tensor([True, False]), lambda x, held: (held.square(), -x)), randn(2))
+
     @min_opset(12)
     @each("power", tensor=lambda x, y: x**y, number=lambda x, y: x**3)
     def test_pow_of_integers(self, conform: Conform, power: Function) -> None:
@@ -189,3 +201,7 @@ class TestArithmetic:
     )
     def test_fused_arithmetic(self, conform: Conform, combine: Function) -> None:
         conform(combine, (randn(3, 4), randn(3, 1), tensor([0.125, 0.5, 0.75, 1.5])))
+
+    @each("dtype", float16=torch.float16, int64=torch.int64)
+    def test_addcmul_in_dtype(self, conform: Conform, dtype: torch.dtype) -> None:
+        conform(lambda x, y: x.addcmul(x, y, value=2), in_every_sign(dtype))

@@ -108,6 +108,14 @@ class TestFactories:
 
     @each(
         "make",
+        one_step=lambda x: torch.linspace(2, 5, x.shape[0]),
+        dtype=lambda x: torch.linspace(0, 5, x.shape[1], dtype=torch.int64),
+    )
+    def test_linspace_over_a_size(self, conform: Conform, make: Function) -> None:
+        conform(lambda x: (make(x), -x), randn(1, 3))
+
+    @each(
+        "make",
         end=lambda: arange(5),
         float_end=lambda: arange(3.5),
         start=lambda: arange(-2, 3, dtype=torch.int32),
@@ -118,6 +126,10 @@ class TestFactories:
     )
     def test_arange_of_numbers(self, conform: Conform, make: Function) -> None:
         conform(lambda x: (make(), -x), randn(3))
+
+    @each("dtype", int32=torch.int32, float64=torch.float64)
+    def test_arange_of_fixed_size_in_dtype(self, conform: Conform, dtype: torch.dtype) -> None:
+        conform(lambda x: (arange(x.shape[0], dtype=dtype), -x), randn(3))
 
     @min_opset(9)
     @each(

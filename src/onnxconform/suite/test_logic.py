@@ -94,6 +94,9 @@ class TestLogic:
     def test_signbit(self, conform: Conform) -> None:
         conform(torch.signbit, tensor([-1.5, 2.0, -inf, inf]))
 
+    def test_signbit_of_negative_zero(self, conform: Conform) -> None:
+        conform(torch.signbit, tensor([-0.0, 0.0]))
+
     @min_opset(9)
     @each(
         "choose",
@@ -142,6 +145,13 @@ class TestLogic:
     def test_bits_of_integers(self, conform: Conform, operate: Function) -> None:
         conform(operate, (tensor([12, -7, 0, 2**55 + 5]), tensor([[10], [-3]])))
 
+    @min_opset(18)
+    @each("values, dtype", booleans=([1, 0], torch.bool), zero_dimensional=(3, torch.int32))
+    def test_bitwise_and_with_number_promotes(
+        self, conform: Conform, values: Any, dtype: torch.dtype
+    ) -> None:
+        conform(lambda x: x & 2, tensor(values, dtype=dtype))
+
     @min_opset(11)
     @each("dtype", uint8=torch.uint8, int32=torch.int32, int64=torch.int64)
     @each("shift", left=torch.bitwise_left_shift, right=torch.bitwise_right_shift)
@@ -152,6 +162,10 @@ class TestLogic:
     @min_opset(11)
     def test_shift_operators(self, conform: Conform) -> None:
         conform(lambda x, y: (x << y, x >> y, x << 2, x >> 2), (tensor([13, 200]), tensor([1, 3])))
+
+    @min_opset(11)
+    def test_shift_promotes(self, conform: Conform) -> None:
+        conform(torch.bitwise_left_shift, (tensor([13, 200], dtype=torch.int32), tensor([1, 3])))
 
     @min_opset(11)
     def test_right_shift_of_negative_integers(self, conform: Conform) -> None:

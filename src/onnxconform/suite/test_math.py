@@ -79,6 +79,10 @@ class TestMath:
     def test_function_made_for_tiny_values(self, conform: Conform, function: Function) -> None:
         conform(function, tensor([1e-8, -2e-8, 5e-9]))
 
+    @min_opset(9)
+    def test_erfc_keeps_its_tail(self, conform: Conform) -> None:
+        conform(lambda x: x.erfc().log(), tensor([4.5, 5.0, 0.5]))
+
     def test_logarithm_guarded_by_epsilon(self, conform: Conform) -> None:
         conform(lambda x: (x + 1e-8).log(), tensor([0.0, 0.5, 2.0]))
 
@@ -87,11 +91,18 @@ class TestMath:
         conform(lambda x: x.logit(eps=0.2), tensor([0.0, 0.125, 0.25, 0.5, 0.75, 1.0]))
 
     @min_opset(9)
+    @each("values", integers=[0, 1], nan=[nan, 0.5])
+    def test_logit_with_eps(self, conform: Conform, values: list[float]) -> None:
+        conform(lambda x: x.logit(eps=0.25), tensor(values))
+
+    @min_opset(9)
     @each(
         "y, x",
         quadrants=([1.0, 2.0, -0.5, -3.0], [2.0, -0.5, -1.5, 1.0]),
         negative_axis=([0.0, 0.0], [-2.0, -0.5]),
         negative_zero=([2.0, -2.0], [-0.0, -0.0]),
+        nan=([nan, 1.0], [2.0, nan]),
+        infinities=([inf, -inf], [inf, inf]),
     )
     def test_atan2(self, conform: Conform, y: list[float], x: list[float]) -> None:
         conform(torch.atan2, (tensor(y), tensor(x)))
@@ -106,6 +117,10 @@ class TestMath:
     @each("function", logaddexp=torch.logaddexp, xlogy=torch.xlogy, copysign=torch.copysign)
     def test_function_of_two_numbers(self, conform: Conform, function: Function) -> None:
         conform(function, (tensor([[0.0], [-1.5], [2.0]]), tensor([0.0, 0.5, 3.0])))
+
+    @min_opset(9)
+    def test_xlogy_of_zero_and_nan(self, conform: Conform) -> None:
+        conform(torch.xlogy, (tensor([0.0, 2.0]), tensor([nan, 3.0])))
 
     def test_logaddexp_stays_in_range(self, conform: Conform) -> None:
         conform(torch.logaddexp, (tensor([100.0, -200.0, 1.0]), tensor([0.0, -201.0, 2.0])))
@@ -220,3 +235,13 @@ class TestMath:
     )
     def test_nan_to_num(self, conform: Conform, replace: Function) -> None:
         conform(replace, tensor([nan, inf, -inf, 1.5, -2.0]))
+
+    @each(
+        "function",
+        log10=torch.log10,
+        nan_to_num=since(10, torch.nan_to_num),
+        addcmul=lambda x: x.addcmul(x, x, value=2),
+        signbit=torch.signbit,
+    )
+    def test_0d_result_gains_no_axis(self, conform: Conform, function: Function) -> None:
+        conform(function, tensor(0.25))

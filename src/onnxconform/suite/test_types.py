@@ -50,6 +50,15 @@ class TestTypes:
         conform(torch.sub, (tensor(0.3), tensor(0.1, dtype=torch.float64)))
 
     @each(
+        "operate",
+        computed_float64=lambda x: x.double().sum() * 2,
+        int64_beside_int32=lambda x: x[0].int() + x[1].long(),
+        float16_constant=lambda x: x.long() + tensor(1.5, dtype=torch.float16),
+    )
+    def test_0d_tensor_is_no_number(self, conform: Conform, operate: Function) -> None:
+        conform(operate, numbers(torch.float32))
+
+    @each(
         "dtype, number",
         int32_and_integer=(torch.int32, 3),
         int64_and_float=(torch.int64, 2.5),
@@ -118,6 +127,12 @@ class TestTypes:
 
     def test_in_place_operator_keeps_its_dtype(self, conform: Conform) -> None:
         conform(lambda x, y: x.clone().add_(y), (numbers(torch.float32), numbers(torch.float64)))
+
+    @each("operate", logical_or=Tensor.logical_or_, less=Tensor.lt_)
+    def test_in_place_test_keeps_its_dtype(self, conform: Conform, operate: Function) -> None:
+        conform(
+            lambda x, y: operate(x.clone(), y), (tensor([0.0, -2.0, 0.0]), tensor([0.0, 0.0, 3.0]))
+        )
 
     def test_promotion_with_buffer(self, conform: Conform) -> None:
         conform(Holding(numbers(torch.float64), torch.mul), numbers(torch.int32))
@@ -192,3 +207,11 @@ class TestTypes:
     )
     def test_fake_quantization(self, conform: Conform, quantize: Function) -> None:
         conform(quantize, tensor([[0.125, 0.375, -0.3], [100.0, -100.0, 0.75]]))
+
+    @min_opset(10)
+    def test_fake_quantization_twice(self, conform: Conform) -> None:
+        def model(x: Tensor) -> Tensor:
+            once = torch.fake_quantize_per_tensor_affine(x, 0.0625, 128, 0, 255)
+            return torch.fake_quantize_per_tensor_affine(once, 0.0625, 0, 0, 255)
+
+        conform(model, tensor([1.0, -2.0, 0.5, 12.0]))
