@@ -105,6 +105,24 @@ class TestConstantFolding:
         model = Holding(torch.rand(3, 4) + 0.5, lambda x, held: x + held.prod(1))
         conform(model, torch.randn(3), keep_initializers_as_inputs=False)
 
+    def test_squeezed_constant_loses_its_axes(self, conform: Conform) -> None:
+        model = Holding(torch.randn(1, 3, 1), lambda x, held: x + held.squeeze())
+        conform(model, torch.randn(3), keep_initializers_as_inputs=False)
+
+    @min_opset(10)
+    @each(
+        "pool",
+        average=lambda c: nn.functional.avg_pool1d(c, 2, ceil_mode=True),
+        maximum=lambda c: nn.functional.max_pool1d(c, 2, 1, 1, ceil_mode=True),
+    )
+    def test_pooled_constant_in_ceil_mode(self, conform: Conform, pool: Function) -> None:
+        model = Holding(torch.tensor([[[1.5]]]), lambda x, held: x + pool(held))
+        conform(model, torch.randn(1), keep_initializers_as_inputs=False)
+
+    def test_stacked_constants_are_promoted(self, conform: Conform) -> None:
+        model = Holding(torch.tensor([1, 2]), lambda x, held: (torch.stack((held, held / 4)), -x))
+        conform(model, torch.randn(2), keep_initializers_as_inputs=False)
+
     @each("cell", lstm="lstm", gru="gru")
     @each(
         "options",

@@ -210,6 +210,10 @@ class TestIndexing:
         conform(find, tensor([[0.0, -1.5, 0.0], [0.25, -0.0, float("nan")]]))
 
     @min_opset(9)
+    def test_nonzero_of_0d_tensor(self, conform: Conform) -> None:
+        conform(lambda x: x.nonzero(), tensor(2.5))
+
+    @min_opset(9)
     @each_axis
     def test_index_fill(self, conform: Conform, axis: int) -> None:
         conform(lambda x, i: x.index_fill(axis, i, -1.5), (cube(), tensor([2, 0])))
@@ -280,6 +284,21 @@ class TestIndexing:
     @min_opset(9)
     def test_assignment_by_0d_mask(self, conform: Conform) -> None:
         conform(lambda x: assigned(x, x.sum() > 0, 2.0), tensor([1.0, -0.5, 3.0]))
+
+    @min_opset(9)
+    @each("columns", square=3, one_column=1)
+    def test_assignment_of_number_to_masked_rows(self, conform: Conform, columns: int) -> None:
+        args = (randn(3, columns), tensor([False, True, False]))
+        conform(lambda x, mask: assigned(x, mask, 7.0), args)
+
+    @min_opset(11)
+    @each("index", alone=None, after_integer=(1, None))
+    def test_assignment_through_new_axis(self, conform: Conform, index: Any) -> None:
+        conform(lambda x, v: assigned(x, index, v), (randn(3, 4), randn(4)))
+
+    @min_opset(11)
+    def test_assignment_to_empty_slice(self, conform: Conform) -> None:
+        conform(lambda x, v: assigned(x, slice(3, None), v), (randn(3), randn(1)))
 
     @min_opset(11)
     @each(
@@ -402,6 +421,13 @@ class TestIndexing:
         conform(
             lambda x, i, v: x.scatter_reduce(1, i, v, reduce, include_self=include_self),
             (randn(3, 4), tensor([[0, 0, 3], [2, 1, 2], [1, 1, 1]]), randn(3, 3)),
+        )
+
+    @min_opset(16)
+    def test_shape_after_scatter_reduce(self, conform: Conform) -> None:
+        conform(
+            lambda x, i, v: torch.ones_like(x.scatter_reduce(1, i, v, "sum")),
+            (randn(2, 4), tensor([[0, 0, 3], [2, 1, 2]]), randn(2, 3)),
         )
 
     @min_opset(9)

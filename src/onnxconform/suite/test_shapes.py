@@ -28,6 +28,11 @@ class TestShapes:
         """Without `allowzero`, ONNX reads a size of 0 as "the size that it had"."""
         conform(lambda x: x.reshape(4, 0), randn(0, 4))
 
+    def test_size_after_unflattening_a_dynamic_axis(self, conform: Conform) -> None:
+        conform(
+            lambda x: x * x.unflatten(0, (1, -1)).size(1), randn(4), dynamic_axes={"x": {0: "n"}}
+        )
+
     @each(
         "change",
         squeeze_all=lambda x: x.squeeze(),
@@ -86,6 +91,17 @@ class TestShapes:
     @min_opset(11)
     def test_repeat_interleave_by_tensor(self, conform: Conform) -> None:
         conform(lambda x, n: x.repeat_interleave(n, 1), (randn(2, 3), tensor([2, 0, 3])))
+
+    def test_repeat_interleave_by_constant_with_zero(self, conform: Conform) -> None:
+        conform(lambda x: x.repeat_interleave(tensor([0, 2, 1]), 1), randn(1, 3))
+
+    @min_opset(11)
+    def test_repeat_interleave_beside_dynamic_axis(self, conform: Conform) -> None:
+        conform(
+            lambda x, n: x.repeat_interleave(n, 0),
+            (randn(2, 1, 3), tensor([2, 1])),
+            dynamic_axes={"x": {0: "rows", 2: "columns"}, "n": {0: "rows"}},
+        )
 
     @each(
         "join",
@@ -181,6 +197,11 @@ class TestShapes:
     def test_diagonal_beside_infinity(self, conform: Conform) -> None:
         """Picking the diagonal by a product with the identity would give NaN."""
         conform(torch.diagonal, tensor([[1.0, float("-inf")], [2.0, 3.0]]))
+
+    @min_opset(9)
+    @each("dtype", float16=torch.float16, int64=torch.int64, bool=torch.bool)
+    def test_diagonal_in_dtype(self, conform: Conform, dtype: torch.dtype) -> None:
+        conform(torch.diagonal, tensor([[3, 1, 2], [4, 0, 5]]).to(dtype))
 
     @each(
         "rearrange",
