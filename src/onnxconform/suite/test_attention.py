@@ -76,6 +76,9 @@ class TestAttention:
     def test_attention_in_float64(self, conform: Conform) -> None:
         conform(lambda q, k, v: attend(q, k, v), [x.double() for x in heads()])
 
+    def test_causal_attention_in_float16(self, conform: Conform) -> None:
+        conform(lambda q, k, v: attend(q, k, v, is_causal=True), [x.half() for x in heads()])
+
     @min_opset(9)
     def test_causal_attention_of_dynamic_length(self, conform: Conform) -> None:
         axes = {name: {0: "batch", 2: "length"} for name in "qkv"}

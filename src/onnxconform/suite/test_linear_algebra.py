@@ -117,6 +117,11 @@ class TestLinearAlgebra:
     def test_einsum(self, conform: Conform, equation: str, shapes: list[Shape]) -> None:
         conform(lambda *operands: torch.einsum(equation, *operands), [randn(s) for s in shapes])
 
+    @min_opset(12)
+    @each("dtype", int32=torch.int32, bool=torch.bool)
+    def test_einsum_widens_a_sum(self, conform: Conform, dtype: torch.dtype) -> None:
+        conform(lambda x: torch.einsum("ij->j", x), tensor([[1, 0, 3], [2, 0, 0]]).to(dtype))
+
     @each(
         "multiply",
         dot=lambda a, b: a[0].dot(b[1]),
@@ -126,9 +131,13 @@ class TestLinearAlgebra:
         tensordot=lambda a, b: torch.tensordot(a, b[:, 1:], ([0], [0])),
         distances=lambda a, b: torch.cdist(a, b[1:]),
         cubic_distances=lambda a, b: torch.cdist(a, b[1:], p=3),
+        distances_from_a_batch=lambda a, b: torch.cdist(a[None, :1], b),
     )
     def test_vector_product(self, conform: Conform, multiply: Function) -> None:
         conform(multiply, (randn(4, 3), randn(4, 3)))
+
+    def test_tensordot_of_empty_tensor(self, conform: Conform) -> None:
+        conform(lambda a, b: torch.tensordot(a, b, ([0], [0])), (randn(3), randn(3, 0, 2)))
 
     @each(
         "compute",

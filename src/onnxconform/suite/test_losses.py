@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import inf
 from typing import Any
 
 from torch import Tensor, rand, randint, randn, tensor
@@ -42,6 +43,10 @@ class TestLosses:
     def test_weighted_class_loss_per_pixel(self, conform: Conform, loss: Function) -> None:
         args = (randn(2, CLASSES, 3, 5), randint(CLASSES, (2, 3, 5)), class_weights())
         conform(lambda x, y, weights: loss(x, y, weights), args)
+
+    @min_opset(9)
+    def test_nll_loss_after_softmax_over_samples(self, conform: Conform) -> None:
+        conform(lambda x, y: F.nll_loss(x.log_softmax(0), y), (scores(), labels()))
 
     @min_opset(9)
     def test_cross_entropy_ignores_minus_100(self, conform: Conform) -> None:
@@ -105,6 +110,9 @@ class TestLosses:
         pairwise=lambda a, b: F.pairwise_distance(a, b, keepdim=True),
         pairwise_odd_power=lambda a, b: F.pairwise_distance(a, b, p=3),
         pairwise_with_eps=lambda a, b: F.pairwise_distance(a, b, eps=0.5),
+        pairwise_largest=lambda a, b: F.pairwise_distance(a, b, p=inf),
+        cosine_with_broadcast=lambda a, b: F.cosine_similarity(a, b[:, :1]),
+        cosine_in_float16=lambda a, b: F.cosine_similarity(a.half(), b.half()),
     )
     def test_distance_between_rows(self, conform: Conform, distance: Function) -> None:
         conform(distance, (scores(), scores()))

@@ -76,6 +76,12 @@ class TestNormalization:
     def test_group_norm_without_spatial_axes(self, conform: Conform) -> None:
         conform(trained(nn.GroupNorm(2, 6, EPS)), features(4, 6))
 
+    def test_group_norm_on_empty_batch(self, conform: Conform) -> None:
+        conform(trained(nn.GroupNorm(2, 6, EPS)), torch.randn(0, 6, 3))
+
+    def test_root_mean_square_without_keepdim(self, conform: Conform) -> None:
+        conform(lambda x, w: x / ((x**2).mean(-1) + EPS).sqrt() * w, (features(3, 3), features(3)))
+
     @each(
         "build, shape",
         rank3=(lambda: nn.InstanceNorm1d(6, EPS), (2, 6, 5)),

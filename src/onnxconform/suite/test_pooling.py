@@ -118,6 +118,7 @@ class TestPooling:
         max_even_windows=(lambda x: F.adaptive_max_pool2d(x, (2, 3)), (2, 3, 4, 9)),
         max_uneven_windows=(lambda x: F.adaptive_max_pool1d(x, 3), (2, 3, 7)),
         max_global=(lambda x: F.adaptive_max_pool2d(x, 1), (2, 3, 4, 5)),
+        max_global_no_batch_axis=(lambda x: F.adaptive_max_pool2d(x, 1), (3, 4, 5)),
     )
     def test_adaptive_pool(self, conform: Conform, pool: Function, shape: list[int]) -> None:
         conform(pool, randn(shape))
@@ -131,6 +132,15 @@ class TestPooling:
     )
     def test_pool_of_dynamic_size(self, conform: Conform, pool: Function) -> None:
         conform(pool, image(), dynamic_axes=IMAGE_AXES)
+
+    @min_opset(11)
+    def test_adaptive_pool_of_dynamic_length(self, conform: Conform) -> None:
+        conform(
+            lambda x: F.adaptive_avg_pool1d(x, 2),
+            randn(2, 3, 4),
+            dynamic_axes={"x": {2: "length"}},
+            test_with_inputs=[randn(2, 3, 8)],
+        )
 
     def test_lp_pool(self, conform: Conform) -> None:
         conform(lambda x: F.lp_pool2d(x, 4, (2, 3), stride=(3, 2)), image())

@@ -74,6 +74,7 @@ class TestReductions:
         "reduce",
         sum=lambda x: x.sum(dim=None, keepdim=True),
         argmax=lambda x: x.argmax(keepdim=True),
+        var=lambda x: x.var(dim=None, keepdim=True),
     )
     def test_reduce_every_axis_and_keep_them(self, conform: Conform, reduce: Function) -> None:
         conform(reduce, cube())
@@ -98,6 +99,9 @@ class TestReductions:
     def test_logsumexp_stays_in_range(self, conform: Conform, values: list[list[float]]) -> None:
         conform(lambda x: x.logsumexp(1), tensor(values))
 
+    def test_logsumexp_of_integers(self, conform: Conform) -> None:
+        conform(lambda x: x.logsumexp(1), tensor([[1, 2, -3], [0, 0, 4]]))
+
     @each(
         "norm",
         frobenius=lambda x: torch.norm(x, "fro", (0, 2), keepdim=True),
@@ -113,6 +117,12 @@ class TestReductions:
     )
     def test_norm_order(self, conform: Conform, norm: Function) -> None:
         conform(norm, cube())
+
+    def test_cubic_norm_in_float64(self, conform: Conform) -> None:
+        conform(lambda x: linalg.vector_norm(x, 3, 1), cube().double() * 1e20)
+
+    def test_norm_widens_before_computing(self, conform: Conform) -> None:
+        conform(lambda x: linalg.vector_norm(x, 2, 1, dtype=torch.float64), tensor([[3e30, 4e30]]))
 
     @each(
         "find",
@@ -185,6 +195,17 @@ class TestReductions:
     def test_reduce_empty_axis(self, conform: Conform, reduce: Function) -> None:
         conform(lambda x: reduce(x, 1), randn(2, 0))
 
+    @each("reduce", sum=torch.sum, prod=torch.prod)
+    def test_reduce_every_axis_of_empty_tensor(self, conform: Conform, reduce: Function) -> None:
+        conform(reduce, randn(2, 0))
+
+    def test_mean_of_empty_axis(self, conform: Conform) -> None:
+        conform(lambda x: x.mean(1), randn(2, 0))
+
+    @min_opset(9)
+    def test_any_along_no_axis(self, conform: Conform) -> None:
+        conform(lambda x: x.any(dim=()), tensor([[True, False, False], [False, False, True]]))
+
     def test_reduce_0d_tensor(self, conform: Conform) -> None:
         conform(lambda x: x.sum(0), tensor(2.5))
 
@@ -200,3 +221,7 @@ class TestReductions:
     @each("dtype", int32=torch.int32, int64=torch.int64, bool=torch.bool)
     def test_cumsum_of_integers(self, conform: Conform, dtype: torch.dtype) -> None:
         conform(lambda x: x.cumsum(1), integers(dtype))
+
+    @min_opset(14)
+    def test_cumsum_in_float16(self, conform: Conform) -> None:
+        conform(lambda x: x.cumsum(1), tensor([[1.5, -2.0, 0.25]], dtype=torch.float16))
