@@ -63,6 +63,13 @@ def test_a_listing_computes_what_its_program_does(sample):
             assert np.array_equal(given, original), "it wrote to an input"
 
 
+def test_a_listing_can_be_captured_strictly():
+    """The dynamo exporter falls back on that, and would in a finding's script."""
+    model = Listing(program("silu: a = F.silu($x)", x=[1.0])).build()
+    captured = torch.export.export(model, (torch.ones(1),), strict=True)
+    assert "aten.silu" in str(captured)
+
+
 def test_a_seed_gives_the_same_program(sample):
     assert [Listing(x).module for x in generate(20)] == [Listing(x).module for x in sample[:20]]
 

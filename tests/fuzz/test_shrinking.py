@@ -2,6 +2,7 @@ import dataclasses
 
 import broken
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -127,6 +128,20 @@ def test_a_wrong_size_in_the_graph_is_the_root_of_a_later_error(shrink):
     failing = shrink(program("tile: a = $x.tile((2,))", x=MATRIX), passes=(add_for_sub,))
     assert failing.verdict is Verdict.RUNTIME_ERROR
     assert failing.trap.cause.case == "Fuzz::values[Sub(int64)]"
+
+
+def test_a_shape_that_is_inferred_wrongly_is_one_cause(shrink):
+    def misreads_softmax(model):
+        """It folds `Shape` from its own inference, which takes Softmax's result for flat."""
+        producers = {node.output[0]: node.op_type for node in model.graph.node}
+        for node in model.graph.node:
+            if node.op_type == "Shape" and producers.get(node.input[0]) == "Softmax":
+                node.attribute.append(onnx.helper.make_attribute("end", 1))
+        return model
+
+    failing = program("softmax: a = $x.softmax(0)", "tile: b = $a.tile((2, 2))", x=MATRIX)
+    found = shrink(failing, passes=(misreads_softmax,))
+    assert found.trap.cause.subject == "Softmax > Shape"
 
 
 def test_a_pass_is_not_charged_with_the_exports_fault(shrink):

@@ -10,9 +10,9 @@ import torch
 
 from onnxconform.fuzz.operators import FAMILY_OF
 from onnxconform.fuzz.program import Statement
+from onnxconform.fuzz.scope import GLOBALS
 from onnxconform.pytorch.unspecified import Irregularities
 
-NAMESPACE = {"torch": torch, "F": torch.nn.functional}
 Operands = Mapping[str, torch.Tensor]
 _MOST_ELEMENTS, _HIGHEST_RANK = 600, 5
 _LARGEST, _LARGEST_HALF = 1e6, 16
@@ -66,7 +66,7 @@ def _result(statement: Statement, operands: Operands) -> torch.Tensor:
         scope[statement.target] = operands[statement.target].clone()
     assignment = f"{statement.result} = " if statement.result else ""
     try:
-        exec(assignment + statement.code(), NAMESPACE, scope)
+        exec(assignment + statement.code(), GLOBALS, scope)
     except Exception as error:
         raise Unfair("eager refuses it") from error
     return scope[statement.target]

@@ -49,7 +49,8 @@ def lone_statement(form: Form, rng: random.Random, guide: Guide) -> tuple[Progra
     for (shape, dtype), span in itertools.product(_PLAIN_SUBJECTS, ((0.1, 0.9), (1.1, 3))):
         draft = _Draft(Style(rng, span=span), guide, _is_avoidable)
         if draft.apply(form, [draft.start(shape, dtype)]):
-            return (program, draft.tried) if (program := draft.finished()) else None
+            program = draft.finished()
+            return (program, draft.tried) if program else None
     return None
 
 

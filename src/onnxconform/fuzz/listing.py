@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from onnxconform.core.tolerance import Array
-from onnxconform.fuzz.fairness import NAMESPACE
 from onnxconform.fuzz.program import Kind, Program
+from onnxconform.fuzz.scope import GLOBALS
 
 _INDENT = " " * 4
 
@@ -63,7 +63,7 @@ class Listing:
         return [list(program.inputs.values()) for program in (self.program, *other)]
 
     def build(self) -> torch.nn.Module:
-        namespace: dict[str, Any] = {"__name__": __name__, **NAMESPACE}
+        namespace: dict[str, Any] = dict(GLOBALS)
         exec(self.module, namespace)
         model: torch.nn.Module = namespace["Model"]()
         return model

@@ -51,6 +51,8 @@ def cause_in_the_graph(bench: Bench, outcome: Outcome) -> Cause | None:
     if not graph.still_fails(graph.computing):
         return None
     nodes = fewest(graph.computing, graph.still_fails)
+    # A shape that is inferred wrongly trips whatever comes after, in many ways.
+    nodes = next(filter(graph.still_fails, map(graph.with_its_shape, nodes[:-1])), nodes)
     return Cause.of(graph.failure, graph.pattern(nodes))
 
 
@@ -103,6 +105,12 @@ class _Graph:
             return False
         self.failure = failure
         return True
+
+    def with_its_shape(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        result, shape = node.output[0], f"shape of {node.output[0]}"
+        if isinstance(value := self._values.get(result), np.ndarray):
+            self._values[shape] = np.array(value.shape, np.int64)
+        return [node, helper.make_node("Shape", [result], [shape])]
 
     def pattern(self, nodes: Sequence[onnx.NodeProto]) -> Pattern:
         """One node is told apart by its dtype too, since that selects its kernel."""
