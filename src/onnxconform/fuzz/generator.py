@@ -12,7 +12,7 @@ from onnxconform.fuzz.causes import ANY, Step
 from onnxconform.fuzz.evaluation import Evaluation, dtype_name
 from onnxconform.fuzz.fairness import Unfair
 from onnxconform.fuzz.holes import Holes
-from onnxconform.fuzz.operators import Form, Motif, motifs
+from onnxconform.fuzz.operators import FAMILY_OF, Form, Motif, motifs
 from onnxconform.fuzz.program import Kind, Leaf, Program, Statement
 from onnxconform.fuzz.steering import Fate, Guide, Trap, Tried
 from onnxconform.fuzz.style import DYNAMIC_SIZE, PLAIN_DTYPE, Style
@@ -22,6 +22,7 @@ _TRIES_PER_STATEMENT = 3
 _MOTIF_SHARE = 0.05
 _RECKLESS_SHARE = 1 / 32
 _EXTRA_OUTPUT_SHARE = 0.25
+_HIDING = ("creation", "cast")
 _OWN_AIM_SHARE = 0.9
 """How often an odd program aims at a new dtype, and a plain one at a new pair."""
 # For a form by itself. The first that suits it is taken.
@@ -73,6 +74,8 @@ class _Draft:
         self._unread: dict[str, None] = {}
         self._history: dict[str, list[int]] = {}
         """For each result, the last statements that led to its value, by position."""
+        self._spent: set[str] = set()
+        """Results that a plain program does not build on: it has left floats behind."""
         self._newest = ""
 
     def start(self, shape: Sequence[int], dtype: str) -> str:
@@ -104,6 +107,8 @@ class _Draft:
         statement = holes.statement(form)
         history = sorted({n for x in statement.operands for n in self._history.get(x, ())})
         step = Step(form.operator, so_far.traits_of(statement, holes.new_leaves))
+        if "unbatched" in step.traits and not self._style.is_odd:
+            return False
         traps = self._guide.experience.traps_ending_in(step, [self._step(n) for n in history])
         if self._guide.experience.seldom_fails(form.code):
             # A trap that is just this operator does not say when it fails, and would ban it all.
@@ -140,7 +145,9 @@ class _Draft:
         if self._style.is_odd:
             return rng.choice(list(values)) if rng.random() < 0.25 else self._newest
         weights = [
-            (0.02 + self._guide.need(self._producer(name))) ** 2 * min(x.numel() + 1, 6)
+            (0.02 + self._guide.need(self._producer(name))) ** 2
+            * min(x.numel() + 1, 6)
+            * (name not in self._spent)
             for name, x in values.items()
         ]
         return rng.choices(list(values), weights)[0]
@@ -168,11 +175,19 @@ class _Draft:
 
     def _note(self, statement: Statement, subject: str, history: list[int]) -> None:
         so_far = self._so_far
-        producers = filter(None, map(self._producer, statement.operands))
-        self.tried.pairs += [(producer, statement.form) for producer in producers]
+        takes_floats = so_far.values[subject].is_floating_point()
+        gives_floats = so_far.values[statement.target].is_floating_point()
+        if producer := self._producer(subject):
+            self.tried.pairs.append((producer, statement.form))
+            if not self._style.is_odd:
+                self.tried.aims.append(((producer, statement.form), takes_floats and gives_floats))
+        if not takes_floats and not gives_floats:
+            self._spent.add(statement.target)
         self.tried.dtypes.append((statement.form, dtype_name(so_far.values[subject])))
-        for name in statement.operands:
-            self._unread.pop(name, None)
+        # A comparison or a `zeros_like` would hide an error in what it reads.
+        if gives_floats and FAMILY_OF[statement.operator] not in _HIDING:
+            for name in statement.operands:
+                self._unread.pop(name, None)
         # A write changes every view of its memory, so each of them has to be looked at again.
         changed = [statement.result] if statement.result else so_far.aliases(statement.target)
         for name in changed:

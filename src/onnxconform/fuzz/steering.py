@@ -19,9 +19,9 @@ from onnxconform.fuzz.operators import FORMS, Form
 from onnxconform.graph.reading import fed_inputs
 
 Pair = tuple[str, str]
-# A pair that was aimed at may have been folded away, or lost with a program that failed. One that
-# did not fit may fit other shapes or values, or none at all.
-_PASSED, _AIMED_AT, _MISFIT = 1.0, 0.15, 0.02
+# What counts towards a pair of ONNX operators. One that merely turns up in a graph may compute a
+# size, or have a dtype that hides faults. A miss or a misfit may succeed with other shapes.
+_HIT, _BY_THE_WAY, _MISS, _MISFIT = 1.0, 0.1, 0.1, 0.02
 _CANDIDATES = 16
 _PASSES_PER_FAILURE = 10
 
@@ -72,9 +72,11 @@ class Tried:
     """What one program covered. A form is known by its code."""
 
     pairs: list[Pair] = field(default_factory=list)
-    """Forms, of which the second reads the first's result."""
+    """Forms, of which the second has the first's result as its subject."""
+    aims: list[tuple[Pair, bool]] = field(default_factory=list)
+    """Those of a plain program, each with whether both results are floats, and so show errors."""
     misfits: list[Pair] = field(default_factory=list)
-    """Such pairs that were drawn, but could not be used."""
+    """Pairs that were drawn, but could not be used."""
     dtypes: list[Pair] = field(default_factory=list)
     """Forms, each with the dtype of its subject."""
     graph_pairs: set[Pair] = field(default_factory=set)
@@ -94,6 +96,9 @@ class Experience:
     graph_pairs: set[Pair] = field(default_factory=set)
     effort: defaultdict[Pair, float] = field(default_factory=lambda: defaultdict(float))
     """For a pair of ONNX operators, how much has been spent on it."""
+    as_producer: Counter[tuple[str, bool]] = field(default_factory=Counter)
+    as_reader: Counter[tuple[str, bool]] = field(default_factory=Counter)
+    """For a form in each role, how many aims hit and how many missed."""
     translations: dict[str, Translation] = field(default_factory=dict)
     traps: defaultdict[str, list[Trap]] = field(default_factory=lambda: defaultdict(list))
     """By the operator of their last step."""
@@ -104,13 +109,16 @@ class Experience:
         self.pairs.update(tried.pairs)
         self.dtypes.update(tried.dtypes)
         self.graph_pairs |= tried.graph_pairs
-        for effort, pairs in (
-            (_PASSED, sorted(tried.graph_pairs)),
-            (_AIMED_AT, map(self._in_a_graph, tried.pairs)),
-            (_MISFIT, map(self._in_a_graph, tried.misfits)),
-        ):
-            for pair in filter(None, pairs):
-                self.effort[pair] += effort
+        for pair in sorted(tried.graph_pairs):
+            self.effort[pair] += _BY_THE_WAY
+        for pair in filter(None, map(self._in_a_graph, tried.misfits)):
+            self.effort[pair] += _MISFIT
+        for forms, is_in_floats in tried.aims:
+            if aim := self._in_a_graph(forms):
+                is_hit = aim in tried.graph_pairs
+                self.effort[aim] += (_HIT if is_in_floats else _HIT / 2) if is_hit else _MISS
+                self.as_producer[forms[0], is_hit] += 1
+                self.as_reader[forms[1], is_hit] += 1
         self.translations |= tried.translations
 
     def avoid(self, trap: Trap) -> None:
@@ -154,11 +162,21 @@ class Guide:
             last: statistics.fmean(self._lack(last, first) for first in self._by_first)
             for last in {translation.last for translation in experience.translations.values()}
         }
+        self._worth = {
+            code: (0.05 + self.need(code)) * _hit_rate(experience.as_reader, code) ** 2
+            for code in experience.translations
+        }
+        self._onward = {
+            first: max(self.need(form.code) for form in forms)
+            for first, forms in self._by_first.items()
+        }
 
     def need(self, producer: str | None) -> float:
         """From 0 to 1, how much is left to try after this form."""
         translation = self.experience.translations.get(producer or "")
-        return self._need[translation.last] if translation else 0.0
+        if translation is None or producer is None:
+            return 0.0
+        return self._need[translation.last] * _hit_rate(self.experience.as_producer, producer)
 
     def for_new_dtypes(self, producer: str | None, dtype: str, rng: random.Random) -> list[Form]:
         """Some forms, of which those come first that have seldom had this dtype or producer."""
@@ -174,16 +192,25 @@ class Guide:
     ) -> Iterator[Form]:
         """Forms whose graph begins with an operator that has not yet followed the producer's."""
         if (translation := self.experience.translations.get(producer or "")) is None:
-            sample = rng.sample(FORMS, _CANDIDATES)
+            sample = rng.sample(FORMS, 3 * _CANDIDATES)
             yield from sorted(sample, key=lambda form: self.need(form.code), reverse=True)
             return
-        lacks = {first: self._lack(translation.last, first) for first in self._by_first}
+        # An operator is also worth adding for what is yet to follow it.
+        lacks = {
+            first: self._lack(translation.last, first) + onward
+            for first, onward in self._onward.items()
+        }
         for first in sorted(lacks, key=lambda first: -lacks[first] * rng.random()):
             if forms := [form for form in self._by_first[first] if form.takes(subject)]:
-                yield rng.choices(forms, [0.05 + self.need(form.code) for form in forms])[0]
+                yield rng.choices(forms, [self._worth[form.code] for form in forms])[0]
 
     def _lack(self, last: str, first: str) -> float:
         return 1 / (1 + self.experience.effort.get((last, first), 0)) ** 4
+
+
+def _hit_rate(aims: Counter[tuple[str, bool]], form: str) -> float:
+    hits, misses = aims[form, True], aims[form, False]
+    return (hits + 2) / (hits + misses + 2)
 
 
 def adjacent_pairs(model: onnx.ModelProto) -> set[Pair]:
