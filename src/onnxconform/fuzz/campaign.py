@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import pickle
 import tempfile
 from collections import Counter
@@ -29,6 +30,7 @@ from onnxconform.fuzz.workers import last_line
 # Programs come in rounds, and each round is steered by those before the last. Early rounds are
 # short so as to learn soon, and later ones long so that many workers have enough to do.
 _SHORTEST_ROUND, _LONGEST_ROUND = 8, 128
+_MOST_IN_A_JOB = 8
 
 
 @dataclass
@@ -55,7 +57,8 @@ class Campaign:
         for trap in known.traps:
             self._experience.avoid(trap)
         self._started = 0
-        self._exploring: dict[int, Future[Attempt]] = {}
+        self._exploring: dict[int, Future[list[Attempt]]] = {}
+        """By the number of their first program."""
         self._writing: dict[Future[tuple[Program, Result]], Finding] = {}
         self._round_starts = [0, 0, _SHORTEST_ROUND]
         """Of the round before that of the next program, of that round, and of the one after."""
@@ -79,7 +82,8 @@ class Campaign:
                 if not self._next_is_done() and (running := self._running()):
                     wait(running, timeout=1, return_when=FIRST_COMPLETED)
                 while self._next_is_done():
-                    self._take_in(self._exploring.pop(self.tally.programs).result())
+                    for attempt in self._exploring.pop(self.tally.programs).result():
+                        self._take_in(attempt)
                 for written in [future for future in self._writing if future.done()]:
                     finding = self._writing.pop(written)
                     finding.program, finding.result = written.result()
@@ -95,26 +99,38 @@ class Campaign:
         return future is not None and future.done()
 
     def _hand_out(self, goes_on: Callable[[int], bool]) -> None:
-        """Only a few at a time, so that a finding need not wait long to be written up."""
-        for _ in range(2 * self._workers.count - len(self._running())):
-            snapshot = self._snapshots.get(self._round_starts[0])
-            if snapshot is None or not goes_on(self._started):
+        """Only a few jobs at a time, so that a finding need not wait long to be written up."""
+        jobs_at_a_time = 2 * self._workers.count
+        for _ in range(jobs_at_a_time - len(self._running())):
+            steered_by, start, end = self._round_starts
+            size = min(max((end - start) // jobs_at_a_time, 1), _MOST_IN_A_JOB)
+            first = self._started
+            count = len(list(itertools.takewhile(goes_on, range(first, min(first + size, end)))))
+            if steered_by not in self._snapshots or not count:
                 return
-            setup, number = self._write_up.setup, self._started
-            job = Explore(setup=setup, seed=self._seed, number=number, experience=snapshot)
-            self._exploring[number] = self._workers.submit(functools.partial(self._explore, job))
-            self._started += 1
-            if self._started == self._round_starts[-1]:
-                length = min(max(self._started // 8, _SHORTEST_ROUND), _LONGEST_ROUND)
-                self._round_starts = [*self._round_starts[1:], self._started + length]
+            job = Explore(
+                setup=self._write_up.setup,
+                seed=self._seed,
+                numbers=range(first, first + count),
+                experience=self._snapshots[steered_by],
+            )
+            self._exploring[first] = self._workers.submit(functools.partial(self._explore, job))
+            self._started += count
+            if self._started == end:
+                length = min(max(end // 8, _SHORTEST_ROUND), _LONGEST_ROUND)
+                self._round_starts = [start, end, end + length]
 
-    def _explore(self, job: Explore, isolation: Isolation) -> Attempt:
+    def _explore(self, job: Explore, isolation: Isolation) -> list[Attempt]:
         notes: list[str] = []
         try:
-            attempt = self._workers.carry_out(job, isolation, notes)
-            return dataclasses.replace(attempt, notes=tuple(notes))
+            first, *others = self._workers.carry_out(job, isolation, notes)
+            return [dataclasses.replace(first, notes=tuple(notes)), *others]
         except (WorkerLost, RuntimeError) as error:  # Not even one of ours may end a night's run.
-            return Attempt(Fate.DROPPED, notes=(f"a program was dropped: {last_line(error)}",))
+            note = f"a program was dropped: {last_line(error)}"
+        if len(job.numbers) == 1:
+            return [Attempt(Fate.DROPPED, notes=(note,))]
+        singly = (dataclasses.replace(job, numbers=range(n, n + 1)) for n in job.numbers)
+        return [attempt for each in singly for attempt in self._explore(each, isolation)]
 
     def _take_in(self, attempt: Attempt) -> None:
         tally = self.tally

@@ -56,7 +56,7 @@ def fair_result(statement: Statement, operands: Operands, rounded: Collection[st
 
 
 def magnitude(x: torch.Tensor) -> float:
-    return float(np.abs(x.numpy().astype(float)).max(initial=0))
+    return float(np.abs(x.numpy(), dtype=float).max(initial=0))
 
 
 def _result(statement: Statement, operands: Operands) -> torch.Tensor:

@@ -79,7 +79,8 @@ class _Draft:
         self._newest = ""
 
     def start(self, shape: Sequence[int], dtype: str) -> str:
-        kind = Kind.INPUT if self._style.is_dynamic else self._rng.choice(self._style.kinds)
+        may_fold = self._style.is_odd and not self._style.is_dynamic
+        kind = self._rng.choice(self._style.kinds) if may_fold else Kind.INPUT
         self._newest = f"start{len(self._so_far.leaves)}"
         self._so_far.add_leaf(self._newest, Leaf(kind, self._style.values(shape, dtype)))
         return self._newest
@@ -144,13 +145,15 @@ class _Draft:
         values, rng = self._so_far.values, self._rng
         if self._style.is_odd:
             return rng.choice(list(values)) if rng.random() < 0.25 else self._newest
-        weights = [
-            (0.02 + self._guide.need(self._producer(name))) ** 2
-            * min(x.numel() + 1, 6)
-            * (name not in self._spent)
-            for name, x in values.items()
-        ]
-        return rng.choices(list(values), weights)[0]
+        return rng.choices(list(values), list(map(self._promise, values)))[0]
+
+    def _promise(self, name: str) -> float:
+        """What is computed from constants alone is folded, and leaves no pair in the graph."""
+        x = self._so_far.values[name]
+        if name in self._spent or self._so_far.kinds[name] is not Kind.INPUT:
+            return 0
+        need = 0.02 + self._guide.need(self._producer(name))
+        return need**2 * min(x.numel() + 1, 6) * (1 if x.is_floating_point() else 0.3)
 
     def _extend(self, subject: str) -> None:
         producer, value = self._producer(subject), self._so_far.values[subject]

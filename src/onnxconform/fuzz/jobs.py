@@ -1,4 +1,4 @@
-"""What a worker is asked to do: try one program, or polish one for its report."""
+"""What a worker is asked to do: try a few programs, or polish one for its report."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import pickle
 import random
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -76,28 +77,31 @@ class BenchJob(Job[T]):
     losses: Losses = field(default_factory=dict)
 
     @abstractmethod
-    def run_on(self, bench: Bench) -> T: ...
+    def run_on(self, new_bench: Callable[[], Bench]) -> T: ...
 
     def run(self, policy: RunPolicy, workspace: Workspace) -> T:
         workspace.report(Checkpoint())
         torch.set_num_threads(1)  # The tensors are tiny, and each core has a worker.
         with as_for_a_check():
-            return self.run_on(Bench(self.setup, self.losses, workspace))
+            return self.run_on(lambda: Bench(self.setup, self.losses, workspace))
 
     def warm_up(self) -> None:
         warm_up_exporter(Options.parse(self.setup.options))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Explore(BenchJob[Attempt]):
+class Explore(BenchJob[list[Attempt]]):
     seed: str
-    number: int
+    numbers: range
     experience: Path
 
-    def run_on(self, bench: Bench) -> Attempt:
+    def run_on(self, new_bench: Callable[[], Bench]) -> list[Attempt]:
+        return [self._attempt(number, new_bench()) for number in self.numbers]
+
+    def _attempt(self, number: int, bench: Bench) -> Attempt:
         guide = _loaded(self.experience)
-        rng = random.Random(f"{self.seed} {self.number}")
-        form = self._form_to_survey()
+        rng = random.Random(f"{self.seed} {number}")
+        form = self._form_to_survey(number)
         alone = lone_statement(form, rng, guide) if form else None
         program, tried = alone or random_program(rng, guide)
         seen = bench.observe(program)
@@ -113,9 +117,9 @@ class Explore(BenchJob[Attempt]):
             tried.translations[form.code] = translation
         return Attempt(seen.fate, exported is not None, tried, failing, bench.checks)
 
-    def _form_to_survey(self) -> Form | None:
+    def _form_to_survey(self, number: int) -> Form | None:
         """Some of the first programs are each form by itself, in an order of the seed's."""
-        turn, is_between = divmod(self.number, _LONE_STATEMENT_EVERY)
+        turn, is_between = divmod(number, _LONE_STATEMENT_EVERY)
         if is_between or turn >= len(FORMS):
             return None
         return random.Random(self.seed).sample(FORMS, len(FORMS))[turn]
@@ -125,7 +129,8 @@ class Explore(BenchJob[Attempt]):
 class Polish(BenchJob[Program]):
     program: Program
 
-    def run_on(self, bench: Bench) -> Program:
+    def run_on(self, new_bench: Callable[[], Bench]) -> Program:
+        bench = new_bench()
         shrinker = Shrinker(bench, self.program, bench.observe(self.program))
         shrinker.polish()
         return shrinker.program

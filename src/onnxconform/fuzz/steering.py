@@ -21,8 +21,9 @@ from onnxconform.graph.reading import fed_inputs
 Pair = tuple[str, str]
 # What counts towards a pair of ONNX operators. One that merely turns up in a graph may compute a
 # size, or have a dtype that hides faults. A miss or a misfit may succeed with other shapes.
-_HIT, _BY_THE_WAY, _MISS, _MISFIT = 1.0, 0.1, 0.1, 0.02
+_HIT, _BY_THE_WAY, _MISS, _MISFIT = 1.0, 0.1, 0.1, 0.01
 _CANDIDATES = 16
+_LOOKAHEAD = 0.1
 _PASSES_PER_FAILURE = 10
 
 
@@ -117,8 +118,8 @@ class Experience:
             if aim := self._in_a_graph(forms):
                 is_hit = aim in tried.graph_pairs
                 self.effort[aim] += (_HIT if is_in_floats else _HIT / 2) if is_hit else _MISS
-                self.as_producer[forms[0], is_hit] += 1
-                self.as_reader[forms[1], is_hit] += 1
+                self.as_producer[forms[0], is_hit] += bool(tried.passed)
+                self.as_reader[forms[1], is_hit] += bool(tried.passed)
         self.translations |= tried.translations
 
     def avoid(self, trap: Trap) -> None:
@@ -197,7 +198,7 @@ class Guide:
             return
         # An operator is also worth adding for what is yet to follow it.
         lacks = {
-            first: self._lack(translation.last, first) + onward
+            first: self._lack(translation.last, first) + _LOOKAHEAD * onward
             for first, onward in self._onward.items()
         }
         for first in sorted(lacks, key=lambda first: -lacks[first] * rng.random()):

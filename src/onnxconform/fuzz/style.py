@@ -19,6 +19,7 @@ DYNAMIC_SIZE = 7
 NEAR_NEUTRAL = (0.0, 1.0, 1.0, -1.0, 1e-8, -1e-7, 1.000004, 0.999996)
 # Many functions have a value only in one of the narrower ranges.
 _RANGES = ((-3, 3), (-3, 3), (-3, 3), (-1, 1), (0.1, 0.9), (0.1, 0.9), (1.1, 3), (-0.9, -0.1))
+_ODD_SHARE = 0.5
 _LARGE = (-120, 120)
 _SIZES = (1, 2, 2, 3, 3, 4, 4, 5)
 _PLAIN_SIZES = (*_SIZES, 2, 3, 4)
@@ -38,7 +39,7 @@ class Style:
     """How often a hole gets another of its choices than the first."""
     dtypes: Sequence[str] = (PLAIN_DTYPE,)
     span: tuple[float, float] = (0.1, 0.9)
-    ranks: Sequence[int] = (2, 3, 3, 3, 4, 4)
+    ranks: Sequence[int] = (2, 3, 3, 4, 4, 4)
     sizes: Sequence[int] = _SIZES
     kinds: Sequence[Kind] = (Kind.INPUT,)
     """Of the leaves that are not weights."""
@@ -48,7 +49,7 @@ class Style:
 
     @classmethod
     def draw(cls, rng: random.Random) -> Style:
-        is_odd = rng.random() < 0.5
+        is_odd = rng.random() < _ODD_SHARE
 
         def oddly(chance: float) -> bool:
             return is_odd and rng.random() < chance
