@@ -109,20 +109,25 @@ def _script_of(model: Path) -> str:
     return model.with_name("repro.py").read_text()
 
 
+def _seconds_by_the_plain_loop(exporter: str) -> float:
+    rounds = 1 if exporter == "dynamo" else 20
+    side = functools.partial(speed.plain_loop, dynamo=exporter == "dynamo")
+    [total] = speed.total_seconds({"plain loop": side}, rounds)
+    return total / (rounds * len(list(speed.small_models())))
+
+
 def cost(exporter: str, seed: int) -> None:
     """The whole command with one worker: its start, shrinking, diagnosis and bundles included."""
-    programs, is_dynamo = _TIMED_PROGRAMS[exporter], exporter == "dynamo"
+    programs = _TIMED_PROGRAMS[exporter]
     print(f"{exporter}, {programs:,} programs")
-    side = {"plain loop": functools.partial(speed.plain_loop, dynamo=is_dynamo)}
-    rounds = 1 if is_dynamo else 10
-    [plain] = speed.total_seconds(side, rounds)
-    plain /= rounds * len(list(speed.small_models()))
+    before = _seconds_by_the_plain_loop(exporter)
     with tempfile.TemporaryDirectory() as folder:
         options = [f"--exporter={exporter}", f"--programs={programs}", f"--seed={seed}", "-n=1"]
         start = time.perf_counter()
         run = onnxconform("fuzz", *options, f"--artifacts={folder}")
         each = (time.perf_counter() - start) / programs
     _print_summary(run)
+    plain = (before + _seconds_by_the_plain_loop(exporter)) / 2
     print(f"  {each * 1000:.1f} ms a program, {each / plain:.2f} times a check by the plain loop")
 
 

@@ -126,11 +126,14 @@ class Campaign:
             first, *others = self._workers.carry_out(job, isolation, notes)
             return [dataclasses.replace(first, notes=tuple(notes)), *others]
         except (WorkerLost, RuntimeError) as error:  # Not even one of ours may end a night's run.
-            note = f"a program was dropped: {last_line(error)}"
+            how = last_line(error)
         if len(job.numbers) == 1:
-            return [Attempt(Fate.DROPPED, notes=(note,))]
+            return [Attempt(Fate.DROPPED, notes=(f"a program was dropped: {how}",))]
         singly = (dataclasses.replace(job, numbers=range(n, n + 1)) for n in job.numbers)
-        return [attempt for each in singly for attempt in self._explore(each, isolation)]
+        first, *others = (x for each in singly for x in self._explore(each, isolation))
+        if all(x.fate is Fate.PASSED for x in (first, *others)):
+            first = dataclasses.replace(first, notes=(f"this did not happen again: {how}",))
+        return [first, *others]
 
     def _take_in(self, attempt: Attempt) -> None:
         tally = self.tally

@@ -76,6 +76,10 @@ class BenchJob(Job[T]):
     setup: Setup
     losses: Losses = field(default_factory=dict)
 
+    @property
+    def is_worth_repeating(self) -> bool:
+        return True
+
     @abstractmethod
     def run_on(self, new_bench: Callable[[], Bench]) -> T: ...
 
@@ -94,6 +98,11 @@ class Explore(BenchJob[list[Attempt]]):
     seed: str
     numbers: range
     experience: Path
+
+    @property
+    def is_worth_repeating(self) -> bool:
+        """Several programs are better taken apart than run again for each crash of one."""
+        return len(self.numbers) == 1
 
     def run_on(self, new_bench: Callable[[], Bench]) -> list[Attempt]:
         return [self._attempt(number, new_bench()) for number in self.numbers]

@@ -44,7 +44,8 @@ class Workers:
     def carry_out(self, job: BenchJob[T], isolation: Isolation, notes: list[str]) -> T:
         """Take the job up again after each check that kills its process.
 
-        Raises `WorkerLost` if that happens between checks, where only eager is at work.
+        Raises `WorkerLost` if that happens between checks, where only eager is at work, or in a
+        job that is not worth repeating.
         """
         first_crash = None
         while not self._is_closed:
@@ -53,6 +54,8 @@ class Workers:
                 if not isinstance(outcome, WorkerLost):
                     notes += [_STRAY_CRASH] if first_crash and not job.losses else []
                     return outcome
+            if not job.is_worth_repeating:
+                raise outcome
             if outcome.verdict is Verdict.CRASH and not first_crash and not job.losses:
                 first_crash = outcome  # It counts only if it happens in a new process too.
             elif place.checkpoint:

@@ -234,3 +234,26 @@ class TestOptimizerTraps:
     )
     def test_spelt_out_activation(self, conform: Conform, activation: Function) -> None:
         conform(activation, torch.linspace(-4, 4, 17))
+
+    def test_same_bound_from_below_and_from_above(self, conform: Conform) -> None:
+        """The two nodes differ only in which of their optional inputs is left out."""
+        conform(lambda x: (x.clamp(min=0.5) * 2, x.clamp(max=0.5) * 3), torch.linspace(-2, 2, 9))
+
+    @min_opset(8)
+    def test_same_pooling_with_and_without_indices(self, conform: Conform) -> None:
+        def model(x: Tensor) -> tuple[Tensor, Tensor]:
+            pooled = nn.functional.max_pool2d(x, 2)
+            return pooled, nn.functional.max_pool2d(x, 2, return_indices=True)[1]
+
+        conform(model, image())
+
+    @min_opset(12)
+    def test_shape_of_unreduced_loss(self, conform: Conform) -> None:
+        def model(logits: Tensor, target: Tensor) -> Tensor:
+            loss = nn.functional.cross_entropy(logits, target, reduction="none")
+            return loss.square().sum((1, 2))
+
+        conform(model, (randn(2, 3, 4, 5), torch.randint(3, (2, 4, 5))))
+
+    def test_product_of_a_vector(self, conform: Conform) -> None:
+        conform(lambda x: x.prod(0), randn(4))
