@@ -69,7 +69,7 @@ class Campaign:
         self,
         goes_on: Callable[[int], bool],
         announce: Callable[[Finding], None],
-        show: Callable[[Tally], None] = lambda _: None,
+        show: Callable[[Tally], None],
     ) -> Tally:
         """`goes_on` is given the number of programs so far. Those that are begun are finished."""
         with tempfile.TemporaryDirectory(prefix="onnxconform-") as folder:

@@ -118,10 +118,7 @@ def ordinary_values(program: Program) -> Iterator[Program]:
 
 
 def ordinary_literals(program: Program) -> Iterator[Program]:
-    for position, place, literal in program.literals():
-        for plainer in literal.plainer:
-            if plainer.trait != literal.trait:
-                yield program.with_argument(position, place, plainer)
+    return _with_plainer_literals(program, lambda old, new: new.trait != old.trait)
 
 
 def scalars_as_tensors(program: Program) -> Iterator[Program]:
@@ -137,10 +134,7 @@ def scalars_as_tensors(program: Program) -> Iterator[Program]:
 
 
 def plain_literals(program: Program) -> Iterator[Program]:
-    for position, place, literal in program.literals():
-        for plainer in literal.plainer:
-            if plainer.text != literal.text:
-                yield program.with_argument(position, place, plainer)
+    return _with_plainer_literals(program, lambda old, new: new.text != old.text)
 
 
 def smaller_shapes(program: Program) -> Iterator[Program]:
@@ -168,6 +162,15 @@ def plain_values(program: Program) -> Iterator[Program]:
             if np.array_equal(plainer, x):
                 break
             yield program.with_leaves({name: program.leaves[name].holding(np.asarray(plainer))})
+
+
+def _with_plainer_literals(
+    program: Program, is_a_change: Callable[[Literal, Literal], bool]
+) -> Iterator[Program]:
+    for position, place, literal in program.literals():
+        for plainer in literal.plainer:
+            if is_a_change(literal, plainer):
+                yield program.with_argument(position, place, plainer)
 
 
 def _resized(program: Program, size: int, smaller: int) -> Iterator[Program]:

@@ -47,7 +47,8 @@ class Evaluation:
     def of(cls, program: Program) -> Evaluation:
         evaluation = cls(program.dynamic_size)
         for statement in program.statements:
-            evaluation.run(statement, program.leaves)
+            traits = evaluation.traits_of(statement, program.leaves)
+            evaluation.run(statement, program.leaves, traits)
         if program.dynamic_size:
             cls.of(program.at_the_other_size())
         return evaluation
@@ -56,9 +57,8 @@ class Evaluation:
         self.leaves[name], self.values[name] = leaf, torch.from_numpy(leaf.value)
         self.kinds[name], self.bases[name] = leaf.kind, name
 
-    def run(self, statement: Statement, leaves: Mapping[str, Leaf]) -> None:
+    def run(self, statement: Statement, leaves: Mapping[str, Leaf], traits: frozenset[str]) -> None:
         """`leaves` has those of its operands that no statement has read yet."""
-        traits = self.traits_of(statement, leaves)
         new = {name: leaves[name] for name in statement.operands if name not in self.values}
         operands = self._operands(statement, leaves)
         if statement.result is None:

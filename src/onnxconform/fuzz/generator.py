@@ -117,7 +117,7 @@ class _Draft:
         if any(map(self._avoids, traps)):
             return False
         try:
-            so_far.run(statement, holes.new_leaves)
+            so_far.run(statement, holes.new_leaves, step.traits)
         except Unfair:
             return False
         self._note(statement, subject, history)

@@ -110,7 +110,7 @@ class Experience:
         self.pairs.update(tried.pairs)
         self.dtypes.update(tried.dtypes)
         self.graph_pairs |= tried.graph_pairs
-        for pair in sorted(tried.graph_pairs):
+        for pair in tried.graph_pairs:
             self.effort[pair] += _BY_THE_WAY
         for pair in filter(None, map(self._in_a_graph, tried.misfits)):
             self.effort[pair] += _MISFIT
