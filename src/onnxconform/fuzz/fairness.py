@@ -17,6 +17,8 @@ Operands = Mapping[str, torch.Tensor]
 _MOST_ELEMENTS, _HIGHEST_RANK = 600, 5
 _LARGEST, _LARGEST_HALF = 1e6, 16
 _NARROW = (torch.uint8, torch.int8)
+# These can leave the range of a wider integer too, and often wrap around to zero.
+_GROWING = ("prod", "cumprod", "pow", "pow_")
 # These can write twice to one place, or shift or cast out of range. Watching the rest is slow.
 _WATCHED = ("indexing", "write", "logic", "cast")
 _GATES = {"rnn": 1, "gru": 3, "lstm": 4}
@@ -46,10 +48,7 @@ def fair_result(statement: Statement, operands: Operands, rounded: Collection[st
     # Runtimes and decompositions may do their intermediate steps in float16 too.
     if not magnitude(result) <= (_LARGEST_HALF if result.dtype == torch.float16 else _LARGEST):
         raise Unfair("its values are too large, or not finite")
-    if any(x.dtype in _NARROW for x in operands.values()):
-        wide = {name: x.long() if x.dtype in _NARROW else x for name, x in operands.items()}
-        if not torch.equal(_result(statement, wide).double(), result.double()):
-            raise Unfair("a value or a scalar wraps around")
+    _require_no_wrapping(statement, operands, result)
     if rounded and (statement.operator in _WITH_JUMPS or not result.is_floating_point()):
         _require_no_jump(statement, operands, rounded, result)
     return result
@@ -93,6 +92,17 @@ def _fit_a_layer(gates: int, x: torch.Tensor, *others: torch.Tensor) -> bool:
     shapes: list[tuple[int, ...]] = [(1, x.shape[1], hidden)] * len(states)
     shapes += [(gates * hidden, x.shape[2]), (gates * hidden, hidden)]
     return [t.shape for t in others] == shapes and all(t.dtype == x.dtype for t in others)
+
+
+def _require_no_wrapping(statement: Statement, operands: Operands, result: torch.Tensor) -> None:
+    if statement.operator in _GROWING and not result.is_floating_point():
+        wide = {name: x.double() for name, x in operands.items()}
+    elif any(x.dtype in _NARROW for x in operands.values()):
+        wide = {name: x.long() if x.dtype in _NARROW else x for name, x in operands.items()}
+    else:
+        return
+    if not torch.equal(_result(statement, wide).double(), result.double()):
+        raise Unfair("a value or a scalar wraps around")
 
 
 def _require_no_jump(

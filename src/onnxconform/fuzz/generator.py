@@ -106,7 +106,9 @@ class _Draft:
             return False
         holes = Holes(self._style, so_far, chain)
         statement = holes.statement(form)
-        history = sorted({n for x in statement.operands for n in self._history.get(x, ())})
+        # A write reaches every view of its memory, whichever of them it goes through.
+        reached = [*statement.operands, *(so_far.aliases(subject) if form.writes else ())]
+        history = sorted({n for name in reached for n in self._history.get(name, ())})
         step = Step(form.operator, so_far.traits_of(statement, holes.new_leaves))
         if "unbatched" in step.traits and not self._style.is_odd:
             return False

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import pickle
 import random
+import time
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -36,10 +38,11 @@ from onnxconform.fuzz.steering import (
 )
 from onnxconform.fuzz.subgraphs import cause_in_the_graph
 from onnxconform.pytorch.state import as_for_a_check
-from onnxconform.verifier.workspace import Checkpoint, Workspace
+from onnxconform.verifier.workspace import Checkpoint, Progress, Workspace
 
 T = TypeVar("T")
 _LONE_STATEMENT_EVERY = 2
+_HEARTBEAT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,19 @@ class Attempt:
     notes: tuple[str, ...] = ()
 
 
+@dataclass
+class _Heartbeat:
+    """Where a job died matters only if it is taken up again. The others just keep their clock."""
+
+    report: Callable[[Progress], None]
+    last: float = field(default_factory=time.monotonic)
+
+    def __call__(self, progress: Progress) -> None:
+        if isinstance(progress, Checkpoint) and time.monotonic() > self.last + _HEARTBEAT_SECONDS:
+            self.last = time.monotonic()
+            self.report(progress)
+
+
 @dataclass(frozen=True, kw_only=True)
 class BenchJob(Job[T]):
     """It does the same each time it is run, so that it can be taken up again after a crash."""
@@ -85,6 +101,8 @@ class BenchJob(Job[T]):
 
     def run(self, policy: RunPolicy, workspace: Workspace) -> T:
         workspace.report(Checkpoint())
+        if not self.is_worth_repeating:
+            workspace = dataclasses.replace(workspace, report=_Heartbeat(workspace.report))
         torch.set_num_threads(1)  # The tensors are tiny, and each core has a worker.
         with as_for_a_check():
             return self.run_on(lambda: Bench(self.setup, self.losses, workspace))
