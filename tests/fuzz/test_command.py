@@ -34,6 +34,11 @@ def optimize(model):
 def crash(model):
     return ctypes.string_at(0) if has(model, "MatMul") else model
 
+def hang(model):
+    while has(model, "Sub"):
+        pass
+    return model
+
 def decline(request):
     raise oc.Unsupported("not today")
 
@@ -139,6 +144,12 @@ def test_a_crash_is_shrunk_and_the_run_goes_on(mine, capsys):
     assert script_status(script, mine) == 1
     (mine / "mended").touch()
     assert script_status(script, mine) == 0
+
+
+def test_a_hang_is_a_finding_and_the_run_goes_on(capsys):
+    assert main([*FUZZ, "--pass=mine:hang", "--timeout=2"]) == 1
+    assert [record.verdict for record in findings().values()] == ["timeout"]
+    assert "60 programs" in capsys.readouterr().out
 
 
 def test_an_exporter_of_ones_own_has_a_script_too(mine, tmp_path):

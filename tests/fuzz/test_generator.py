@@ -10,7 +10,7 @@ from onnxconform.fuzz.evaluation import Evaluation
 from onnxconform.fuzz.fairness import Unfair
 from onnxconform.fuzz.generator import lone_statement, random_program
 from onnxconform.fuzz.listing import Listing, tensor_code
-from onnxconform.fuzz.operators import FORMS, OPERATORS, motifs
+from onnxconform.fuzz.operators import FAMILY_OF, FORMS, OPERATORS, motifs
 from onnxconform.fuzz.steering import Experience, Fate, Guide, Translation, Trap
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -93,6 +93,26 @@ def test_what_the_target_refuses_is_avoided(sample):
     experience.avoid(Trap((refused,), Fate.REFUSED, "no_kernel", Cause("no_kernel", str(refused))))
     assert has_it(sample[:150])
     assert not has_it(generate(150, experience))
+
+
+def test_a_trap_of_views_is_avoided_when_the_write_goes_to_their_base(sample):
+    def writes_under_a_view(each):
+        run = Evaluation.of(each)
+        viewed = set()
+        for statement in each.statements:
+            if statement.result is None and run.bases[statement.target] in viewed:
+                return True
+            if (
+                FAMILY_OF[statement.operator] == "view"
+                and run.bases[statement.target] != statement.target
+            ):
+                viewed.add(run.bases[statement.target])
+        return False
+
+    cause, experience = Cause("values", "<view> > <write>"), Experience()
+    experience.avoid(Trap(cause.pattern, Fate.REFUSED, "values", cause))
+    assert any(map(writes_under_a_view, sample[:300]))
+    assert not any(map(writes_under_a_view, generate(300, experience)))
 
 
 def test_a_pair_that_is_lacking_is_tried_first():

@@ -58,6 +58,12 @@ def test_one_of_many_items_is_found_by_halving():
     assert len(asked) <= 8
 
 
+def test_two_of_many_items_are_found_by_bisection():
+    asked = []
+    assert fewest(range(256), lambda kept: asked.append(kept) or {9, 200} <= set(kept)) == [9, 200]
+    assert len(asked) <= 20
+
+
 def test_a_fault_is_cut_out_and_made_small(shrink):
     failing = shrink(buried("roll: d = $c.roll(~7, ~1)"))
     assert failing.trap.cause.case == "Fuzz::values[roll]"

@@ -114,7 +114,8 @@ class Bench:
         return outcome
 
     def _observe(self, listing: Listing, key: str) -> Observed:
-        case = self.setup.task(listing).case(self.workspace).but(comparator=Allclose(Gross()))
+        case = self.setup.task(listing).case(self.workspace)
+        case = case.but(comparator=Allclose(Gross()), is_straight_line=True)
         product = self._guarded(f"export {key}", lambda: case.source.produce(self.workspace))
         exported = product if isinstance(product, Failure) else product.outcome
         if isinstance(exported, Failure):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -9,21 +10,24 @@ T = TypeVar("T")
 
 
 def fewest(items: Sequence[T], still_fails: Callable[[list[T]], bool]) -> list[T]:
-    """Halve while a half fails, since most faults need one item. Then delete ever shorter runs."""
-    kept = list(items)
-    while len(kept) > 1:
-        halves = kept[: len(kept) // 2], kept[len(kept) // 2 :]
+    """Halve while a half fails, since most faults need one item. Then bisect for each needed one.
+
+    The last list for which `still_fails` is true is the one that is returned.
+    """
+    open_items = list(items)
+    while len(open_items) > 1:
+        halves = open_items[: len(open_items) // 2], open_items[len(open_items) // 2 :]
         if (half := next(filter(still_fails, halves), None)) is None:
             break
-        kept = half
-    run = len(kept) // 4 or 1
-    while len(kept) > 2:
-        before = len(kept)
-        for start in reversed(range(0, len(kept), run)):
-            rest = kept[:start] + kept[start + run :]
-            if rest and still_fails(rest):
-                kept = rest
-        if run == 1 and len(kept) == before:
-            break
-        run = run // 2 or 1
-    return kept
+        open_items = half
+    needed: list[T] = []
+
+    def suffices(count: int) -> bool:
+        return still_fails(open_items[:count] + needed)
+
+    while open_items and not (needed and suffices(0)):
+        # The shortest prefix that will do ends with an item that is needed.
+        count = bisect.bisect_left(range(len(open_items)), True, lo=1, key=suffices)
+        *open_items, last = open_items[:count]
+        needed.insert(0, last)
+    return needed

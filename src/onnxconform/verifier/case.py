@@ -36,6 +36,8 @@ class Case:
     """With none, the model is held to the contract but not run."""
     comparator: Comparator
     masking: Masking | None = None
+    is_straight_line: bool = False
+    """Whether the model is known to make no decision, so that no run has to look for one."""
     notes: Sequence[str] = ()
     """What the caller should know about how the case was put together."""
 

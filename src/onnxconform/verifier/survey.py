@@ -28,6 +28,7 @@ class Survey:
     model: onnx.ModelProto
     axes: Sequence[DynamicAxis]
     notes: list[str]
+    is_straight_line: bool
     compared: int = 0
     dropped: int = 0
     example_failed: bool = False
@@ -42,6 +43,8 @@ class Survey:
     @functools.cached_property
     def usual(self) -> Observation:
         """Of the example."""
+        if self.is_straight_line:
+            return Observation(list(self.example.expected))
         return self.reference.observe_example(self.example, self.notes)
 
     @functools.cached_property

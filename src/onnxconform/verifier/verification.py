@@ -110,8 +110,8 @@ class Verification:
 
     @functools.cached_property
     def survey(self) -> Survey:
-        case, axes = self.case, self.case.contract.dynamic_axes
-        return Survey(case.reference, case.example, self.model.proto, axes, self.notes)
+        case, proto, axes = self.case, self.model.proto, self.case.contract.dynamic_axes
+        return Survey(case.reference, case.example, proto, axes, self.notes, case.is_straight_line)
 
     @functools.cached_property
     def pool(self) -> Pool:
