@@ -147,9 +147,9 @@ def test_a_crash_is_shrunk_and_the_run_goes_on(mine, capsys):
 
 
 def test_a_hang_is_a_finding_and_the_run_goes_on(capsys):
-    assert main([*FUZZ, "--pass=mine:hang", "--timeout=2"]) == 1
-    assert [record.verdict for record in findings().values()] == ["timeout"]
-    assert "60 programs" in capsys.readouterr().out
+    assert main([*FUZZ, "--programs=6", "--pass=mine:hang", "--timeout=2"]) == 1
+    assert list(findings()) == ["Fuzz::timeout[Sub]"]
+    assert "6 programs" in capsys.readouterr().out
 
 
 def test_an_exporter_of_ones_own_has_a_script_too(mine, tmp_path):

@@ -29,8 +29,8 @@ T = TypeVar("T")
 Losses = Mapping[str, tuple[Verdict, str]]
 """By checkpoint, the verdict and the message of each step that has cost a process."""
 REFUSALS = (Verdict.UNSUPPORTED, Verdict.NO_KERNEL)
-# A job starts again after each loss. Once they have cost this much, it shrinks no further.
-_COST_OF_A_LOSS, _MOST_COST = {Verdict.CRASH: 1, Verdict.TIMEOUT: 6}, 24
+# A job starts again after each loss. After this many, it shrinks no further.
+_MOST_LOSSES = 24
 _LEAST_ATOL = {"float16": 3e-2, "float32": 1e-4, "float64": 1e-5}
 
 
@@ -91,7 +91,7 @@ class Bench:
     def __init__(self, setup: Setup, losses: Losses, workspace: Workspace) -> None:
         self.setup, self.workspace = setup, workspace
         self._losses = losses
-        self._cost = 0
+        self._losses_met = 0
         self._seen: dict[str, Observed] = {}
 
     @property
@@ -103,7 +103,7 @@ class Bench:
         inputs = [(x.dtype, x.shape, x.tobytes()) for x in program.inputs.values()]
         key = digest(listing.module, inputs, program.dynamic_size)
         if key not in self._seen:
-            is_spent = self._cost >= _MOST_COST
+            is_spent = self._losses_met >= _MOST_LOSSES
             self._seen[key] = Observed(Fate.DROPPED) if is_spent else self._observe(listing, key)
         return self._seen[key]
 
@@ -139,7 +139,7 @@ class Bench:
     def _guarded(self, key: str, step: Callable[[], T]) -> T | Failure:
         if key in self._losses:
             verdict, message = self._losses[key]
-            self._cost += _COST_OF_A_LOSS[verdict]
+            self._losses_met += 1
             return Failure(
                 verdict, Stage.EXPORT if key.startswith("export") else Stage.RUN, message
             )

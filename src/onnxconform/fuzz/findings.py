@@ -68,12 +68,7 @@ class WriteUp:
 
     def __call__(self, failing: Failing, isolation: Isolation) -> tuple[Program, Result]:
         notes: list[str] = []
-        try:
-            job = Polish(setup=self.setup, program=failing.program)
-            program = self.workers.carry_out(job, isolation, notes)
-        except (WorkerLost, RuntimeError) as error:
-            program = failing.program
-            notes = [f"its shapes and values were not shrunk: {last_line(error)}"]
+        program = self._polished(failing, isolation, notes)
         listing = Listing(program)
         policy = dataclasses.replace(
             self.workers.policy,
@@ -83,3 +78,13 @@ class WriteUp:
             attachments=attachments_for(listing, self.setup, failing),
         )
         return program, run_isolated(self.setup.task(listing), policy, isolation).noting(*notes)
+
+    def _polished(self, failing: Failing, isolation: Isolation, notes: list[str]) -> Program:
+        if failing.verdict is Verdict.TIMEOUT:  # Each step would be waited out.
+            return failing.program
+        try:
+            job = Polish(setup=self.setup, program=failing.program)
+            return self.workers.carry_out(job, isolation, notes)
+        except (WorkerLost, RuntimeError) as error:
+            notes.append(f"its shapes and values were not shrunk: {last_line(error)}")
+            return failing.program

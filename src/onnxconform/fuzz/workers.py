@@ -17,6 +17,7 @@ from onnxconform.verifier.workspace import Activity, Checkpoint, Progress
 
 T = TypeVar("T")
 _PRELOADED = ("onnxconform.fuzz.jobs", "onnxconform.backends.onnxruntime", "torch.onnx")
+_SHARE_OF_THE_LIMIT, _LEAST_SECONDS = 0.2, 5
 _STRAY_CRASH = "a crash did not happen again; an earlier program may have corrupted the memory"
 
 
@@ -24,6 +25,9 @@ class Workers:
     def __init__(self, count: int, timeout: float) -> None:
         self.count = count
         self.policy = RunPolicy(timeout=timeout)
+        # Shrinking a hang waits for it many times. What is left is confirmed with the whole limit.
+        shorter = max(_SHARE_OF_THE_LIMIT * timeout, min(timeout, _LEAST_SECONDS))
+        self._impatient = RunPolicy(timeout=shorter)
         self._all = [Isolation(_PRELOADED) for _ in range(count)]
         self._idle: queue.LifoQueue[Isolation] = queue.LifoQueue()
         for isolation in self._all:
@@ -47,10 +51,10 @@ class Workers:
         Raises `WorkerLost` if that happens between checks, where only eager is at work, or in a
         job that is not worth repeating.
         """
-        first_crash = None
+        first_crash, policy = None, self.policy
         while not self._is_closed:
             place = _Place()
-            with isolation.run(job, self.policy, place) as outcome:
+            with isolation.run(job, policy, place) as outcome:
                 if not isinstance(outcome, WorkerLost):
                     notes += [_STRAY_CRASH] if first_crash and not job.losses else []
                     return outcome
@@ -61,6 +65,8 @@ class Workers:
             elif place.checkpoint:
                 loss = outcome.verdict, outcome.during(place.activity)
                 job = dataclasses.replace(job, losses={**job.losses, place.checkpoint: loss})
+                if outcome.verdict is Verdict.TIMEOUT:
+                    policy = self._impatient
             else:
                 raise outcome
         raise CancelledError
