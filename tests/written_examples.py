@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 import numpy as np
+import pytest
 import torch
 import torch.ao.quantization.fx._decomposed  # Registers the operators of quantized_decomposed.
 from torch import nn
@@ -68,6 +69,8 @@ def program(example):
     inputs = {name: value for name, value in given.items() if _is_input(value)}
     model = _model(body, inputs, {name: given[name] for name in given if name not in inputs})
     if form["scripted"]:
+        if not hasattr(torch.jit, "script"):
+            pytest.skip("this torch cannot script")
         model = torch.jit.script(model)
     return Program(model, inputs, (*others, *[*inputs.values()][len(others) :]), form["aspect"])
 
