@@ -34,6 +34,12 @@ def optimize(model):
 def crash(model):
     return ctypes.string_at(0) if has(model, "MatMul") else model
 
+def crash_once(model):
+    if not os.path.exists("crashed"):
+        open("crashed", "w").close()
+        ctypes.string_at(0)
+    raise ValueError("no")
+
 def hang(model):
     while has(model, "Sub"):
         pass
@@ -144,6 +150,12 @@ def test_a_crash_is_shrunk_and_the_run_goes_on(mine, capsys):
     assert script_status(script, mine) == 1
     (mine / "mended").touch()
     assert script_status(script, mine) == 0
+
+
+def test_a_crash_that_does_not_recur_leaves_a_note_beside_other_findings(capsys):
+    assert main([*FUZZ, "--programs=4", "--pass=mine:crash_once"]) == 1
+    assert [record.verdict for record in findings().values()] == ["export_error"]
+    assert "did not happen again: the process was killed by SIGSEGV" in capsys.readouterr().out
 
 
 def test_a_hang_is_a_finding_and_the_run_goes_on(capsys):

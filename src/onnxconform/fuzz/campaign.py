@@ -128,10 +128,11 @@ class Campaign:
         except (WorkerLost, RuntimeError) as error:  # Not even one of ours may end a night's run.
             how = last_line(error)
         if len(job.numbers) == 1:
-            return [Attempt(Fate.DROPPED, notes=(f"a program was dropped: {how}",))]
+            note = f"a program was dropped: {how}"
+            return [Attempt(Fate.DROPPED, has_cost_a_process=True, notes=(note,))]
         singly = (dataclasses.replace(job, numbers=range(n, n + 1)) for n in job.numbers)
         first, *others = (x for each in singly for x in self._explore(each, isolation))
-        if all(x.fate is Fate.PASSED for x in (first, *others)):
+        if not any(x.has_cost_a_process or x.notes for x in (first, *others)):
             first = dataclasses.replace(first, notes=(f"this did not happen again: {how}",))
         return [first, *others]
 

@@ -69,6 +69,7 @@ class Attempt:
     tried: Tried = field(default_factory=Tried)
     failing: Failing | None = None
     checks: int = 0
+    has_cost_a_process: bool = False
     notes: tuple[str, ...] = ()
 
 
@@ -142,7 +143,8 @@ class Explore(BenchJob[list[Attempt]]):
         exported = seen.outcome.models[0].proto if seen.outcome else None
         if form and alone and exported and (translation := Translation.of(exported)):
             tried.translations[form.code] = translation
-        return Attempt(seen.fate, exported is not None, tried, failing, bench.checks)
+        is_exported, has_lost = exported is not None, bool(self.losses)
+        return Attempt(seen.fate, is_exported, tried, failing, bench.checks, has_lost)
 
     def _form_to_survey(self, number: int) -> Form | None:
         """Some of the first programs are each form by itself, in an order of the seed's."""
