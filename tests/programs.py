@@ -4,14 +4,17 @@ import re
 
 import numpy as np
 
-from onnxconform.fuzz.literals import number_literal
+from onnxconform.fuzz.literals import dtype_literal, number_literal
 from onnxconform.fuzz.program import Kind, Leaf, Literal, Program, Statement, Variable
 
-_ARGUMENT = re.compile(r"\$(\w+)|@(\w+)|#(-?[\d.]+)|~(\w+)")
+_ARGUMENT = re.compile(r"\$(\w+)|@(\w+)|#(-?[\d.]+)|~(\w+)|\^(\w+)")
 
 
 def program(*lines, outputs=None, dynamic_size=None, **leaves):
-    """A line is like `add: a = $x + #2`. `@i` is an index or a mask, and `~dim` a plain literal."""
+    """A line is like `add: a = $x + #2`.
+
+    `@i` is an index or a mask, `~dim` a plain literal, and `^int32` a dtype.
+    """
     statements = tuple(map(_statement, lines))
     held = {name: x if isinstance(x, Leaf) else leaf(x) for name, x in leaves.items()}
     return Program(held, statements, tuple(outputs or [statements[-1].target]), dynamic_size)
@@ -28,9 +31,11 @@ def _statement(line):
     arguments = []
 
     def field(match):
-        data, selecting, number, plain = match.groups()
+        data, selecting, number, plain, dtype = match.groups()
         if number:
             arguments.append(number_literal(float(number) if "." in number else int(number)))
+        elif dtype:
+            arguments.append(dtype_literal(dtype))
         else:
             name = data or selecting
             arguments.append(Literal(plain) if plain else Variable(name, bool(selecting)))

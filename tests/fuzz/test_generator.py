@@ -131,6 +131,7 @@ ACCIDENTS = {
     "not finite": program("log: a = $x.log()", x=[-1.0]),
     "wraps": program("add: a = $x + $x", x=UINT8),
     "a product wraps to zero": program("prod: a = $x.prod()", x=[16] * 16),
+    "a product wraps in its dtype": program("prod: a = $x.prod(0, dtype=^int32)", x=[256] * 4),
     "a power wraps to zero": program("pow: a = $x ** $y", x=[2], y=[100]),
     "scalar wraps": program("eq: a = $x == #-56", x=UINT8),
     "cast out of range": program("to: a = $x.to(torch.uint8)", x=[-3.0]),

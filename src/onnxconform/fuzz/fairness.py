@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from onnxconform.fuzz.operators import FAMILY_OF
-from onnxconform.fuzz.program import Statement
+from onnxconform.fuzz.program import Literal, Statement, Variable
 from onnxconform.fuzz.scope import GLOBALS
 from onnxconform.pytorch.unspecified import Irregularities
 
@@ -96,13 +96,19 @@ def _fit_a_layer(gates: int, x: torch.Tensor, *others: torch.Tensor) -> bool:
 
 def _require_no_wrapping(statement: Statement, operands: Operands, result: torch.Tensor) -> None:
     if statement.operator in _GROWING and not result.is_floating_point():
-        wide = {name: x.double() for name, x in operands.items()}
+        wide = {name: x.double().trunc() for name, x in operands.items()}
+        statement = statement.but(arguments=tuple(map(_without_dtype, statement.arguments)))
     elif any(x.dtype in _NARROW for x in operands.values()):
         wide = {name: x.long() if x.dtype in _NARROW else x for name, x in operands.items()}
     else:
         return
     if not torch.equal(_result(statement, wide).double(), result.double()):
         raise Unfair("a value or a scalar wraps around")
+
+
+def _without_dtype(argument: Variable | Literal) -> Variable | Literal:
+    is_dtype = isinstance(argument, Literal) and argument.trait.startswith("to ")
+    return Literal("None") if is_dtype else argument
 
 
 def _require_no_jump(
