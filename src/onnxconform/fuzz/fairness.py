@@ -8,25 +8,28 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 import torch
 
+from onnxconform.fuzz.literals import dtype_literal
 from onnxconform.fuzz.operators import FAMILY_OF
-from onnxconform.fuzz.program import Literal, Statement, Variable
+from onnxconform.fuzz.program import Literal, Statement
 from onnxconform.fuzz.scope import GLOBALS
 from onnxconform.pytorch.unspecified import Irregularities
 
 Operands = Mapping[str, torch.Tensor]
 _MOST_ELEMENTS, _HIGHEST_RANK = 600, 5
-_LARGEST, _LARGEST_HALF = 1e6, 16
+_LARGEST, _LARGEST_HALF, _LARGEST_GATED = 1e6, 16, 8
 _NARROW = (torch.uint8, torch.int8)
 # These can leave the range of a wider integer too, and often wrap around to zero.
 _GROWING = ("prod", "cumprod", "pow", "pow_")
 # These can write twice to one place, or shift or cast out of range. Watching the rest is slow.
 _WATCHED = ("indexing", "write", "logic", "cast")
 _GATES = {"rnn": 1, "gru": 3, "lstm": 4}
-# Besides these, every operator from floats to integers or booleans has jumps.
+# Besides these, every operator from floats to integers or booleans has jumps. A pole is one, and
+# so is the end of a domain.
 _WITH_JUMPS = frozenset(
     {"floor", "ceil", "round", "trunc", "frac", "sign", "unique", "fake_quantize", "vector_norm"}
     | {"remainder", "fmod", "floor_divide", "rounded_div", "heaviside", "copysign", "atan2"}
     | {"hardshrink", "threshold", "logical_or_", "normalize", "cosine_similarity", "pow", "xlogy"}
+    | {"acos", "asin", "acosh", "atanh", "div", "div_", "reciprocal"}
 )
 _JUMP = 0.01
 
@@ -48,6 +51,8 @@ def fair_result(statement: Statement, operands: Operands, rounded: Collection[st
     # Runtimes and decompositions may do their intermediate steps in float16 too.
     if not magnitude(result) <= (_LARGEST_HALF if result.dtype == torch.float16 else _LARGEST):
         raise Unfair("its values are too large, or not finite")
+    if statement.operator in _GATES and max(map(magnitude, operands.values())) > _LARGEST_GATED:
+        raise Unfair("a large state or weight multiplies the rounding error of a closed gate")
     _require_no_wrapping(statement, operands, result)
     if rounded and (statement.operator in _WITH_JUMPS or not result.is_floating_point()):
         _require_no_jump(statement, operands, rounded, result)
@@ -80,6 +85,8 @@ def _require_a_meaning(statement: Statement, tensors: Sequence[torch.Tensor]) ->
         is_exponent = statement.arguments[-1] in statement.variables
         if is_exponent and not any(x.is_floating_point() for x in tensors):
             raise Unfair("an integer has no negative powers")
+    if operator == "bucketize" and not torch.equal(tensors[-1], tensors[-1].sort().values):
+        raise Unfair("a search among unsorted boundaries ends anywhere")
     if operator in _GATES and len(tensors) > 3 and not _fit_a_layer(_GATES[operator], *tensors):
         raise Unfair("the sizes of a recurrent layer do not agree, and eager would overrun them")
 
@@ -97,18 +104,23 @@ def _fit_a_layer(gates: int, x: torch.Tensor, *others: torch.Tensor) -> bool:
 def _require_no_wrapping(statement: Statement, operands: Operands, result: torch.Tensor) -> None:
     if statement.operator in _GROWING and not result.is_floating_point():
         wide = {name: x.double().trunc() for name, x in operands.items()}
-        statement = statement.but(arguments=tuple(map(_without_dtype, statement.arguments)))
-    elif any(x.dtype in _NARROW for x in operands.values()):
+        statement = _asking_for("float64", result.dtype, statement)
+    elif any(x.dtype in _NARROW for x in (*operands.values(), result)):
         wide = {name: x.long() if x.dtype in _NARROW else x for name, x in operands.items()}
+        if result.dtype in _NARROW:
+            statement = _asking_for("int64", result.dtype, statement)
     else:
         return
     if not torch.equal(_result(statement, wide).double(), result.double()):
         raise Unfair("a value or a scalar wraps around")
 
 
-def _without_dtype(argument: Variable | Literal) -> Variable | Literal:
-    is_dtype = isinstance(argument, Literal) and argument.trait.startswith("to ")
-    return Literal("None") if is_dtype else argument
+def _asking_for(wide: str, narrow: torch.dtype, statement: Statement) -> Statement:
+    arguments = (
+        dtype_literal(wide) if isinstance(each, Literal) and each.text == str(narrow) else each
+        for each in statement.arguments
+    )
+    return statement.but(arguments=tuple(arguments))
 
 
 def _require_no_jump(

@@ -28,7 +28,8 @@ class KnownFaults:
         if family is None:
             return cls(entries)
         as_built_in = dataclasses.replace(target, exporter=family)
-        entries += _entries(shipped_baselines(), as_built_in)
+        if target == target.at_home:  # Elsewhere, a finding is what passes at home.
+            entries += _entries(shipped_baselines(), as_built_in)
         return cls(entries, list(_shipped_traps(as_built_in, is_extended=as_built_in != target)))
 
     def entry_for(self, failing: Failing) -> Entry | None:

@@ -186,6 +186,15 @@ class TestOptimizerTraps:
     def test_neutral_constant(self, conform: Conform, function: Function) -> None:
         conform(lambda x: 2 * function(x), tensor([-1.5, 0.0, 0.75, 2.0]))
 
+    @each(
+        "function",
+        reciprocal_times=lambda x, one: one / x * (x + 1),
+        sigmoid_gate=lambda x, one: x * torch.sigmoid(x * one),
+    )
+    def test_fused_constant_that_adds_axes(self, conform: Conform, function: Function) -> None:
+        one = torch.ones(1)
+        conform(lambda x: function(x, one), tensor(1.5))
+
     def test_times_zero_keeps_nan(self, conform: Conform) -> None:
         conform(lambda x: (x * 0 + 1, x - x + 1), tensor([1.5, math.inf, math.nan]))
 

@@ -129,3 +129,13 @@ class TestOrdering:
             lambda x: torch.bucketize(x, tensor([-1.0, 0.5, 2.5]), right=right),
             repeating(),
         )
+
+    @min_opset(9)
+    def test_bucketize_by_dynamic_boundaries(self, conform: Conform) -> None:
+        conform(
+            torch.bucketize,
+            (tensor([-2.0, 0.75, 4.0]), tensor([-1.0, 0.5])),
+            input_names=["x", "boundaries"],
+            dynamic_axes={"boundaries": {0: "buckets"}},
+            test_with_inputs=[(tensor([-2.0, 0.75, 4.0]), tensor([-3.0, -1.0, 0.5, 2.5]))],
+        )

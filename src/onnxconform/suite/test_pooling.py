@@ -142,5 +142,11 @@ class TestPooling:
             test_with_inputs=[randn(2, 3, 8)],
         )
 
+    @min_opset(10)
+    @each("pool", max=F.max_pool2d, avg=F.avg_pool2d)
+    def test_size_after_window_in_padding(self, conform: Conform, pool: Function) -> None:
+        """With ceil_mode, a last window that would start in the padding is left out."""
+        conform(lambda x: torch.ones_like(pool(x, 2, 2, 1, ceil_mode=True)), randn(1, 2, 3, 5))
+
     def test_lp_pool(self, conform: Conform) -> None:
         conform(lambda x: F.lp_pool2d(x, 4, (2, 3), stride=(3, 2)), image())

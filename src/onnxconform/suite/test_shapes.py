@@ -44,6 +44,24 @@ class TestShapes:
     def test_axis_of_size_one(self, conform: Conform, change: Function) -> None:
         conform(change, randn(1, 3, 1, 4, 1))
 
+    @min_opset(9)
+    def test_size_after_squeezing_beside_a_dynamic_axis(self, conform: Conform) -> None:
+        conform(
+            lambda x: torch.ones_like(x.squeeze()),
+            randn(3, 1),
+            dynamic_axes={"x": {0: "rows"}},
+            test_with_inputs=[randn(5, 1)],
+            probe=False,  # A probe of one row would squeeze that axis too.
+        )
+
+    @min_opset(10)
+    def test_size_after_flipping_an_empty_tensor(self, conform: Conform) -> None:
+        conform(lambda x: torch.ones_like(x.flip(0, 1)), randn(0, 2))
+
+    def test_cat_of_empty_tensors(self, conform: Conform) -> None:
+        constant = randn(0, 3)
+        conform(lambda x: torch.cat([x, constant], 1), randn(0, 2))
+
     @min_opset(11)
     def test_squeeze_dynamic_axis(self, conform: Conform) -> None:
         conform(lambda x: x.squeeze(1), randn(3, 1, 4), dynamic_axes={"x": {0: "batch"}})
