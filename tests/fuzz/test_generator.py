@@ -171,6 +171,19 @@ def test_an_accident_of_eager_is_no_program(accident):
         Evaluation.of(accident)
 
 
+@pytest.mark.parametrize(
+    ("reader", "shows"),
+    [
+        ("sin: b = $a.sin()", True),
+        ("relu: b = $a.relu()", False),
+        ("normalize: b = F.normalize($a, dim=0)", False),
+    ],
+)
+def test_a_reader_can_hide_an_error_in_its_operand(reader, shows):
+    run = Evaluation.of(program("neg: a = -$x", reader, x=[1.0, 2]))
+    assert run.shows_errors_in("a") == shows
+
+
 def test_an_exact_value_may_lie_on_a_jump():
     run = Evaluation.of(program("neg: a = -$x", "round: b = $a.round()", x=[0.5, 1.5]))
     assert run.values["b"].tolist() == [0, -2]

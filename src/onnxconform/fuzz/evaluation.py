@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from onnxconform.core.tolerance import Array
-from onnxconform.fuzz.fairness import Unfair, fair_result, magnitude
+from onnxconform.fuzz.fairness import Unfair, fair_result, magnitude, passes_on_errors
 from onnxconform.fuzz.literals import SCALAR
 from onnxconform.fuzz.operators import FAMILY_OF
 from onnxconform.fuzz.program import Kind, Leaf, Literal, Program, Statement
@@ -99,6 +99,14 @@ class Evaluation:
             }
             traits.update(trait for trait, holds in holding.items() if holds)
         return frozenset(traits)
+
+    def shows_errors_in(self, operand: str) -> bool:
+        """Whether the result of the last statement would."""
+        statement = self.statements[-1]
+        if statement.result is None or not self.values[operand].is_floating_point():
+            return True
+        operands = self._operands(statement, self.leaves)
+        return passes_on_errors(statement, operands, operand, self.first_values[statement.result])
 
     def aliases(self, name: str) -> list[str]:
         return [other for other, base in self.bases.items() if base == self.bases[name]]

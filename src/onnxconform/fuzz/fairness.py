@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 import torch
 
+from onnxconform.core.tolerance import Array
 from onnxconform.fuzz.literals import dtype_literal
 from onnxconform.fuzz.operators import FAMILY_OF
 from onnxconform.fuzz.program import Literal, Statement
@@ -31,7 +32,7 @@ _WITH_JUMPS = frozenset(
     | {"hardshrink", "threshold", "logical_or_", "normalize", "cosine_similarity", "pow", "xlogy"}
     | {"acos", "asin", "acosh", "atanh", "div", "div_", "reciprocal"}
 )
-_JUMP = 0.01
+_JUMP, _SLIP = 0.01, 0.1
 
 
 class Unfair(Exception):
@@ -57,6 +58,15 @@ def fair_result(statement: Statement, operands: Operands, rounded: Collection[st
     if rounded and (statement.operator in _WITH_JUMPS or not result.is_floating_point()):
         _require_no_jump(statement, operands, rounded, result)
     return result
+
+
+def passes_on_errors(statement: Statement, operands: Operands, name: str, result: Array) -> bool:
+    """Whether its result would show that this operand is off by a factor, as a norm's would not."""
+    try:
+        other = _result(statement, {**operands, name: operands[name] * (1 + _SLIP)}).numpy()
+    except Unfair:
+        return False
+    return other.shape != result.shape or not np.allclose(other, result, _JUMP, _JUMP)
 
 
 def magnitude(x: torch.Tensor) -> float:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from onnxconform.core.verdicts import Verdict
 from onnxconform.fuzz.causes import ANY, Step
 from onnxconform.fuzz.evaluation import Evaluation, dtype_name
-from onnxconform.fuzz.fairness import Unfair
+from onnxconform.fuzz.fairness import Unfair, magnitude
 from onnxconform.fuzz.holes import Holes
 from onnxconform.fuzz.operators import FAMILY_OF, Form, Motif, motifs
 from onnxconform.fuzz.program import Kind, Leaf, Program, Statement
@@ -23,6 +23,7 @@ _MOTIF_SHARE = 0.05
 _RECKLESS_SHARE = 1 / 32
 _EXTRA_OUTPUT_SHARE = 0.25
 _HIDING = ("creation", "cast")
+_FAINT = 0.01
 _OWN_AIM_SHARE = 0.9
 """How often an odd program aims at a new dtype, and a plain one at a new pair."""
 # For a form by itself. The first that suits it is taken.
@@ -180,19 +181,22 @@ class _Draft:
 
     def _note(self, statement: Statement, subject: str, history: list[int]) -> None:
         so_far = self._so_far
+        result = so_far.values[statement.target]
         takes_floats = so_far.values[subject].is_floating_point()
-        gives_floats = so_far.values[statement.target].is_floating_point()
+        gives_floats = result.is_floating_point()
         if producer := self._producer(subject):
             self.tried.pairs.append((producer, statement.form))
             if not self._style.is_odd:
-                self.tried.aims.append(((producer, statement.form), takes_floats and gives_floats))
+                is_telling = takes_floats and gives_floats and magnitude(result) > _FAINT
+                self.tried.aims.append(((producer, statement.form), is_telling))
         if not takes_floats and not gives_floats:
             self._spent.add(statement.target)
         self.tried.dtypes.append((statement.form, dtype_name(so_far.values[subject])))
-        # A comparison or a `zeros_like` would hide an error in what it reads.
+        # A comparison, a `zeros_like` or a norm would hide an error in what it reads.
         if gives_floats and FAMILY_OF[statement.operator] not in _HIDING:
             for name in statement.operands:
-                self._unread.pop(name, None)
+                if name in self._unread and so_far.shows_errors_in(name):
+                    del self._unread[name]
         # A write changes every view of its memory, so each of them has to be looked at again.
         changed = [statement.result] if statement.result else so_far.aliases(statement.target)
         for name in changed:

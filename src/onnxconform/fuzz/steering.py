@@ -75,7 +75,7 @@ class Tried:
     pairs: list[Pair] = field(default_factory=list)
     """Forms, of which the second has the first's result as its subject."""
     aims: list[tuple[Pair, bool]] = field(default_factory=list)
-    """Those of a plain program, each with whether both results are floats, and so show errors."""
+    """Those of a plain program, each with whether an error would show: in floats, and not in zeros."""
     misfits: list[Pair] = field(default_factory=list)
     """Pairs that were drawn, but could not be used."""
     dtypes: list[Pair] = field(default_factory=list)
@@ -114,12 +114,12 @@ class Experience:
             self.effort[pair] += _BY_THE_WAY
         for pair in filter(None, map(self._in_a_graph, tried.misfits)):
             self.effort[pair] += _MISFIT
-        for forms, is_in_floats in tried.aims:
+        for forms, is_telling in tried.aims:
             if aim := self._in_a_graph(forms):
                 is_hit = aim in tried.graph_pairs
-                self.effort[aim] += (_HIT if is_in_floats else _HIT / 2) if is_hit else _MISS
+                self.effort[aim] += (_HIT if is_telling else _HIT / 2) if is_hit else _MISS
                 self.as_producer[forms[0], is_hit] += bool(tried.passed)
-                self.as_reader[forms[1], is_hit] += bool(tried.passed)
+                self.as_reader[forms[1], is_hit and is_telling] += bool(tried.passed)
         self.translations |= tried.translations
 
     def avoid(self, trap: Trap) -> None:

@@ -60,7 +60,7 @@ class Style:
         return cls(
             rng,
             is_odd=is_odd,
-            length=rng.randint(2, 4) if is_odd else rng.randint(9, 16),
+            length=rng.randint(2, 4) if is_odd else rng.randint(11, 18),
             variety=0.5 if is_odd else 0.25,
             dtypes=dtypes,
             span=_LARGE if oddly(0.06) else rng.choice(_RANGES),
