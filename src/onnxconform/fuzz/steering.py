@@ -75,7 +75,7 @@ class Tried:
     pairs: list[Pair] = field(default_factory=list)
     """Forms, of which the second has the first's result as its subject."""
     aims: list[tuple[Pair, bool]] = field(default_factory=list)
-    """Those of a plain program, each with whether an error would show: in floats, and not in zeros."""
+    """Those of a plain program, each with whether an error would show: in floats that are not 0."""
     misfits: list[Pair] = field(default_factory=list)
     """Pairs that were drawn, but could not be used."""
     dtypes: list[Pair] = field(default_factory=list)
@@ -100,6 +100,8 @@ class Experience:
     as_producer: Counter[tuple[str, bool]] = field(default_factory=Counter)
     as_reader: Counter[tuple[str, bool]] = field(default_factory=Counter)
     """For a form in each role, how many aims hit and how many missed."""
+    telling: set[tuple[int, str]] = field(default_factory=set)
+    """The ONNX operators that have been in a telling pair, each with its place in the pair."""
     translations: dict[str, Translation] = field(default_factory=dict)
     traps: defaultdict[str, list[Trap]] = field(default_factory=lambda: defaultdict(list))
     """By the operator of their last step."""
@@ -117,7 +119,10 @@ class Experience:
         for forms, is_telling in tried.aims:
             if aim := self._in_a_graph(forms):
                 is_hit = aim in tried.graph_pairs
-                self.effort[aim] += (_HIT if is_telling else _HIT / 2) if is_hit else _MISS
+                if is_hit and is_telling:
+                    self.telling.update(enumerate(aim))
+                could_tell_more = not is_telling and self.telling.issuperset(enumerate(aim))
+                self.effort[aim] += _HIT if is_hit and not could_tell_more else _MISS
                 self.as_producer[forms[0], is_hit] += bool(tried.passed)
                 self.as_reader[forms[1], is_hit and is_telling] += bool(tried.passed)
         self.translations |= tried.translations
