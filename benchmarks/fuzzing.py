@@ -110,7 +110,7 @@ def _script_of(model: Path) -> str:
 
 
 def _seconds_by_the_plain_loop(exporter: str) -> float:
-    rounds = 1 if exporter == "dynamo" else 20
+    rounds = 1 if exporter == "dynamo" else 60  # Its time swings by a third within seconds.
     side = functools.partial(speed.plain_loop, dynamo=exporter == "dynamo")
     [total] = speed.total_seconds({"plain loop": side}, rounds)
     return total / (rounds * len(list(speed.small_models())))

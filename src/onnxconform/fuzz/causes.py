@@ -19,6 +19,11 @@ ANY = "<any>"
 _THEN = " > "
 _CASE = re.compile(rf"{FUZZ_CASES}(\w+)\[([^*]+)\]")
 _STEP = re.compile(r"([^(]*)\(?([^)]*)\)?")
+# Shrinking turns each of these into the other, so a cause that has the other covers both.
+_SHRINKS_TO = {
+    **dict.fromkeys(("to float16", "to float64"), "to float32"),
+    **dict.fromkeys(("scalar near 0", "scalar near 1"), "float scalar"),
+}
 _INTEGER_DTYPE = re.compile(r"u?int\d+$")
 
 
@@ -113,4 +118,5 @@ def _for_any_integer(trait: str) -> str:
 @functools.lru_cache(maxsize=1 << 12)
 def _with_implied(traits: frozenset[str]) -> frozenset[str]:
     scalar = [SCALAR] if any(SCALAR in trait for trait in traits) else []
-    return traits.union(map(_for_any_integer, traits), scalar)
+    shrunk = (_SHRINKS_TO.get(trait, trait) for trait in traits)
+    return traits.union(map(_for_any_integer, traits), scalar, shrunk)

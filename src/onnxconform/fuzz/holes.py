@@ -26,7 +26,8 @@ from onnxconform.fuzz.operators import SUBJECTS, Form, Hole
 from onnxconform.fuzz.program import Kind, Leaf, Literal, Statement, Variable
 from onnxconform.fuzz.style import DYNAMIC_SIZE, NEAR_NEUTRAL, ODD_DTYPES, PLAIN_DTYPE, Style
 
-_NUMBERS = (2, 3, -2, 0, 1, -1, 1.5, 0.5, -2.5, 2.0, True, *NEAR_NEUTRAL)
+_NUMBERS = (2, 3, -2, 0, 1, -1, 1.5, 0.5, -2.5, 2.0, *NEAR_NEUTRAL)
+_ODD_NUMBERS = (*_NUMBERS, True)
 _SUBSCRIPTS = ("0", "-1", "1:", ":-1", "::2", "1::2", "-2:", ":9", "-9:2", "1:1", ":", "None")
 _WEIGHT_KINDS = (Kind.PARAMETER, Kind.PARAMETER, Kind.CONSTANT, Kind.INPUT)
 
@@ -173,7 +174,7 @@ class Holes:
 
     @property
     def number(self) -> Literal:
-        return number_literal(self._rng.choice(_NUMBERS))
+        return number_literal(self._rng.choice(_ODD_NUMBERS if self._style.is_odd else _NUMBERS))
 
     @cached_property
     def _bounds(self) -> list[float]:
