@@ -7,7 +7,8 @@ import onnxruntime
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-to_int8 = quantization.quantize_dynamic
+# Weights have 7 bits, since on a processor without VNNI onnxruntime saturates on 8-bit products.
+to_int8 = functools.partial(quantization.quantize_dynamic, reduce_range=True)
 to_float16 = convert_float_to_float16
 
 
@@ -22,7 +23,7 @@ class Calibration(quantization.CalibrationDataReader):
 def calibrated_on(feeds, **options):
     reader = Calibration(feeds)
     return functools.partial(
-        quantization.quantize_static, calibration_data_reader=reader, **options
+        quantization.quantize_static, calibration_data_reader=reader, reduce_range=True, **options
     )
 
 

@@ -117,13 +117,17 @@ def test_rounding_is_recognised_where_float64_cannot_run():
 
 @pytest.mark.parametrize(
     "ending",
-    [lambda y: y.flatten().argsort(), lambda y: (y.sigmoid() * 255).round().to(torch.uint8)],
+    [
+        lambda y: y[..., :92, :92].flatten().argsort(),
+        lambda y: ((8 * y).sigmoid() * 255).round().to(torch.uint8),
+    ],
     ids=["argsort", "uint8"],
 )
 def test_discrete_outputs_may_differ_where_rounding_decides(ending):
+    """There are so many values that some tip over on any processor."""
     network = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.Tanh(), nn.Conv2d(8, 8, 3))
     model = lambda x: ending(network(x))  # noqa: E731
-    result = oc.run_model_test(model, randn(1, 8, 96, 96), exporter="torchscript")
+    result = oc.run_model_test(model, randn(1, 8, 256, 256), exporter="torchscript")
     assert any("by rounding alone" in note for note in result.notes)
 
 
