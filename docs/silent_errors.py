@@ -67,10 +67,16 @@ def page() -> str:
         lines += [f"## {title}", "", "| Operator | Condition | Example | Right | Wrong | Opsets |"]
         lines += [
             "|---" * 6 + "|",
-            *sorted(set(rows), key=lambda row: row.lower().replace("`", "")),
+            *sorted(_distinct(rows), key=lambda row: row.lower().replace("`", "")),
             "",
         ]
     return "\n".join(lines)
+
+
+def _distinct(rows: Iterator[str]) -> set[str]:
+    """A row for one exporter adds nothing to the same row for both."""
+    general = {row: re.sub(r", from \w+(?=[^|]*\|$)", "", row) for row in rows}
+    return {row for row, for_both in general.items() if row == for_both or for_both not in general}
 
 
 def _is_of_the_runtime(entry: Entry) -> bool:
