@@ -42,6 +42,11 @@ class Gross(Tolerance):
         return rtol, max(atol, _LEAST_ATOL.get(expected.dtype.name, 0))
 
 
+def is_differential(target: Target) -> bool:
+    """With passes or another backend, it is charged only with what those change."""
+    return bool(target.passes) or target != target.at_home
+
+
 @dataclass(frozen=True)
 class Setup:
     """A target, and what its names stand for."""
@@ -49,11 +54,6 @@ class Setup:
     target: Target
     options: Mapping[str, Any]
     warm: bool = True
-
-    @property
-    def is_differential(self) -> bool:
-        """With passes or another backend, it is charged only with what those change."""
-        return bool(self.target.passes) or self.target != self.target.at_home
 
     def task(self, listing: Listing) -> ExportTask:
         example, *others = (tuple(map(torch.from_numpy, call)) for call in listing.calls)
@@ -121,7 +121,7 @@ class Bench:
         if isinstance(exported, Failure):
             return Observed(self._fate(exported, at_home=True), exported)
         assert isinstance(product, Product)
-        if self.setup.is_differential:
+        if is_differential(self.setup.target):
             plain = case.but(passes=(), backend=Backend.resolve(Target.backend))
             outcome = self.verify(plain, product, f"at home {key}")
             if outcome.failure:
@@ -134,7 +134,7 @@ class Bench:
             return Fate.PASSED
         if failure.verdict in REFUSALS:
             return Fate.REFUSED
-        return Fate.INHERITED if at_home and self.setup.is_differential else Fate.FAILED
+        return Fate.INHERITED if at_home and is_differential(self.setup.target) else Fate.FAILED
 
     def _guarded(self, key: str, step: Callable[[], T]) -> T | Failure:
         if key in self._losses:

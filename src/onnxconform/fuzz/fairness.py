@@ -66,7 +66,7 @@ def passes_on_errors(statement: Statement, operands: Operands, name: str, result
         other = _result(statement, {**operands, name: operands[name] * (1 + _SLIP)}).numpy()
     except Unfair:
         return False
-    return other.shape != result.shape or not np.allclose(other, result, _JUMP, _JUMP)
+    return _is_far(other, result)
 
 
 def magnitude(x: torch.Tensor) -> float:
@@ -138,11 +138,13 @@ def _require_no_jump(
 ) -> None:
     for sign in (1, -1, 0):
         moved = {name: _moved(operands[name], sign * (-1) ** n) for n, name in enumerate(rounded)}
-        other = _result(statement, {**operands, **moved})
-        if other.shape != result.shape or not np.allclose(
-            other.numpy(), result.numpy(), _JUMP * result.is_floating_point(), _JUMP
-        ):
+        if _is_far(_result(statement, {**operands, **moved}).numpy(), result.numpy()):
             raise Unfair("rounding could take a value across a jump")
+
+
+def _is_far(other: Array, result: Array) -> bool:
+    rtol = _JUMP if result.dtype.kind == "f" else 0
+    return other.shape != result.shape or not np.allclose(other, result, rtol, _JUMP)
 
 
 def _moved(x: torch.Tensor, sign: int) -> torch.Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxconform.core.target import Target
-from onnxconform.fuzz.bench import REFUSALS
+from onnxconform.fuzz.bench import REFUSALS, is_differential
 from onnxconform.fuzz.causes import Cause
 from onnxconform.fuzz.jobs import Failing
 from onnxconform.fuzz.steering import Fate, Trap
@@ -28,7 +28,7 @@ class KnownFaults:
         if family is None:
             return cls(entries)
         as_built_in = dataclasses.replace(target, exporter=family)
-        if target == target.at_home:  # Elsewhere, a finding is what passes at home.
+        if not is_differential(target):
             entries += _entries(shipped_baselines(), as_built_in)
         return cls(entries, list(_shipped_traps(as_built_in, is_extended=as_built_in != target)))
 
@@ -52,7 +52,7 @@ def _shipped_traps(target: Target, *, is_extended: bool) -> Iterator[Trap]:
     plain = dataclasses.replace(target.at_home, passes=())
     for baseline in shipped_baselines():
         for entry, causes in _entries([baseline], plain):
-            fate = Fate.FAILED if target == plain else Fate.INHERITED
+            fate = Fate.INHERITED if is_differential(target) else Fate.FAILED
             if entry.failure.verdict in REFUSALS:
                 fate = Fate.REFUSED
                 # What is refused is never tried again, and another version may have learnt it.

@@ -17,7 +17,7 @@ from onnxconform.core.failure import Failure
 from onnxconform.core.sample import Sample
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Verdict
-from onnxconform.fuzz.bench import Bench, digest, is_same_failure
+from onnxconform.fuzz.bench import Bench, digest, is_differential, is_same_failure
 from onnxconform.fuzz.causes import Cause, Pattern, Step
 from onnxconform.fuzz.reduction import fewest
 from onnxconform.fuzz.style import PLAIN_DTYPE
@@ -37,7 +37,7 @@ _WITH_A_ROOT = (Verdict.MISMATCH, Verdict.RUNTIME_ERROR, Verdict.INVALID_MODEL)
 def cause_in_the_graph(bench: Bench, outcome: Outcome) -> Cause | None:
     """None if the fault is the exported graph's own, or if it shows in no part of that graph."""
     case, model = outcome.case, outcome.models[0]
-    if not bench.setup.is_differential:
+    if not is_differential(bench.setup.target):
         assert outcome.failure is not None
         if outcome.failure.verdict in (Verdict.INVALID_MODEL, Verdict.IGNORED_REQUEST):
             return None
