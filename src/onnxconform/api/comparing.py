@@ -16,13 +16,13 @@ from onnxconform.api.keywords import CompareOptions, Options
 from onnxconform.api.opening import REMEDY_FOR_SIZE, interface_of, name_for, open_model
 from onnxconform.api.pairing import CANDIDATE, REFERENCE, Pairing
 from onnxconform.api.probing import chosen_probes
+from onnxconform.api.reproducing import CheckTask
 from onnxconform.core.errors import UsageError, headline
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.result import Result
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.execution.runner import run_task
 from onnxconform.execution.streams import Stream
-from onnxconform.execution.task import CaseTask
 from onnxconform.graph.storage import ModelSource
 from onnxconform.probes.generation import ASK_FOR_INPUTS, Generated, InputGenerator
 from onnxconform.probes.series import Probes
@@ -56,7 +56,7 @@ def compare(
 
 
 @dataclass(frozen=True)
-class CompareTask(CaseTask):
+class CompareTask(CheckTask):
     reference: ModelSource
     candidate: ModelSource
     inputs: GivenInputs | None

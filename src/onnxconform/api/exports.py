@@ -10,11 +10,15 @@ from onnxconform.api.accepting import chosen_comparator
 from onnxconform.api.keywords import EXPORT_ONLY, Options
 from onnxconform.api.models import ModelTask, notes_on_hidden_tensors, reading_arguments
 from onnxconform.api.probing import chosen_probes
+from onnxconform.api.reexporting import export_script
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError
+from onnxconform.core.result import Result
 from onnxconform.core.sample import Sample
+from onnxconform.core.verdicts import Blame
+from onnxconform.execution.policy import RunPolicy
 from onnxconform.exporters.export import TorchExport
-from onnxconform.exporters.interface import default_opset_of, resolve_exporter
+from onnxconform.exporters.interface import default_opset_of, packages_of, resolve_exporter
 from onnxconform.exporters.torchscript import TorchScriptExporter
 from onnxconform.exporters.warm import start_up
 from onnxconform.probes.series import Probes
@@ -22,6 +26,7 @@ from onnxconform.pytorch.axes import dynamic_axes_of, flat_shapes, named_axes
 from onnxconform.pytorch.call import Call, identifiers, is_scripted
 from onnxconform.pytorch.eager import Eager, as_module
 from onnxconform.pytorch.pickling import fingerprint
+from onnxconform.results.bundle import Attachments, Reproducer
 from onnxconform.verifier.axes import DynamicAxis
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.comparators import Allclose, Comparator
@@ -99,6 +104,27 @@ class ExportTask(ModelTask):
             masking=self.masking(eager),
             notes=notes,
         )
+
+    @property
+    def packages(self) -> list[str]:
+        return [*packages_of(resolve_exporter(self.options.exporter)), *super().packages]
+
+    def attachments(
+        self, result: Result, reproducer: Reproducer | None, policy: RunPolicy
+    ) -> Attachments | None:
+        """A stored graph stays wrong when its exporter is mended, so the script exports again."""
+        by_the_backend = result.blame in (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER)
+        if by_the_backend or reproducer is None or reproducer.given_to_the_passes(result):
+            return super().attachments(result, reproducer, policy)
+        if not self.is_a_plain_check:
+            return policy.rerun or super().attachments(result, reproducer, policy)
+        script = export_script(self.model, self.args, self.kwargs, self.options, result, reproducer)
+        return script.finished(result.verdict, policy.timeout)
+
+    @property
+    def is_a_plain_check(self) -> bool:
+        """Whether `check` does the same with its model, arguments and options, in any process."""
+        return self.comparator is Allclose and not self.is_streamed
 
     def warm_up(self) -> None:
         warm_up_exporter(self.options)

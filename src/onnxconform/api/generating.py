@@ -17,7 +17,7 @@ from onnxconform.api.prompts import Prompts, require_generating_model
 from onnxconform.backends.providers import CPU
 from onnxconform.core.accuracy import Accuracy
 from onnxconform.core.compare import Output
-from onnxconform.core.result import EXAMPLE_PASSED, Result
+from onnxconform.core.result import Result
 from onnxconform.core.sample import Sample
 from onnxconform.execution.runner import run_task
 from onnxconform.pytorch.arguments import tensors_like
@@ -27,7 +27,7 @@ from onnxconform.pytorch.eager import Eager
 from onnxconform.pytorch.half_precision import in_float32
 from onnxconform.pytorch.stepping import EagerSteps
 from onnxconform.verifier.case import Case
-from onnxconform.verifier.inputs import Given, Inputs
+from onnxconform.verifier.inputs import Given, Inputs, generated_heading
 from onnxconform.verifier.survey import Survey
 from onnxconform.verifier.workspace import Workspace
 
@@ -62,6 +62,10 @@ class GenerationTask(ExportTask):
 
     def __post_init__(self) -> None:
         require_generating_model(self.model)
+
+    @property
+    def is_a_plain_check(self) -> bool:
+        return False
 
     @contextlib.contextmanager
     def process_state(self) -> Iterator[None]:
@@ -125,7 +129,7 @@ class _SeveralTokensOnACache(Inputs):
         yield dataclasses.replace(survey.example, label=label, generated=True, keeps_values=True)
 
     def describe(self, sample: Sample, survey: Survey) -> str:
-        return f"the input was generated ({sample.label}); {EXAMPLE_PASSED}"
+        return generated_heading(sample)
 
 
 def _without_padding(sample: Sample) -> list[Output]:

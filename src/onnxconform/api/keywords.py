@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,6 +18,7 @@ import numpy as np
 from onnxconform.backends.interface import Backend
 from onnxconform.backends.providers import ProviderSpec
 from onnxconform.core.accuracy import Accuracy, Criterion
+from onnxconform.core.distributions import packages_behind
 from onnxconform.core.errors import UsageError, unknown_name
 from onnxconform.core.tolerance import Tolerance
 from onnxconform.execution.policy import RunPolicy
@@ -159,6 +161,12 @@ class Options:
 
     def resolved_backend(self) -> Backend:
         return Backend.resolve(self.backend, self.providers)
+
+    @property
+    def packages(self) -> list[str]:
+        """Those that the passes and the backend come from."""
+        own = (packages_behind(onnx_pass.function) for onnx_pass in self.resolved_passes())
+        return [*itertools.chain(*own), *self.resolved_backend().packages]
 
     def __post_init__(self) -> None:
         for option in dataclasses.fields(self):

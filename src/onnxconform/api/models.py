@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from onnxconform.api.keywords import Options
+from onnxconform.api.reproducing import CheckTask
 from onnxconform.core.loading import name_of
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array
 from onnxconform.execution.pickling import Pickler
 from onnxconform.execution.streams import Stream
-from onnxconform.execution.task import CaseTask
 from onnxconform.pytorch.arguments import tensors_like
 from onnxconform.pytorch.arrays import to_numpy
 from onnxconform.pytorch.batches import batches_of
@@ -35,7 +35,7 @@ _FURTHER = "test_with_inputs"
 
 
 @dataclass(frozen=True)
-class ModelTask(CaseTask):
+class ModelTask(CheckTask):
     model: Any
     args: Any
     kwargs: Any

@@ -14,6 +14,7 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 
 from onnxconform.api.keywords import Options
+from onnxconform.api.reproducing import CheckTask
 from onnxconform.backends.interface import Backend
 from onnxconform.backends.providers import ProviderSpec
 from onnxconform.core.errors import UsageError, describe, headline, unknown_name
@@ -23,7 +24,6 @@ from onnxconform.core.sample import Sample
 from onnxconform.core.target import USUAL_OPSET
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Blame, Verdict
-from onnxconform.execution.task import CaseTask
 from onnxconform.graph.reading import STANDARD_DOMAINS, require_known_opset
 from onnxconform.graph.storage import StoredModel
 from onnxconform.probes.series import Probes
@@ -38,7 +38,7 @@ from onnxconform.verifier.workspace import Workspace
 
 
 @dataclass(frozen=True)
-class NodeTask(CaseTask):
+class NodeTask(CheckTask):
     """One node against a formula of its `inputs`, which `constants` follow as initializers."""
 
     operator: str

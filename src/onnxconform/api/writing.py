@@ -17,7 +17,7 @@ from onnxconform.core.versions import environment
 from onnxconform.execution.pipeline import run_case
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.graph.storage import StoredModel
-from onnxconform.graph.testdata import DataSet, write_test_data
+from onnxconform.graph.testdata import DataSet, write_test_data, write_tolerance
 from onnxconform.graph.values import flat_arrays, grouped_like
 from onnxconform.results.folders import foreign_file, write_meta
 from onnxconform.verifier.case import Case
@@ -56,6 +56,7 @@ def _write(case: Case, model: StoredModel, folder: Path) -> list[str]:
     session = case.backend.load(model)
     data_sets: list[DataSet] = []
     notes: list[str] = []
+    bounds: list[tuple[float, float]] = []
     given, tolerance = case.inputs[0], case.comparator.tolerance
     assert isinstance(given, Given)
     starts = (*given.given, *given.further())
@@ -64,16 +65,18 @@ def _write(case: Case, model: StoredModel, folder: Path) -> list[str]:
         outputs = session.outputs(feeds)
         actual = list(flat_arrays(outputs))
         if compare(sample.expected, actual, tolerance) is None:
-            outputs = grouped_like(outputs, map(_in_graph_form, sample.expected, actual))
+            outputs = grouped_like(outputs, map(as_the_graph_gives, sample.expected, actual))
         else:  # It passed by rounding, ties, a mask or `accept`, which no reader could allow for.
             notes.append(f"for {sample.label}, the outputs of {case.backend.name} are stored")
         data_sets.append(DataSet(feeds, outputs))
+        bounds += (output.bounds(tolerance) for output in sample.expected)
+    write_tolerance(folder, bounds)
     write_test_data(folder, model, data_sets)
     about = {"verdict": Verdict.PASS, "target": case.target, "tolerance": vars(tolerance)}
     write_meta(folder, about | environment())
     return notes
 
 
-def _in_graph_form(expected: Output, actual: Array) -> Array:
+def as_the_graph_gives(expected: Output, actual: Array) -> Array:
     """Eager's values, but a complex number as a pair, and a Python number in the graph's dtype."""
     return np.asarray(in_graph_form(expected.value, actual.dtype), actual.dtype)

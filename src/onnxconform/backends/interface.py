@@ -16,6 +16,7 @@ import onnx
 from onnxconform.backends.onnx_api import OnnxApiBackend, follows_onnx_api
 from onnxconform.backends.providers import Provider, ProviderSpec, parse_providers
 from onnxconform.backends.request import BackendRequest, Feeds, Runner
+from onnxconform.core.distributions import packages_behind
 from onnxconform.core.errors import Unsupported, UsageError, causes, describe, kind_of
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.frames import with_origin
@@ -60,6 +61,12 @@ class Backend:
     def obeys_optimize(self) -> bool:
         """Whether a run without optimizations is another experiment, or just the same again."""
         return bool(getattr(self.function, "obeys_optimize", True))
+
+    @property
+    def packages(self) -> list[str]:
+        """Those that it comes from, besides the ones that every result names."""
+        own = getattr(self.function, "api", self.function)
+        return ["openvino"] if self.name == "openvino" else packages_behind(own)
 
     @property
     def unoptimized(self) -> Backend:

@@ -12,7 +12,15 @@ from typing import Any, NoReturn
 
 from onnxconform.core.errors import UsageError, printable, unknown_name
 from onnxconform.core.versions import version_of
-from onnxconform.plugin.options import CHECK_OPTIONS, MATRIX_OPTIONS, OPTIONS, Option
+from onnxconform.plugin.options import (
+    CHECK_OPTIONS,
+    CORPUS,
+    MATRIX_OPTIONS,
+    OPTIONS,
+    RUN_OPTIONS,
+    SELECTING_OPTIONS,
+    Option,
+)
 
 USAGE_ERROR = 2
 _INTERRUPTED = 130
@@ -52,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         argv = sys.argv[1:] if argv is None else argv
         arguments, extra = _parser().parse_known_args(argv)
-        if extra and arguments.command != "run":
+        if extra and arguments.command not in ("run", "list", "corpus"):
             raise _refusal(arguments.command, extra[0])
         _refuse_a_file_as_builder(getattr(arguments, "builder", ""))
         arguments.argv, arguments.extra = argv, extra
@@ -111,7 +119,14 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument(f"--{option.name}", **option.argparse_settings)
         return sub
 
-    run = command("run", "Run the suite. Other options, such as -k and -x, go to pytest.", OPTIONS)
+    selecting = (*MATRIX_OPTIONS, *SELECTING_OPTIONS)
+    running = (*selecting, *CHECK_OPTIONS, *RUN_OPTIONS)
+    to_pytest = "Other options, such as -k, go to pytest."
+    run = command("run", f"Run the suite, or a corpus. {to_pytest}", (*running, CORPUS))
+    command("list", f"Print the ids of the selected cases. {to_pytest}", (*selecting, CORPUS))
+    writing = (option for option in running if option.name not in ("artifacts", "resume"))
+    corpus = command("corpus", f"Write the suite as ONNX test data. {to_pytest}", writing)
+    corpus.add_argument("folder", metavar="DIR")
 
     check = command("check", "Check one model on each target.", (*MATRIX_OPTIONS, *CHECK_OPTIONS))
     verify = command("verify", "Check an ONNX file against its PyTorch model.", _FILE_OPTIONS)
@@ -142,7 +157,7 @@ def _parser() -> argparse.ArgumentParser:
     length.add_argument("--programs", metavar="N", help="for each target; by default 1000")
     length.add_argument("--minutes", metavar="M", help="in all, shared among the targets")
     fuzz.add_argument("--seed", type=int, default=0, metavar="S", help="by default 0")
-    for sub in (run, fuzz):
+    for sub in (run, corpus, fuzz):
         sub.add_argument("-n", dest="workers", metavar="N", help="processes; by default one a core")
 
     replay = command("replay", "Run a failure's bundle, or other ONNX test data.", ())
@@ -151,16 +166,28 @@ def _parser() -> argparse.ArgumentParser:
         "--backend", metavar="NAME", help="by default the one that failed, if built in"
     )
     replay.add_argument("--provider", action="append", metavar="NAME")
+    replay.add_argument(
+        "--pass",
+        dest="passes",
+        action="append",
+        metavar="MODULE:ATTR",
+        help="apply it to the model that went into the passes",
+    )
     replay.add_argument("--no-optimize", action="store_true", help="run the graph as it is")
 
     report = command("report", "Merge results files, and print their table.", ())
     report.add_argument("results", nargs="+", type=Path, metavar="RESULTS", help="files or folders")
+    report.add_argument("--by", choices=("target", "operator"), default="target")
+    report.add_argument(
+        "-v", "--verbose", action="store_true", help="by class too, and with every cause"
+    )
     report.add_argument("--html", type=Path, metavar="FILE", help="write a self-contained page")
     report.add_argument("--markdown", type=Path, metavar="FILE", help="write a summary for CI")
 
-    diff = command("diff", "Show what differs between two runs, or two exporters.", ())
+    diff = command("diff", "Show what differs between two runs, or two targets.", ())
     diff.add_argument("old", type=Path, metavar="OLD", help="a results file, or a folder of them")
     diff.add_argument("new", type=Path, metavar="NEW", nargs="?", help="by default the same")
-    diff.add_argument("--from", dest="old_exporter", metavar="EXPORTER")
-    diff.add_argument("--to", dest="new_exporter", metavar="EXPORTER")
+    for flag, side in (("--from", "old_name"), ("--to", "new_name")):
+        about = "an exporter, a pass (or none), a backend, a provider or a whole target"
+        diff.add_argument(flag, dest=side, metavar="NAME", help=about)
     return parser

@@ -5,18 +5,18 @@ from __future__ import annotations
 import argparse
 
 from onnxconform.core.errors import UsageError, printable
-from onnxconform.reports.diff import Kind, as_text, between_exporters, between_runs
+from onnxconform.reports.diff import Kind, as_text, between_runs, between_targets
 from onnxconform.reports.merging import Run
 
 
 def main(arguments: argparse.Namespace) -> int:
-    exporters = (arguments.old_exporter, arguments.new_exporter)
-    if not all(exporters) and (any(exporters) or arguments.new is None):
-        raise UsageError("give two runs, or two exporters as in --from torchscript --to dynamo")
+    names = (arguments.old_name, arguments.new_name)
+    if not all(names) and (any(names) or arguments.new is None):
+        raise UsageError("give two runs, or two names as in --from torchscript --to dynamo")
     old = Run.read([arguments.old])
     new = Run.read([arguments.new]) if arguments.new else old
-    if all(exporters):
-        changes = between_exporters(old.records, new.records, *exporters)
+    if all(names):
+        changes = between_targets(old.records, new.records, *names)
     else:
         changes = between_runs(old.records, new.records)
     for name, version in old.versions.items():

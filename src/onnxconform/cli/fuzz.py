@@ -18,6 +18,7 @@ from onnxconform.core.errors import UsageError, printable
 from onnxconform.core.machine import usable_cores
 from onnxconform.core.shell import command_line
 from onnxconform.core.verdicts import Verdict
+from onnxconform.core.versions import STACK, installed
 from onnxconform.fuzz.bench import Setup, digest
 from onnxconform.fuzz.campaign import Campaign, Tally
 from onnxconform.fuzz.findings import Finding, WriteUp
@@ -25,7 +26,7 @@ from onnxconform.fuzz.known_faults import KnownFaults
 from onnxconform.fuzz.printing import Display, summary
 from onnxconform.fuzz.steering import Fate
 from onnxconform.fuzz.workers import Workers
-from onnxconform.plugin.matrix import Cell, Matrix
+from onnxconform.plugin.matrix import Cell, Matrix, packages_of_all
 from onnxconform.plugin.options import MATRIX_OPTIONS
 from onnxconform.plugin.sharding import Shard
 from onnxconform.results.baseline import Baseline
@@ -76,10 +77,12 @@ class _Fuzzing:
         ]
         timeout = parse_seconds(arguments.onnx_timeout or str(_DEFAULT_TIMEOUT))
         self._workers = stack.enter_context(Workers(_worker_count(arguments.workers), timeout))
+        self._packages = [*STACK, *packages_of_all(cells)]
         self._records: list[Record] = []
         self._results: ResultsWriter | None = None
         if arguments.onnx_results:
-            writer = ResultsWriter(Path(arguments.onnx_results).expanduser(), self._command)
+            path, versions = Path(arguments.onnx_results).expanduser(), installed(*self._packages)
+            writer = ResultsWriter(path, self._command, versions=versions)
             self._results = stack.enter_context(contextlib.closing(writer))
             self._results.follow(self._plan())
         self._interrupted = stack.enter_context(_deferring_an_interrupt())
@@ -93,7 +96,7 @@ class _Fuzzing:
                 untested += [str(cell.target)] if is_void else []
         new = [record for record in self._records if record.is_new]
         if self._record:
-            added, _ = record_baseline(self._record, new, ())
+            added, _ = record_baseline(self._record, new, (), self._packages)
             print(printable(f"recorded {self._record}: {added} added"))
         if self._interrupted.is_set():
             raise KeyboardInterrupt

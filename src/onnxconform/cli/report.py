@@ -11,17 +11,23 @@ from onnxconform.reports.html import page
 from onnxconform.reports.markdown import markdown
 from onnxconform.reports.merging import Run
 from onnxconform.reports.summary import in_one_line
-from onnxconform.reports.table import verdict_tables
+from onnxconform.reports.terminal import operator_table, verdicts_and_causes
 from onnxconform.results.journal import is_results_file
 
 
 def main(arguments: argparse.Namespace) -> int:
     run = Run.read(arguments.results)
-    for path, render in ((arguments.html, page), (arguments.markdown, markdown)):
-        if path:
-            _write(path, render(run))
+    by_operator = arguments.by == "operator"
+    if arguments.html:
+        _write(arguments.html, page(run))
+    if arguments.markdown:
+        _write(arguments.markdown, markdown(run, by_operator=by_operator))
     if run.records:
-        print(verdict_tables(run.records), end="\n\n")
+        if by_operator:
+            tables = operator_table(run.records, run.translatable)
+        else:
+            tables = verdicts_and_causes(run.records, verbose=arguments.verbose)
+        print(printable("\n".join(tables)), end="\n\n")
     lines = [run.stack, in_one_line(run.records), *(f"warning: {each}" for each in run.warnings)]
     print(printable("\n".join(lines)))
     return 1 if run.gaps or any(record.is_new or record.stale for record in run.records) else 0

@@ -14,6 +14,7 @@ from onnxconform.core.errors import printable
 from onnxconform.core.known import KnownFailure
 from onnxconform.core.layers import LayerError
 from onnxconform.core.naming import ByOutput
+from onnxconform.core.operators import Operators
 from onnxconform.core.verdicts import Blame, Verdict
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 EXAMPLE_PASSED = "the example itself passed"
 """In the message of each failure on another input."""
+WITHOUT_THE_EXPORTERS_OPTIMIZER = "without the exporter's optimizer"
+"""In the evidence, once the graph has been found wrong before any pass."""
 _OUTPUTS_SHOWN = 4
 _AFTER_THE_MESSAGE = re.compile(r"\n(?:evidence:\n  |location:\n  |note: |bundle: )")
 
@@ -52,6 +55,8 @@ class Result:
     shows_metrics: bool = field(default=False, repr=False, compare=False)
     layers: tuple[LayerError, ...] = field(default=(), repr=False, compare=False)
     """Where the location is a ranking of layers, the whole of it."""
+    operators: Operators = field(default_factory=dict, repr=False, compare=False)
+    """Those that the model and its graph use. They are recorded only for the `conform` fixture."""
 
     @property
     def ok(self) -> bool:

@@ -30,6 +30,8 @@ class Sample:
     """How many times as large as the example's its values are, where that is far more."""
     keeps_values: bool = False
     """Whether it is generated from the caller's own values, as by repeating them."""
+    also_right: Sequence[Array] = ()
+    """Other outputs, which a reference that is no longer at hand put down to rounding or ties."""
 
     @property
     def is_probe(self) -> bool:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import platform
+import sys
 from typing import Any
 
 STACK = ("torch", "onnx", "onnxscript", "onnxruntime")
+EXPORTING = ("torch", "onnxscript")
+"""Those of the stack that a stored model no longer needs."""
 # These are all imported as `onnxruntime`. The plain one comes last: it is the one they replace.
 _DISTRIBUTIONS = {"onnxruntime": ("onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime")}
 
@@ -24,10 +27,17 @@ def version_of(package: str) -> str | None:
 
 
 def installed(*packages: str) -> dict[str, str]:
-    return {package: version for package in packages if (version := version_of(package))}
+    """Code that is only imported counts too, if it has a `__version__`."""
+    versions = {package: version_of(package) or _stated_by(package) for package in packages}
+    return {package: version for package, version in versions.items() if version}
 
 
-def environment() -> dict[str, Any]:
+def _stated_by(module: str) -> str | None:
+    stated = getattr(sys.modules.get(module), "__dict__", {}).get("__version__")
+    return stated if isinstance(stated, str) else None
+
+
+def environment(*packages: str) -> dict[str, Any]:
     """What every file that records a result says about where it was made."""
-    versions = installed("onnxconform", *STACK) | {"python": platform.python_version()}
+    versions = installed("onnxconform", *STACK, *packages) | {"python": platform.python_version()}
     return {"versions": versions, "platform": platform.platform()}

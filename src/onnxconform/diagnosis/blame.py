@@ -12,7 +12,7 @@ from onnxconform.backends import reference as evaluator
 from onnxconform.backends.interface import Backend
 from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.failure import Failure, Stage
-from onnxconform.core.result import Result
+from onnxconform.core.result import WITHOUT_THE_EXPORTERS_OPTIMIZER, Result
 from onnxconform.core.sample import Sample
 from onnxconform.core.tolerance import has_nan, is_inexact
 from onnxconform.core.verdicts import Blame, Verdict
@@ -191,7 +191,7 @@ class _Diagnosis:
                 return Blame.OPTIMIZER
         if (source := case.source.without_optimizer()) is None:
             return Blame.EXPORTER
-        label = "without the exporter's optimizer"
+        label = WITHOUT_THE_EXPORTERS_OPTIMIZER
         plain = source.produce(self._workspace).outcome
         if isinstance(plain, Failure):
             self._record(label, plain)

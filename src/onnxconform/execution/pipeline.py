@@ -8,16 +8,28 @@ from onnxconform.core.result import Result
 from onnxconform.diagnosis.blame import diagnose
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.recognition import verify_against_known
+from onnxconform.graph.inventory import operators_in
+from onnxconform.graph.storage import StoredModel
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.source import Product
 from onnxconform.verifier.verification import Outcome
-from onnxconform.verifier.workspace import Workspace
+from onnxconform.verifier.workspace import Used, Workspace
 
 
 def run_case(case: Case, policy: RunPolicy, workspace: Workspace) -> tuple[Result, Outcome]:
     """The result, and the outcome that it rests on."""
+    if policy.records_operators:
+        notes = list(case.notes)
+        workspace.report(Used(case.reference.operators(case.example.inputs, notes)))
+        case = case.but(notes=notes)
+    if workspace.wants_reproducer:
+        workspace.report(case.reproducer([]))
     product = case.source.produce(workspace)
+    if policy.records_operators and isinstance(product.outcome, StoredModel):
+        workspace.report(Used(operators_in(product.outcome.proto)))
     outcome, known = verify_against_known(case, product, policy.known, workspace)
+    if policy.records_operators and len(outcome.models) > 1:
+        workspace.report(Used(operators_in(outcome.models[-1].proto)))
     if outcome.failure and not known and product.shortcut:
         _publish(outcome, workspace)
         first, fresh = outcome.failure, case.source.without_shortcuts().produce(workspace)
@@ -47,5 +59,5 @@ def _publish(outcome: Outcome, workspace: Workspace) -> None:
     failure = outcome.failure
     assert failure is not None
     if workspace.wants_reproducer:
-        workspace.report(outcome.case.reproducer(outcome.model, failure.sample, failure.fed))
+        workspace.report(outcome.case.reproducer(outcome.models, failure.sample, failure.fed))
     workspace.report(outcome.result)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxconform.core.known import KnownFailure
+from onnxconform.core.result import Result
 from onnxconform.results.bundle import Attachments
 
 
@@ -19,6 +20,7 @@ class RunPolicy:
     diagnose: bool = True
     known: tuple[KnownFailure, ...] = ()
     """Failures that are expected, and so are neither confirmed nor diagnosed."""
+    records_operators: bool = False
     artifacts: Path | None = None
     """The folder under which a new failure leaves its bundle."""
     title: str = ""
@@ -26,7 +28,11 @@ class RunPolicy:
     command: str = ""
     """A shell command that repeats the check."""
     attachments: Attachments | None = None
-    """What else goes into the bundle."""
+    """The bundle's script, in place of the one that the task would write."""
+    rerun: Attachments | None = None
+    """A script that runs the whole test again, for a model that cannot be stored."""
+    failed_assertion: Result | None = None
+    """What a test found wrong after this check had passed. The check is run for its bundle."""
 
     @property
     def is_isolated(self) -> bool:

@@ -6,13 +6,14 @@ import contextlib
 import dataclasses
 import tempfile
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from onnxconform.core.errors import UsageError
+from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.known import Scope, first_match
+from onnxconform.core.operators import Operators, merged
 from onnxconform.core.quiet import quiet
-from onnxconform.core.result import Result
+from onnxconform.core.result import WITHOUT_THE_EXPORTERS_OPTIMIZER, Result
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.execution.isolation import SHARED, Isolation, WorkerLost
 from onnxconform.execution.policy import RunPolicy
@@ -20,7 +21,7 @@ from onnxconform.execution.progress import ProgressBar
 from onnxconform.execution.task import Altered, CaseTask, Task
 from onnxconform.results.bundle import Reproducer, write_bundle
 from onnxconform.verifier.case import Case
-from onnxconform.verifier.workspace import Activity, Advance, Progress, Workspace
+from onnxconform.verifier.workspace import Activity, Advance, Progress, Used, Workspace
 
 # A check redirects the process's output and sets its random state.
 _one_at_a_time = threading.RLock()
@@ -34,6 +35,7 @@ class _Latest:
     activity: Activity = Activity("starting up", Blame.UNKNOWN)  # noqa: RUF009
     reproducer: Reproducer | None = None
     result: Result | None = None
+    operators: Operators = field(default_factory=dict)
 
     def __call__(self, progress: Progress) -> None:
         match progress:
@@ -41,6 +43,8 @@ class _Latest:
                 self.activity = progress
             case Reproducer():
                 self.reproducer = progress
+            case Used():
+                self.operators = merged([self.operators, progress.operators])
             case Advance() if self.bar:
                 self.bar.show(progress)
             case Result():
@@ -56,7 +60,7 @@ def run_task(task: Task, policy: RunPolicy) -> Result:
             workspace = Workspace(Path(home), latest, policy.artifacts is not None)
             with contextlib.nullcontext() if policy.debugging else quiet():
                 result = task.run(policy, workspace)
-            return _with_bundle(task, policy, result, latest.reproducer)
+            return _concluded(task, policy, result, latest)
 
 
 def run_isolated(
@@ -65,7 +69,7 @@ def run_isolated(
     latest = _Latest(bar)
     with isolation.run(task, policy, latest) as outcome:
         result = outcome if isinstance(outcome, Result) else _after_loss(outcome, policy, latest)
-        result = _with_bundle(task, policy, result, latest.reproducer)
+        result = _concluded(task, policy, result, latest)
     is_new_crash = result.verdict is Verdict.CRASH and not result.known
     if is_new_crash and policy.diagnose and latest.activity.optimizes:
         return _with_crash_blame(task, policy, result, isolation)
@@ -96,7 +100,7 @@ def _with_crash_blame(
         label, optimizer = "without the runtime's optimizations", Blame.RUNTIME_OPTIMIZER
         retry = Altered(task, _without_runtime_optimizer)
     else:
-        label, optimizer = "without the exporter's optimizer", Blame.OPTIMIZER
+        label, optimizer = WITHOUT_THE_EXPORTERS_OPTIMIZER, Blame.OPTIMIZER
         retry = Altered(task, _without_exporter_optimizer)
     try:
         bare = dataclasses.replace(policy, diagnose=False, artifacts=None)
@@ -117,11 +121,21 @@ def _without_exporter_optimizer(case: Case) -> Case:
     return case.but(source=case.source.without_shortcuts().without_optimizer())
 
 
-def _with_bundle(
-    task: Task, policy: RunPolicy, result: Result, reproducer: Reproducer | None
-) -> Result:
+def _concluded(task: Task, policy: RunPolicy, result: Result, latest: _Latest) -> Result:
+    """With its operators; and for a new failure, with its bundle."""
+    result = dataclasses.replace(policy.failed_assertion or result, operators=latest.operators)
     if result.ok or result.known or policy.artifacts is None:
         return result
+    reproducer = latest.reproducer
+    if policy.failed_assertion:
+        attachments = policy.rerun
+        reproducer = reproducer and reproducer.of_an_assertion()
+    else:
+        try:
+            attachments = policy.attachments or task.attachments(result, reproducer, policy)
+        except Exception as error:  # Pickling runs the user's code, which may raise anything.
+            attachments, problem = policy.rerun, headline(describe(error))
+            result = result.noting(f"the bundle's script cannot hold what failed: {problem}")
     try:
         folder = write_bundle(
             policy.artifacts,
@@ -130,7 +144,8 @@ def _with_bundle(
             reproducer,
             command=policy.command,
             replace=bool(policy.title),
-            attachments=policy.attachments,
+            attachments=attachments,
+            packages=task.packages,
         )
     except OSError as error:
         return result.noting(f"no bundle was written: {error}")

@@ -12,6 +12,7 @@ from onnxconform.core.result import Result
 from onnxconform.execution.pickling import Pickler
 from onnxconform.execution.pipeline import run_case
 from onnxconform.execution.policy import RunPolicy
+from onnxconform.results.bundle import Attachments, Reproducer
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.workspace import Workspace
 
@@ -36,6 +37,17 @@ class Task(Job[Result]):
     def name(self) -> str:
         """For its bundle, where the policy has no title."""
         return "model"
+
+    @property
+    def packages(self) -> list[str]:
+        """Those under test, whose versions its bundle names."""
+        return []
+
+    def attachments(
+        self, result: Result, reproducer: Reproducer | None, policy: RunPolicy
+    ) -> Attachments | None:
+        """The script for the bundle of this failure."""
+        return policy.rerun
 
 
 class CaseTask(Task):
@@ -65,14 +77,13 @@ class Ready(CaseTask):
 
 
 @dataclass(frozen=True)
-class Altered(CaseTask):
-    """Another task, with one thing changed in its case."""
+class Wrapping(CaseTask):
+    """It does as another task does, but for what a subclass overrides."""
 
     task: CaseTask
-    change: Callable[[Case], Case]
 
     def case(self, workspace: Workspace) -> Case:
-        return self.change(self.task.case(workspace))
+        return self.task.case(workspace)
 
     def process_state(self) -> contextlib.AbstractContextManager[object]:
         return self.task.process_state()
@@ -82,3 +93,13 @@ class Altered(CaseTask):
 
     def warm_up(self) -> None:
         self.task.warm_up()
+
+
+@dataclass(frozen=True)
+class Altered(Wrapping):
+    """Another task, with one thing changed in its case."""
+
+    change: Callable[[Case], Case]
+
+    def case(self, workspace: Workspace) -> Case:
+        return self.change(self.task.case(workspace))

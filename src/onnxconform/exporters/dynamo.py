@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from onnxconform.exporters.interface import Exporter, ExportRequest
+from onnxconform.exporters.registries import torchlib_functions
 from onnxconform.graph.storage import ModelSource, load_if_small
 
 
@@ -15,26 +17,34 @@ class DynamoExporter(Exporter):
     opsets = range(17, 24)
     features = frozenset({"control_flow", "folding", "training", "translations"})
 
+    @property
+    def operators(self) -> Collection[str]:
+        return torchlib_functions()
+
     def __call__(self, request: ExportRequest) -> ModelSource:
-        options: dict[str, Any] = {
-            "kwargs": request.kwargs,
-            "opset_version": request.opset_version,
-            "input_names": request.input_names,
-            "output_names": request.output_names,
-            **_dynamic_options(request),
-            "optimize": request.do_constant_folding,
-            "keep_initializers_as_inputs": request.keep_initializers_as_inputs,
-            "external_data": False,
-            "verbose": False,
-        }
         # By way of a file, since only saving honours keep_initializers_as_inputs.
-        path = request.scratch / "model.onnx"
-        options |= request.export_options
-        args = request.args
+        path, args = request.scratch / "model.onnx", request.args
         if args and isinstance(args[-1], dict) and not request.kwargs:
             args += ({},)  # Or that dict would be taken for the keyword arguments.
-        torch.onnx.export(request.model, args, path, dynamo=True, **options)
+        torch.onnx.export(request.model, args, path, **keywords(request))
         return load_if_small(path)
+
+
+def keywords(request: ExportRequest) -> dict[str, Any]:
+    """Those of `torch.onnx.export`."""
+    return {
+        "dynamo": True,
+        "kwargs": request.kwargs,
+        "opset_version": request.opset_version,
+        "input_names": request.input_names,
+        "output_names": request.output_names,
+        **_dynamic_options(request),
+        "optimize": request.do_constant_folding,
+        "keep_initializers_as_inputs": request.keep_initializers_as_inputs,
+        "external_data": False,
+        "verbose": False,
+        **request.export_options,
+    }
 
 
 def _dynamic_options(request: ExportRequest) -> dict[str, Any]:

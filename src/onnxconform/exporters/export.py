@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import tempfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -12,10 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from onnxconform.core.errors import describe, kind_of
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.frames import with_origin
+from onnxconform.core.sample import NamedValues
 from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.exporters import dynamo, torchscript
 from onnxconform.exporters.dispatcher import as_first_export
 from onnxconform.exporters.dynamo import DynamoExporter
 from onnxconform.exporters.interface import Exporter, ExportRequest, is_refusal
@@ -27,6 +32,7 @@ from onnxconform.pytorch.annotations import return_extra_outputs
 from onnxconform.pytorch.call import Call, is_scripted
 from onnxconform.pytorch.eager import Eager
 from onnxconform.pytorch.wrapping import FlatModule
+from onnxconform.results.bundle import Recipe
 from onnxconform.verifier.source import Product, Source
 from onnxconform.verifier.workspace import Workspace
 
@@ -49,6 +55,10 @@ class TorchExport(Source):
     @property
     def target(self) -> dict[str, Any]:
         return {"exporter": self.exporter.name, "opset": self.settings["opset_version"]}
+
+    def recipe(self, inputs: NamedValues) -> Recipe | None:
+        keywords = self._plain_keywords
+        return None if keywords is None else Recipe(keywords, list(inputs.values()))
 
     def without_shortcuts(self) -> TorchExport:
         return dataclasses.replace(self, warm=False, request_key=None)
@@ -73,6 +83,20 @@ class TorchExport(Source):
             if len(_shared) > _EXPORTS_KEPT:
                 _shared.popitem(last=False)
         return new
+
+    @functools.cached_property
+    def _plain_keywords(self) -> dict[str, Any] | None:
+        """None unless the export is one call of torch's, with tensors and literals."""
+        eager, settings, call = self.eager, self.settings, self.eager.example
+        is_flat = self.flatten and not call.kwargs and all(map(torch.is_tensor, call.args))
+        unusual = (settings[name] for name in ("export_options", "dynamic_shapes", "training"))
+        if not is_flat or self.has_extra_outputs or any(unusual):
+            return None
+        model = FlatModule.around(eager.copies.model, call, eager.input_names)
+        request = ExportRequest(model, call.args, {}, scratch=Path(), **settings)
+        if type(self.exporter) is TorchScriptExporter:
+            return torchscript.keywords(request, Call.of(model, call.args))
+        return dynamo.keywords(request) if type(self.exporter) is DynamoExporter else None
 
     def _export(self, workspace: Workspace) -> Product:
         optimizes = self.settings["do_constant_folding"]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onnxconform.core.distributions import packages_behind
 from onnxconform.core.errors import Unsupported, UsageError, causes, unknown_name
 from onnxconform.core.loading import load_named, name_of
 from onnxconform.core.target import USUAL_OPSET
@@ -67,6 +68,11 @@ class Exporter:
     """By default 20 if it is among `opsets`, else the newest of them."""
     features: Collection[str] = frozenset()
 
+    @property
+    def operators(self) -> Collection[str]:
+        """Those that it can translate, as `aten.where`. Reports list the ones no case reaches."""
+        return ()
+
     def __init_subclass__(cls) -> None:
         # Not inherited, or a subclass's results would pass for those of its parent.
         if "name" not in vars(cls):
@@ -99,6 +105,17 @@ def resolve_exporter(spec: object) -> Exporter:
     if not exporter.opsets:
         raise UsageError(f"exporter {exporter.name} declares no opsets")
     return exporter
+
+
+def family_of(exporter: Exporter) -> str | None:
+    """The built-in exporter that this one is or extends."""
+    own = (cls for cls in type(exporter).__mro__ if cls.__module__.startswith(f"{__package__}."))
+    return next((cls.__dict__["name"] for cls in own if cls.__module__ != __name__), None)
+
+
+def packages_of(exporter: Exporter) -> list[str]:
+    own = exporter.function if isinstance(exporter, _FunctionExporter) else type(exporter)
+    return packages_behind(own)
 
 
 def default_opset_of(exporter: Exporter) -> int:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Collection
 from typing import Any
 
 import onnx
 import torch
 
 from onnxconform.exporters.interface import Exporter, ExportRequest
+from onnxconform.exporters.registries import symbolic_functions
 from onnxconform.graph.storage import ModelSource, load_if_small
 from onnxconform.pytorch.axes import DynamicAxes, dynamic_axes_of, flat_shapes
 from onnxconform.pytorch.call import Call
@@ -26,27 +28,35 @@ class TorchScriptExporter(Exporter):
         | ({"scripting"} if hasattr(torch.jit, "script") else set())
     )
 
+    @property
+    def operators(self) -> Collection[str]:
+        return symbolic_functions()
+
     def __call__(self, request: ExportRequest) -> ModelSource:
         call = Call.of(request.model, request.args, request.kwargs)
-        modes = torch.onnx.TrainingMode
-        options: dict[str, Any] = {
-            # With None, a last argument that is a dict would be taken for the keyword arguments.
-            "kwargs": call.kwargs if call.args or call.kwargs else None,
-            "opset_version": request.opset_version,
-            "input_names": _input_names(request, call),
-            "output_names": request.output_names,
-            "dynamic_axes": _dynamic_axes(request, call),
-            "do_constant_folding": request.do_constant_folding,
-            "keep_initializers_as_inputs": request.keep_initializers_as_inputs,
-            "training": modes.TRAINING if request.training else modes.EVAL,
-        }
-        options |= request.export_options
         # Memory is quicker, but only a file can have its weights beside it.
         path, stream = request.scratch / "model.onnx", io.BytesIO()
         is_large = tensor_bytes(request.model) > _LARGEST_IN_MEMORY
         destination: Any = str(path) if is_large else stream
-        torch.onnx.export(request.model, call.args, destination, dynamo=False, **options)
+        torch.onnx.export(request.model, call.args, destination, **keywords(request, call))
         return load_if_small(path) if is_large else onnx.load_model_from_string(stream.getvalue())
+
+
+def keywords(request: ExportRequest, call: Call) -> dict[str, Any]:
+    """Those of `torch.onnx.export`."""
+    return {
+        "dynamo": False,
+        # With None, a last argument that is a dict would be taken for the keyword arguments.
+        "kwargs": call.kwargs if call.args or call.kwargs else None,
+        "opset_version": request.opset_version,
+        "input_names": _input_names(request, call),
+        "output_names": request.output_names,
+        "dynamic_axes": _dynamic_axes(request, call),
+        "do_constant_folding": request.do_constant_folding,
+        "keep_initializers_as_inputs": request.keep_initializers_as_inputs,
+        **({"training": torch.onnx.TrainingMode.TRAINING} if request.training else {}),
+        **request.export_options,
+    }
 
 
 def _input_names(request: ExportRequest, call: Call) -> list[str]:

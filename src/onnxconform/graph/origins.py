@@ -37,6 +37,12 @@ def source_line(node: onnx.NodeProto) -> str:
     return f"{own[-1]['file']}:{own[-1]['line']}: {own[-1]['code'] or ''}".rstrip(": ")
 
 
+def traced_call(node: onnx.NodeProto) -> str:
+    """The call in PyTorch's graph that the node translates, as text; else an empty string."""
+    call = _metadata(node, "pkg.torch.onnx.fx_node")
+    return call.partition("target=")[2].partition("]")[0]
+
+
 def _metadata(node: onnx.NodeProto, key: str) -> str:
     return next((entry.value for entry in node.metadata_props if entry.key == key), "")
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,13 @@ import onnx
 from onnx import numpy_helper
 
 from onnxconform.core.errors import UsageError, describe, headline
+from onnxconform.core.tolerance import Array, Tolerance
 from onnxconform.graph.reading import fed_inputs
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import Value
 
-MODEL_FILE = "model.onnx"
+MODEL_FILE, TOLERANCE_FILE = "model.onnx", "data.json"
+_DATA_SET = r"test_data_set_(\d+)"
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class DataSet:
 
 
 def write_test_data(folder: Path, model: StoredModel, data_sets: Sequence[DataSet]) -> None:
-    model.copy_to(folder / MODEL_FILE)
+    """The model comes last, so that a folder which has one is whole."""
     declared = dict(enumerate(model.proto.graph.output))
     for number, data in enumerate(data_sets):
         subfolder = folder / f"test_data_set_{number}"
@@ -38,25 +41,75 @@ def write_test_data(folder: Path, model: StoredModel, data_sets: Sequence[DataSe
         for index, value in enumerate(data.outputs):
             about = declared.get(index, onnx.ValueInfoProto())
             _write(subfolder / f"output_{index}.pb", value, about)
+    model.copy_to(folder / MODEL_FILE)
+
+
+def write_tolerance(folder: Path, bounds: Iterable[tuple[float, float]]) -> None:
+    """ONNX's runner has one rtol and one atol for a case, so it gets the widest of these."""
+    rtol, atol = map(max, zip((0.0, 0.0), *bounds, strict=True))
+    (folder / TOLERANCE_FILE).write_text(json.dumps({"rtol": rtol, "atol": atol}), "utf-8")
+
+
+def read_tolerance(folder: Path) -> Tolerance:
+    file = folder / TOLERANCE_FILE
+    try:
+        stated = json.loads(file.read_bytes()) if file.exists() else {}
+        return Tolerance(stated.get("rtol"), stated.get("atol"))
+    except (OSError, ValueError, AttributeError) as error:
+        raise UsageError(f"cannot read {file}: {error}") from error
+
+
+def write_arrays(file: Path, arrays: Mapping[str, Array]) -> None:
+    """As one ONNX sequence of named tensors, which unlike an .npz file keeps bfloat16."""
+    tensors = [numpy_helper.from_array(array, name) for name, array in arrays.items()]
+    sequence = onnx.SequenceProto(elem_type=onnx.SequenceProto.TENSOR, tensor_values=tensors)
+    file.write_bytes(sequence.SerializeToString())
+
+
+def read_arrays(file: Path) -> dict[str, Array]:
+    try:
+        tensors = onnx.SequenceProto.FromString(file.read_bytes()).tensor_values
+        return {tensor.name: numpy_helper.to_array(tensor) for tensor in tensors}
+    except Exception as error:
+        raise _unreadable(file, error) from error
 
 
 def read_test_data(folder: Path) -> tuple[StoredModel, list[DataSet]]:
-    """The model may have another name, as in the ONNX model zoo, if it is the only one."""
+    model = read_model(folder)
+    return model, read_data_sets(folder, model.proto)
+
+
+def require_whole(folder: Path) -> None:
+    """Raise a `UsageError` that names a file which is missing or cannot be read."""
+    model = read_model(folder)
+    if not model.proto.HasField("graph") or not model.proto.opset_import:
+        raise UsageError(f"{model.path} is cut short, or is no ONNX model")
+    if not (subfolders := _numbered(folder, _DATA_SET)):
+        raise UsageError(f"{folder} has no test_data_set_0")
+    counts = {"input": len(fed_inputs(model.proto)), "output": len(model.proto.graph.output)}
+    for subfolder in subfolders:
+        files = (subfolder / f"{kind}_{n}.pb" for kind in counts for n in range(counts[kind]))
+        if missing := next((file for file in files if not file.is_file()), None):
+            raise UsageError(f"{missing} is missing")
+    read_data_sets(folder, model.proto)
+
+
+def read_model(folder: Path) -> StoredModel:
+    """It may have another name, as in the ONNX model zoo, if it is the only one."""
     files = [folder / MODEL_FILE] if (folder / MODEL_FILE).exists() else [*folder.glob("*.onnx")]
     if len(files) != 1:
         raise UsageError(f"{folder} has no {MODEL_FILE}")
     try:
-        model = StoredModel.read(files[0])
+        return StoredModel.read(files[0])
     except Exception as error:
         raise _unreadable(files[0], error) from error
-    return model, read_data_sets(folder, model.proto)
 
 
 def read_data_sets(
     folder: Path, model: onnx.ModelProto, aliases: Mapping[str, str] | None = None
 ) -> list[DataSet]:
     """Those in the folder, or the folder itself if it is one. Inputs may go by their `aliases`."""
-    subfolders = _numbered(folder, r"test_data_set_(\d+)")
+    subfolders = _numbered(folder, _DATA_SET)
     if not subfolders and (folder / "input_0.pb").exists():
         subfolders = [folder]
     return [_read_data_set(subfolder, model, aliases or {}) for subfolder in subfolders]

@@ -6,7 +6,7 @@ brought in by the first `--onnx-*` option, test that asks for `conform`, or resu
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,8 +16,8 @@ from onnxconform.plugin import options
 from onnxconform.plugin.tiers import TIERS
 
 if TYPE_CHECKING:
+    from onnxconform.plugin.checks import Checks
     from onnxconform.plugin.executing import Executing
-    from onnxconform.plugin.fixture import Conform
     from onnxconform.plugin.reporting import Reporting
 
 _MARKS = (
@@ -35,9 +35,21 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     options.register(parser)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
+    if not config.getoption("onnx_list") or config.option.help:
+        return (yield)
+    from onnxconform.plugin.listing import list_cases
+
+    return (yield from list_cases(config))
+
+
 def pytest_configure(config: pytest.Config) -> None:
     for mark in _MARKS:
         config.addinivalue_line("markers", mark)
+    is_for_one_case = all(each.startswith(options.STORED_CASES) for each in config.args or [""])
+    if options.is_given(config, options.CORPUS) and not is_for_one_case:
+        config.option.pyargs, config.args = True, [options.STORED_CASES]
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Lookout(config))
 
@@ -54,7 +66,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 @pytest.fixture
-def conform(request: pytest.FixtureRequest) -> Iterator[Conform]:
+def conform(request: pytest.FixtureRequest) -> Iterator[Checks]:
     """`run_model_test` for one target. A test that asks for it runs once for each."""
     yield from _executing(request.config).fixture(request)
 

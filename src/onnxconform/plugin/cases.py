@@ -11,6 +11,8 @@ import pytest
 from onnxconform.core.shell import command_line
 from onnxconform.core.target import Target
 from onnxconform.plugin.matrix import Cell
+from onnxconform.plugin.options import STORED_CASES
+from onnxconform.plugin.settings import Settings
 from onnxconform.plugin.tiers import SWEEP, TIERS
 
 _SUITE = "onnxconform.suite."
@@ -31,9 +33,11 @@ def export_key(item: pytest.Function, target: Target) -> str:
     return item.nodeid.replace(id_of(target), id_of(target.at_home))
 
 
-def case_id(item: pytest.Function, target: Target) -> str:
+def case_id(item: pytest.Function, cell: Cell) -> str:
     """`TestIndexing::test_slice[open]`: where the test is defined, whichever class inherits it."""
-    name = without_target(item.name, target)
+    if cell.stored:
+        return cell.stored.case
+    name = without_target(item.name, cell.target)
     ancestry = item.cls.__mro__ if item.cls else ()
     owner = next((cls for cls in ancestry if item.originalname in vars(cls)), None)
     # `for_opsets` copies the tests into each class that it makes.
@@ -54,13 +58,23 @@ def id_of(target: Target) -> str:
     return str(target).encode("unicode_escape").decode("ascii")
 
 
-def repeat_command(
+def repeat_command(arguments: Iterable[str]) -> str:
+    return command_line(["pytest", *arguments])
+
+
+def repeat_arguments(
     item: pytest.Function, cell: Cell, baselines: Iterable[str] | None = None
-) -> str:
+) -> list[str]:
     """With `baselines`, those files and the shipped ones apply; else none does."""
     module = item.cls.__module__ if item.cls else ""
     test, folder = item.nodeid.partition("::")[2], item.config.invocation_params.dir
-    if module.startswith(_SUITE):
+    if corpus := Settings.of(item.config).corpus:
+        where = [
+            "--pyargs",
+            f"{STORED_CASES}::{test}",
+            f"--onnx-corpus={_path_from(folder, corpus.root)}",
+        ]
+    elif module.startswith(_SUITE):
         where = ["--pyargs", f"{module}::{test}"]
     else:
         where = [f"{_path_from(folder, item.path)}::{test}"]
@@ -76,7 +90,7 @@ def repeat_command(
     known = ["--onnx-no-baseline"]
     if baselines is not None:
         known = [f"--onnx-baseline={_path_from(folder, Path(file))}" for file in baselines]
-    return command_line(["pytest", *where, *flags, *tiers, *known])
+    return [*where, *flags, *tiers, *known]
 
 
 def _path_from(folder: Path, file: Path) -> str:

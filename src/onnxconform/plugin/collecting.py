@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Generator
+from typing import Any
 
 import pytest
 
 from onnxconform.core.errors import UsageError
+from onnxconform.core.versions import installed
+from onnxconform.exporters.absent import NoExporter
 from onnxconform.plugin.cases import case_id, export_key, with_cells
-from onnxconform.plugin.matrix import Cell
+from onnxconform.plugin.matrix import Cell, packages_of_all
 from onnxconform.plugin.settings import Settings
 from onnxconform.plugin.tiers import TIERS
 from onnxconform.results.journal import Plan
@@ -26,6 +29,7 @@ class Collecting:
         self._config = config
         self._settings = settings
         self._cells: dict[type | None, list[Cell]] = {}
+        self._selected: list[Cell] = []
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
         if metafunc.cls not in self._cells:
@@ -37,7 +41,7 @@ class Collecting:
                 pytest.fail(f"{metafunc.definition.nodeid}: {error}", pytrace=False)
         cells = self._cells[metafunc.cls]
         left_out = pytest.mark.skip(reason=NO_TARGET)
-        parameters = [pytest.param(cell, id=str(cell.target)) for cell in cells]
+        parameters = [pytest.param(cell, id=cell.label) for cell in cells]
         parameters = parameters or [pytest.param(None, id="no-target", marks=left_out)]
         metafunc.parametrize("conform", parameters, indirect=True)
 
@@ -50,10 +54,30 @@ class Collecting:
                 items[:] = [item for item in items if not item.get_closest_marker(tier.key)]
         self._note_and_group(items)
         yield
+        selection = self._settings.selection
+        unwanted = {i for i, c in with_cells(items) if selection.takes(case_id(i, c), c) is False}
+        self._keep(items, [item for item in items if item not in unwanted])
+        self._selected = [cell for _, cell in with_cells(items)]
         keys: dict[pytest.Item, Key] = {
-            item: (case_id(item, cell.target), cell.target) for item, cell in with_cells(items)
+            item: (case_id(item, cell), cell.target) for item, cell in with_cells(items)
         }
         taken, self._config.stash[PLAN] = self._settings.shard.take(items, keys)
+        self._keep(items, taken)
+
+    def about(self) -> dict[str, Any]:
+        """What the header of a results file can say only once the tests are collected."""
+        exporters = (cell.exporter for cell in self._selected)
+        by_name = {each.name: each for each in exporters if not isinstance(each, NoExporter)}
+        return {
+            "versions": installed(*packages_of_all(self._selected)),
+            "translates": {
+                name: sorted(each.operators)
+                for name, each in by_name.items()
+                if self._settings.results
+            },
+        }
+
+    def _keep(self, items: list[pytest.Item], taken: list[pytest.Item]) -> None:
         if others := set(items).difference(taken):
             self._config.hook.pytest_deselected(items=[item for item in items if item in others])
             items[:] = taken
@@ -62,7 +86,7 @@ class Collecting:
         """Note each case before any is deselected, and put tests that share an export together."""
         cases = set()
         for item, cell in with_cells(items):
-            cases.add(case := case_id(item, cell.target))
+            cases.add(case := case_id(item, cell))
             item.extra_keyword_matches.add(case)  # So that -k takes what a baseline says.
         self._config.stash[COLLECTED_CASES] = cases
         getattr(self._config, "workeroutput", {})[CASES_KEY] = sorted(cases)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import shutil
@@ -18,15 +19,16 @@ from onnxconform.core.result import ConformanceError, Result, message_in
 from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.isolation import stop_worker
 from onnxconform.execution.policy import RunPolicy
-from onnxconform.plugin.cases import case_id, export_key, repeat_command
+from onnxconform.plugin.cases import case_id, repeat_arguments, repeat_command
+from onnxconform.plugin.checks import Checks
 from onnxconform.plugin.collecting import Collecting
-from onnxconform.plugin.fixture import Conform
 from onnxconform.plugin.judging import RUNNING_TEST, Judging, RunningTest
 from onnxconform.plugin.matrix import Cell
 from onnxconform.plugin.settings import Settings, ending_on_usage_error, worker_input_of
-from onnxconform.pytorch.state import preserved_random_state, seed_from
+from onnxconform.results.bundle import Attachments
 from onnxconform.results.expectations import Expectation, expectations_of
 from onnxconform.results.records import Key, Record
+from onnxconform.results.scripts import running_pytest
 
 FINISHED = pytest.StashKey[list[Record]]()
 
@@ -38,7 +40,7 @@ class Executing:
         self._config = config
         self.collecting = Collecting(config, self._settings)
         config.pluginmanager.register(self.collecting)
-        config.pluginmanager.register(Judging(config, self._settings))
+        config.pluginmanager.register(Judging(config, self._settings, self.collecting))
         self._worker_input = worker_input_of(config)
         self._artifacts = self._settings.artifacts
         if self._artifacts and self._worker_input.get("remote"):
@@ -49,7 +51,7 @@ class Executing:
             # Read by torch and onnxruntime in the process that runs this worker's checks.
             os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // workers)))
 
-    def fixture(self, request: pytest.FixtureRequest) -> Iterator[Conform]:
+    def fixture(self, request: pytest.FixtureRequest) -> Iterator[Checks]:
         item, settings = request.node, self._settings
         cell: Cell | None = getattr(request, "param", None)
         if cell is None:
@@ -57,27 +59,28 @@ class Executing:
         marks = item.iter_markers()
         if reason := reason_to_skip(marks, cell.target.opset, cell.exporter.features):
             pytest.skip(reason)
-        case = case_id(item, cell.target)
+        case = case_id(item, cell)
         family = cell.family if settings.use_shipped_baselines else None
         expectations = expectations_of(case, cell.target, settings.baselines, family)
-        matrix = settings.matrix.for_class(item.cls)
-        repeat = repeat_command(item, cell, self._baselines_needed(expectations))
+        repeat = repeat_arguments(item, cell, self._baselines_needed(expectations))
         policy = RunPolicy(
             debugging=not settings.isolated,
             known=tuple(expectation.known for expectation in expectations),
+            records_operators=not cell.stored or bool(cell.options["passes"]),
             title=f"{case}-{cell.target}",
-            command=repeat,
+            command=repeat_command(repeat),
+            rerun=Attachments(running_pytest(repeat, self._config.invocation_params.dir)),
         )
-        conform = Conform(
-            cell.target,
-            {**cell.options, "timeout": settings.timeout, "artifacts": self._artifacts},
-            policy,
-            warm=not settings.cold,
-            sharing_group=export_key(item, cell.target) if matrix.shares_exports else None,
-        )
-        item.stash[RUNNING_TEST] = RunningTest(case, expectations, conform, repeat)
-        with preserved_random_state():
-            seed_from(case)
+        defaults = {**cell.options, "timeout": settings.timeout, "artifacts": self._artifacts}
+        opened: contextlib.AbstractContextManager[Checks]
+        if cell.stored:
+            opened = contextlib.nullcontext(Checks(cell.target, defaults, policy))
+        else:
+            from onnxconform.plugin.live import live_fixture  # A corpus is run without torch.
+
+            opened = live_fixture(item, cell, defaults, policy)
+        with opened as conform:
+            item.stash[RUNNING_TEST] = RunningTest(case, expectations, conform, policy.command)
             yield conform
 
     @pytest.hookimpl(tryfirst=True)

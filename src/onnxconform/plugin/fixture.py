@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
@@ -13,17 +12,15 @@ from onnxconform.api.generating import GenerationTask, generation_options
 from onnxconform.api.keywords import CheckOptions, GenerationOptions, Options
 from onnxconform.api.nodes import NodeTask
 from onnxconform.api.observing import ObserveTask
-from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Result
 from onnxconform.core.target import Target
 from onnxconform.core.tolerance import Array
 from onnxconform.execution.policy import RunPolicy
-from onnxconform.execution.runner import run_task
-from onnxconform.execution.task import Task
+from onnxconform.plugin.checks import Checks
 from onnxconform.verifier.comparators import Allclose, Comparator, ShapesOnly
 
 
-class Conform:
+class Conform(Checks):
     """`run_model_test` for one target. Options given in a call come before the target's."""
 
     def __init__(
@@ -35,10 +32,7 @@ class Conform:
         warm: bool,
         sharing_group: str | None,
     ) -> None:
-        self.target = target
-        self.results: list[Result] = []
-        self._defaults = dict(defaults)
-        self._policy = policy
+        super().__init__(target, defaults, policy)
         self._warm = warm
         self._sharing_group = sharing_group
 
@@ -92,7 +86,7 @@ class Conform:
         def task(parsed: Options) -> GenerationTask:
             return GenerationTask(model, input_ids, attention_mask, parsed, warm=self._warm)
 
-        return self._run(task, {"probe": False, **options, "steps": steps})
+        return self.run(task, {"probe": False, **options, "steps": steps})
 
     def observe(self, test: Callable[[Callable[..., onnx.ModelProto]], object]) -> None:
         """Call `test(export)`, in isolation, for assertions on what the exporter itself does.
@@ -101,7 +95,7 @@ class Conform:
         in its `ExportRequest`, and returns the model or raises what the exporter raises.
         """
         __tracebackhide__ = True
-        self._run(lambda options: ObserveTask(test, options, self._warm), {})
+        self.run(lambda options: ObserveTask(test, options, self._warm), {})
 
     def node(
         self,
@@ -113,12 +107,7 @@ class Conform:
     ) -> None:
         """One ONNX node against a formula. It serves `TestNodes`, and is not public."""
         __tracebackhide__ = True
-        self._run(lambda o: NodeTask(operator, attributes, formula, inputs, constants, o), {})
-
-    @property
-    def notes(self) -> list[str]:
-        """The notes of the checks that have passed so far."""
-        return [note for result in self.results if result.ok for note in result.notes]
+        self.run(lambda o: NodeTask(operator, attributes, formula, inputs, constants, o), {})
 
     def _check(
         self,
@@ -141,23 +130,4 @@ class Conform:
                 sharing_group=self._sharing_group,
             )
 
-        return self._run(task, given)
-
-    def _run(self, task_for: Callable[[Options], Task], given: Mapping[str, Any]) -> Result:
-        __tracebackhide__ = True
-        in_process = {"timeout": None} if given.get("isolate") is False else {}
-        try:
-            options = Options.parse({**self._defaults, **in_process, **given})
-            result = run_task(task_for(options), self._policy_for(options))
-        except UsageError as error:
-            raise error.with_traceback(None) from error.__cause__  # Our frames would bury it.
-        self.results.append(result)
-        result.raise_for_failure()
-        return result
-
-    def _policy_for(self, options: Options) -> RunPolicy:
-        policy = self._policy
-        # Subtests go on after a failure, and each needs a bundle of its own.
-        if earlier := sum(result.bundle is not None for result in self.results):
-            policy = dataclasses.replace(policy, title=f"{policy.title}-{earlier + 1}")
-        return options.applied_to(policy)
+        return self.run(task, given)

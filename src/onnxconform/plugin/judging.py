@@ -11,11 +11,12 @@ import pytest
 
 from onnxconform.core.errors import headline
 from onnxconform.core.known import Scope, first_match
+from onnxconform.core.operators import Operators, is_torch_operator, merged
 from onnxconform.core.result import ConformanceError, Result
 from onnxconform.core.verdicts import Blame, Verdict
-from onnxconform.plugin.cases import case_id, repeat_command, with_cells
-from onnxconform.plugin.collecting import PLAN
-from onnxconform.plugin.fixture import Conform
+from onnxconform.plugin.cases import case_id, repeat_arguments, repeat_command, with_cells
+from onnxconform.plugin.checks import Checks
+from onnxconform.plugin.collecting import PLAN, Collecting
 from onnxconform.plugin.matrix import Cell
 from onnxconform.plugin.remote_bundles import packed
 from onnxconform.plugin.settings import Settings, worker_input_of
@@ -27,7 +28,7 @@ from onnxconform.results.records import Record
 class RunningTest:
     case: str
     expectations: list[Expectation]
-    conform: Conform
+    conform: Checks
     repeat: str
     """A command that shows a new failure of it again."""
     is_in_its_body: bool = False
@@ -65,9 +66,11 @@ RUNNING_TEST = pytest.StashKey[RunningTest]()
 
 
 class Judging:
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+    def __init__(self, config: pytest.Config, settings: Settings, collecting: Collecting) -> None:
         self._config = config
         self._settings = settings
+        self._collecting = collecting
+        self._is_first = True
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -93,7 +96,7 @@ class Judging:
                     test.subtest_errors.append(error)
                     self._judge_subtest(test, report, error)
             elif is_skip and call.when != "teardown" and not (test and test.subtest_errors):
-                case = case_id(function, cell.target)
+                case = case_id(function, cell)
                 self._attach(report, Record(case, cell.target, Verdict.SKIPPED, message=str(error)))
             elif test and call.when == "call":
                 self._judge(function, cell, report, test.worst_of(None if is_skip else error))
@@ -104,6 +107,8 @@ class Judging:
         """As plain data on the report, which is how it reaches the controller from a worker."""
         plan = dataclasses.asdict(self._config.stash[PLAN])
         attachment: dict[str, Any] = {"record": record.to_json(), "plan": plan}
+        if self._is_first:
+            self._is_first, attachment["collected"] = False, self._collecting.about()
         report.onnxconform = attachment  # type: ignore[attr-defined]
         return attachment
 
@@ -125,9 +130,15 @@ class Judging:
         test = item.stash[RUNNING_TEST]
         if (result := test.result_of(error)) is None:
             return
+        operators = merged([test.conform.operators, cell.stored.operators if cell.stored else {}])
+        if self._is_unwanted(test.case, cell, operators):
+            test.conform.conclude(Result(Verdict.PASS))
+            self._pass_over(item, report, Record(test.case, cell.target, Verdict.SKIPPED))
+            return
+        result = test.conform.conclude(result)
         assessment = assess(test.expectations, result.verdict, result.known_as)
-        is_accepted = assessment.acceptable or bool(self._settings.record)
-        repeat = repeat_command(item, cell) if result.known else test.repeat
+        is_accepted = assessment.acceptable or self._settings.accepts_failures
+        repeat = repeat_command(repeat_arguments(item, cell)) if result.known else test.repeat
         record = Record(
             test.case,
             cell.target,
@@ -138,20 +149,38 @@ class Judging:
             message=result.details,
             repeat="" if result.ok else repeat,
             stale=result.ok and not is_accepted,
+            operators=operators,
         )
         attachment = self._attach(report, record)
+        if stored := test.conform.store(record, cell):
+            attachment["stored"] = stored
         if assessment.acceptable and assessment.standing in (Standing.CHANGED, Standing.FIXED):
             where = f"{record.case} on {record.target}"
             attachment["drift"] = f"{assessment.standing}: {where}: {_remark(assessment, result)}"
         if isinstance(error, ConformanceError) and report.failed:
             report.longrepr = f"{result}\nrepeat: {record.repeat}"
+        elif result.bundle:
+            report.sections.append(("onnxconform", f"bundle: {result.bundle}"))
         if result.bundle and worker_input_of(self._config).get("remote"):
             attachment["bundle"] = packed(result.bundle)
         self._show(report, result, assessment)
 
+    def _is_unwanted(self, case: str, cell: Cell, operators: Operators) -> bool:
+        """For a case that had to be run to learn its operators. With no graph, it stays."""
+        selection = self._settings.selection
+        if selection.takes(case, cell) is not None or selection.is_met_by(operators):
+            return False
+        has_a_graph = not all(map(is_torch_operator, operators))
+        return has_a_graph or (bool(operators) and all(map(is_torch_operator, selection.uses)))
+
+    def _pass_over(self, item: pytest.Function, report: pytest.TestReport, record: Record) -> None:
+        reason = f"it does not use {' or '.join(self._settings.selection.uses)}"
+        self._attach(report, dataclasses.replace(record, message=reason))
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, reason)
+
     def _show(self, report: pytest.TestReport, result: Result, assessment: Assessment) -> None:
         remark = _remark(assessment, result)
-        if assessment.acceptable or self._settings.record:
+        if assessment.acceptable or self._settings.accepts_failures:
             if not result.ok:
                 report.outcome, report.wasxfail = "skipped", remark or "recorded"
         elif remark:

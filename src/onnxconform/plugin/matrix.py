@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from onnxconform.api.keywords import Options
 from onnxconform.backends.interface import Backend
 from onnxconform.backends.providers import short_name
 from onnxconform.core.errors import UsageError, unknown_name
 from onnxconform.core.target import INITIALIZER_STYLES, Target, format_opsets, parse_opsets
-from onnxconform.exporters.absent import NoExporter
-from onnxconform.exporters.dynamo import DynamoExporter
-from onnxconform.exporters.interface import BUILT_IN, Exporter, default_opset_of, resolve_exporter
-from onnxconform.exporters.torchscript import TorchScriptExporter
+from onnxconform.exporters.interface import (
+    BUILT_IN,
+    Exporter,
+    default_opset_of,
+    family_of,
+    packages_of,
+    resolve_exporter,
+)
 from onnxconform.graph.reading import require_known_opset
 from onnxconform.plugin.options import comma_separated
+from onnxconform.results.corpus import StoredCase
 from onnxconform.verifier.passes import Pass
 
 ALL = "all"
@@ -31,18 +37,30 @@ class Cell:
     exporter: Exporter
     options: Mapping[str, Any]
     """The options of a check on this target."""
+    stored: StoredCase | None = None
+    """In a run of a corpus, the one case that it is for."""
 
     @property
     def family(self) -> str | None:
         """The built-in exporter that this one is or extends."""
-        families = (TorchScriptExporter, DynamoExporter, NoExporter)
-        return next((cls.name for cls in families if isinstance(self.exporter, cls)), None)
+        return self.stored.family if self.stored else family_of(self.exporter)
+
+    @property
+    def label(self) -> str:
+        """In a test's node id."""
+        return f"{self.stored.case}-{self.target}" if self.stored else str(self.target)
+
+    @property
+    def packages(self) -> list[str]:
+        """Those of its exporter, passes and backend."""
+        after = Options(passes=self.options["passes"], backend=self.options["backend"])
+        return [*packages_of(self.exporter), *after.packages]
 
     @property
     def flags(self) -> list[tuple[str, str]]:
         """The options that select this target alone, but for what was not given by name."""
         target, options = self.target, self.options
-        flags = [("exporter", options["exporter"]), ("opset", str(target.opset))]
+        flags = [("exporter", options.get("exporter")), ("opset", str(target.opset))]
         flags += [("pass", spec) for spec in options["passes"]]
         for name in ("initializers", "backend", "provider"):
             if getattr(target, name) != getattr(Target, name):
@@ -63,6 +81,10 @@ class Matrix:
     @classmethod
     def from_options(cls, values: Mapping[str, Any]) -> Matrix:
         """`values` has what was given for each option, by the option's name."""
+        return cls(**cls.chosen_by(values))
+
+    @staticmethod
+    def chosen_by(values: Mapping[str, Any]) -> dict[str, Any]:
         opsets = ",".join(values["opset"] or ())
         chosen: dict[str, Any] = {
             "exporters": comma_separated(values["exporter"]),
@@ -72,7 +94,7 @@ class Matrix:
             "backends": comma_separated(values["backend"]),
             "providers": tuple(map(short_name, comma_separated(values["provider"]))),
         }
-        return cls(**{name: value for name, value in chosen.items() if value})
+        return {name: value for name, value in chosen.items() if value}
 
     def for_class(self, cls: type | None) -> Matrix:
         """A class's own attributes come first, though `--onnx-opset` narrows its opsets."""
@@ -96,11 +118,7 @@ class Matrix:
         return len(self.backends) * len(self.providers) > 1
 
     def cells(self) -> list[Cell]:
-        pass_names = tuple(Pass.resolve(spec).name for spec in self.passes)
-        runs_on = [
-            (Backend.resolve(spec).name, provider, {"backend": spec, "providers": provider})
-            for spec, provider in itertools.product(self.backends, self.providers)
-        ]
+        pass_names, runs_on = self._pass_names(), self._runs_on()
         cells = {}
         for spec in self.exporters:
             exporter = resolve_exporter(spec)
@@ -117,6 +135,10 @@ class Matrix:
                 cells[target] = Cell(target, exporter, options)
         return list(cells.values())
 
+    @property
+    def packages(self) -> list[str]:
+        return packages_of_all(self.cells())
+
     def require_usable(self) -> None:
         """Raise now whatever would make every check a usage error."""
         self.require_opsets()
@@ -130,19 +152,30 @@ class Matrix:
             raise UsageError(f"no exporter has opset {format_opsets(self._asked())}: {ranges}")
 
     def description(self) -> list[str]:
+        lines = self._exports_described()
+        if self.passes:
+            lines.append("then " + ", ".join(self._pass_names()))
+        backends = ", ".join(Backend.resolve(spec).name for spec in self.backends)
+        styles = f"initializers as {' and as '.join(self.initializers)}; " * bool(self.initializers)
+        return [*lines, f"{styles}run by {backends} on {', '.join(self.providers)}"]
+
+    def _exports_described(self) -> list[str]:
         lines = []
         for exporter in map(resolve_exporter, self.exporters):
             line = f"{exporter.name} at opset {format_opsets(self._opsets_of(exporter)) or 'none'}"
             if left_out := set(self._asked()) - set(exporter.opsets):
                 line += f" (left out, as outside its range: {format_opsets(left_out)})"
             lines.append(line)
-        if self.passes:
-            lines.append("then " + ", ".join(Pass.resolve(spec).name for spec in self.passes))
-        backends = ", ".join(Backend.resolve(spec).name for spec in self.backends)
-        styles = " and as ".join(self.initializers)
+        return lines
+
+    def _pass_names(self) -> tuple[str, ...]:
+        return tuple(Pass.resolve(spec).name for spec in self.passes)
+
+    def _runs_on(self) -> list[tuple[str, str, dict[str, Any]]]:
+        """Each backend's name and provider, with the options of a check there."""
         return [
-            *lines,
-            f"initializers as {styles}; run by {backends} on {', '.join(self.providers)}",
+            (Backend.resolve(spec).name, provider, {"backend": spec, "providers": provider})
+            for spec, provider in itertools.product(self.backends, self.providers)
         ]
 
     def _asked(self) -> tuple[int, ...]:
@@ -152,6 +185,11 @@ class Matrix:
         if self.opsets is None:
             return [default_opset_of(exporter)]
         return [opset for opset in exporter.opsets if self.opsets == ALL or opset in self._asked()]
+
+
+def packages_of_all(cells: Iterable[Cell]) -> list[str]:
+    by_code = {(c.target.exporter, c.target.passes, c.target.backend): c for c in cells}
+    return list(dict.fromkeys(name for cell in by_code.values() for name in cell.packages))
 
 
 def _opsets(written: str) -> tuple[int, ...] | str:

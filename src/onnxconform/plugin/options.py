@@ -45,19 +45,31 @@ CHECK_OPTIONS = (
     Option("no-isolation", "flag", "", "run checks in this process, for print and breakpoint"),
     Option("cold", "flag", "", "do not reuse the dynamo exporter's set-up between exports"),
 )
+SELECTING_OPTIONS = (
+    Option("uses", "list", "OP", "only the cases that use this operator: aten.where or Resize"),
+    Option("cases", "list", "FILE", "only the cases whose ids are in this file, one a line"),
+    Option("sweep", "flag", "", "run every PyTorch operator on its sample inputs"),
+    Option("dtype", "list", "NAME", "the sweep's dtypes; by default float32"),
+    Option("samples", "text", "N", "the sweep's samples of each operator, or all; by default 3"),
+    Option("architectures", "flag", "", "run tiny models of the architectures in transformers"),
+    Option("shard", "text", "I/N", "run only the Ith of N even shares"),
+)
+CORPUS = Option("corpus", "text", "DIR", "run this folder of ONNX test data in place of the tests")
 RUN_OPTIONS = (
     Option("baseline", "list", "FILE", "read known failures from this file"),
     Option("record", "text", "FILE", "bring this baseline into line with the run"),
     Option("no-baseline", "flag", "", "ignore all known failures, even the shipped ones"),
     Option("results", "text", "FILE", "write a line of JSON for each case and target"),
     Option("resume", "flag", "", "go on from the results that are in that file already"),
-    Option("shard", "text", "I/N", "run only the Ith of N even shares"),
-    Option("sweep", "flag", "", "run every PyTorch operator on its sample inputs"),
-    Option("dtype", "list", "NAME", "the sweep's dtypes; by default float32"),
-    Option("samples", "text", "N", "the sweep's samples of each operator, or all; by default 3"),
-    Option("architectures", "flag", "", "run tiny models of the architectures in transformers"),
 )
-OPTIONS = (*MATRIX_OPTIONS, *CHECK_OPTIONS, *RUN_OPTIONS)
+# The command has a subcommand for each of these.
+_MODES = (
+    Option("list", "flag", "", "print the ids of the selected cases, and nothing else"),
+    Option("write-corpus", "text", "DIR", "write the cases whose export is right as test data"),
+)
+OPTIONS = (*MATRIX_OPTIONS, *CHECK_OPTIONS, *SELECTING_OPTIONS, CORPUS, *RUN_OPTIONS, *_MODES)
+STORED_CASES = "onnxconform.plugin.stored_cases"
+"""The module that is collected for a corpus."""
 _INI_TYPES: dict[str, Literal["linelist", "string", "bool"]] = {
     "list": "linelist",
     "text": "string",
@@ -77,8 +89,13 @@ def comma_separated(written: Iterable[str] | None) -> tuple[str, ...]:
 
 
 def any_given(config: pytest.Config) -> bool:
-    return any(config.getoption(option.key) or config.getini(option.key) for option in OPTIONS)
+    return any(is_given(config, option) for option in OPTIONS)
+
+
+def is_given(config: pytest.Config, option: Option) -> bool:
+    return bool(config.getoption(option.key) or config.getini(option.key))
 
 
 def names_the_suite(config: pytest.Config) -> bool:
-    return any("onnxconform.suite" in argument for argument in config.args)
+    """Or a corpus."""
+    return any("onnxconform.suite" in each or STORED_CASES in each for each in config.args)

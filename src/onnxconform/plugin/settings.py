@@ -12,16 +12,20 @@ import pytest
 
 from onnxconform.api.keywords import parse_seconds
 from onnxconform.core.errors import UsageError, printable, unknown_name
-from onnxconform.core.versions import STACK
+from onnxconform.core.versions import EXPORTING, STACK, installed
+from onnxconform.plugin.corpus_matrix import CorpusMatrix
 from onnxconform.plugin.matrix import Matrix
 from onnxconform.plugin.options import OPTIONS, comma_separated
+from onnxconform.plugin.selection import Selection
 from onnxconform.plugin.sharding import Shard
 from onnxconform.plugin.tiers import TIERS, Tier
 from onnxconform.results.baseline import Baseline
+from onnxconform.results.corpus import Corpus
 from onnxconform.results.recording import read_for_recording
 
 _DEFAULT_TIMEOUT = 120.0
 _DEFAULT_SAMPLES = 3
+_WRITTEN = ("record", "results", "artifacts", "write-corpus")
 DTYPES = (
     *("float32", "float64", "float16", "bfloat16", "complex64", "complex128"),
     *("int64", "int32", "int16", "int8", "uint8", "bool"),
@@ -68,11 +72,26 @@ class Settings:
     shard: Shard
     tiers: tuple[Tier, ...]
     sweep: Sweep | None
+    selection: Selection
+    corpus: Corpus | None
+    """The one to run."""
+    corpus_to_write: Path | None
 
     @property
     def packages(self) -> tuple[str, ...]:
-        """Those that decide this run's verdicts."""
-        return (*STACK, *(tier.requires for tier in self.tiers if tier.requires))
+        """The installed ones that decide this run's verdicts."""
+        stack = (name for name in STACK if not self.corpus or name not in EXPORTING)
+        tiers = (tier.requires for tier in self.tiers if tier.requires)
+        return (*stack, *tiers, *self.matrix.packages)
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """With those that a corpus was exported by."""
+        return (self.corpus.versions if self.corpus else {}) | installed(*self.packages)
+
+    @property
+    def accepts_failures(self) -> bool:
+        return bool(self.record or self.corpus_to_write)
 
     @classmethod
     def of(cls, config: pytest.Config) -> Settings:
@@ -92,8 +111,11 @@ class Settings:
                 base = in_ini.parent if in_ini else config.invocation_params.dir
                 written = value if isinstance(value, list) else filter(None, [value])
                 paths[option.name] = [base / Path(path).expanduser() for path in written]
-        record, results, artifacts = (
-            next(iter(paths[name]), None) for name in ("record", "results", "artifacts")
+        if config.getoption("onnx_list"):  # A listing leaves no file, whatever the ini file says.
+            values["resume"] = False
+            paths |= {name: [] for name in _WRITTEN}
+        record, results, artifacts, corpus_to_write, root = (
+            next(iter(paths[name]), None) for name in (*_WRITTEN, "corpus")
         )
         if artifacts and artifacts.exists() and not artifacts.is_dir():
             raise UsageError(f"{artifacts} is not a folder, so bundles cannot go there")
@@ -102,13 +124,21 @@ class Settings:
         tiers = tuple(tier for tier in TIERS if tier.is_asked_for(config))
         for tier in tiers:
             tier.require_installed()
+        corpus = Corpus.read(root) if root else None
+        matrix = CorpusMatrix.of(corpus, values) if corpus else Matrix.from_options(values)
+        if corpus and (tiers or corpus_to_write):
+            raise UsageError("a corpus is run as it is; choose its cases when you write it")
+        if corpus_to_write and (matrix.shares_exports or values["resume"]):
+            raise UsageError("a corpus is written in one go, and with one backend and provider")
         if sent := worker_input_of(config):
             baselines = [Baseline.parse(text, Path(path)) for path, text in sent["baselines"]]
+            selection = Selection(sent["pinned"], tuple(sent["uses"]))
         else:
+            selection = Selection.read(paths["cases"], comma_separated(values["uses"]))
             baselines = [read_for_recording(record)] if record else []
             baselines += [Baseline.read(path) for path in paths["baseline"] if path != record]
         return cls(
-            matrix=Matrix.from_options(values),
+            matrix=matrix,
             baselines=() if values["no-baseline"] else tuple(baselines),
             use_shipped_baselines=not values["no-baseline"],
             record=record,
@@ -121,6 +151,9 @@ class Settings:
             shard=Shard.parse(values["shard"]) if values["shard"] else Shard(),
             tiers=tiers,
             sweep=Sweep.from_options(values),
+            selection=selection,
+            corpus=corpus,
+            corpus_to_write=corpus_to_write,
         )
 
 

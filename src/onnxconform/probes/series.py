@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxconform.core.observation import first_changed
-from onnxconform.core.result import EXAMPLE_PASSED
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.probes.explaining import changed_decision
 from onnxconform.probes.ladder import climb
@@ -16,7 +15,7 @@ from onnxconform.probes.prober import Prober
 from onnxconform.probes.search import search
 from onnxconform.probes.size_probes import SizeProbes
 from onnxconform.probes.value_probes import ValueProbes
-from onnxconform.verifier.inputs import Inputs, listed
+from onnxconform.verifier.inputs import Inputs, generated_heading, listed
 from onnxconform.verifier.nudging import Nudge
 from onnxconform.verifier.references import INFINITY, NAN
 from onnxconform.verifier.rounding import thresholds_of
@@ -29,8 +28,11 @@ _SEEDS = range(1, 4)
 
 class _Generated(Inputs):
     def describe(self, sample: Sample, survey: Survey) -> str:
-        heading = f"the input was generated ({sample.label}); {EXAMPLE_PASSED}"
-        lines = [heading, *listed(sample.inputs), changed_decision(sample, survey)]
+        lines = [
+            generated_heading(sample),
+            *listed(sample.inputs),
+            changed_decision(sample, survey),
+        ]
         return "\n".join(filter(None, lines))
 
     def disowns(self, sample: Sample, survey: Survey) -> bool:

@@ -12,6 +12,7 @@ from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError, describe
 from onnxconform.core.frames import with_origin
 from onnxconform.core.observation import Observation, Site
+from onnxconform.core.operators import Operators
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Blame
@@ -20,6 +21,7 @@ from onnxconform.pytorch.call import Call, is_scripted
 from onnxconform.pytorch.copying import private_copy
 from onnxconform.pytorch.half_precision import Unrounded, in_float32
 from onnxconform.pytorch.observer import Observer
+from onnxconform.pytorch.operators import operators_called
 from onnxconform.pytorch.outlining import Outliner, outline_of
 from onnxconform.pytorch.perturbing import Perturber
 from onnxconform.pytorch.repeats import RepeatedTests
@@ -179,6 +181,9 @@ class Eager(Reference):
         with contextlib.suppress(Exception):
             self._run(inputs, watcher=watcher)
         return watcher.seen
+
+    def operators(self, inputs: NamedValues, notes: list[str]) -> Operators:
+        return operators_called(self.copies, inputs, notes)
 
     def trace(self, inputs: NamedValues) -> Trace | None:
         if is_scripted(self.copies.model):

@@ -1,12 +1,13 @@
-"""What differs between two runs, or between two exporters."""
+"""What differs between two runs, or between two exporters, passes, backends or providers."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any, NamedTuple
 
 from onnxconform.core.errors import UsageError, headline, printable, unknown_name
 from onnxconform.core.result import EXAMPLE_PASSED
@@ -39,24 +40,55 @@ class Change:
         return record
 
 
-def between_runs(old: Iterable[Record], new: Iterable[Record]) -> list[Change]:
-    return _changes({r.key: r for r in old}, {r.key: r for r in new}, same_wording=True)
+class _Aspect(NamedTuple):
+    """A part of a target, by which two sets of results can be told apart."""
+
+    fields: tuple[str, ...]
+    name_of: Callable[[Target], str]
+
+    def names_in(self, records: Iterable[Record]) -> list[str]:
+        return sorted(set(map(self.name_of, {record.target for record in records})))
 
 
-def between_exporters(
+_BLANK = Target("", 0)
+_AFTER_THE_EXPORT = (
+    _Aspect(("passes",), lambda target: ",".join(target.passes) or "none"),
+    _Aspect(("backend",), lambda target: target.backend),
+    _Aspect(("provider",), lambda target: target.provider),
+)
+_ASPECTS = (
+    _Aspect(("exporter",), lambda target: target.exporter),
+    *_AFTER_THE_EXPORT,
+    _Aspect(tuple(vars(_BLANK)), str),
+)
+
+
+def between_runs(old: Sequence[Record], new: Sequence[Record]) -> list[Change]:
+    """Two runs that differ only in their passes, backend or provider are compared across that."""
+    before, after = ({record.key: record for record in side} for side in (old, new))
+    if before.keys().isdisjoint(after):
+        for aspect in _AFTER_THE_EXPORT:
+            old_names, new_names = aspect.names_in(old), aspect.names_in(new)
+            if len(old_names) == len(new_names) == 1 and old_names != new_names:
+                return between_targets(old, new, *old_names, *new_names)
+    return _changes(before, after, same_wording=True)
+
+
+def between_targets(
     old: Sequence[Record], new: Sequence[Record], old_name: str, new_name: str
 ) -> list[Change]:
-    """At the opsets that both ran; or, if each ran just one, at those."""
-    before, after = _of_exporter(old, old_name), _of_exporter(new, new_name)
+    """Exporters are compared at the opsets that both ran; or, if each ran just one, at those."""
+    aspect = _aspect_named(old, new, old_name, new_name)
+    before = [record for record in old if aspect.name_of(record.target) == old_name]
+    after = [record for record in new if aspect.name_of(record.target) == new_name]
     old_opsets, new_opsets = ({r.target.opset for r in side} for side in (before, after))
     one_each = len(old_opsets) == len(new_opsets) == 1
+    blanks: dict[str, Any] = {name: getattr(_BLANK, name) for name in aspect.fields}
+    blanks |= {"opset": 0} if one_each else {}
 
     def by_key(records: list[Record]) -> dict[Key, Record]:
         return {
-            (
-                r.case,
-                dataclasses.replace(r.target, exporter="", opset=0 if one_each else r.target.opset),
-            ): r
+            (r.case, dataclasses.replace(r.target, **blanks)): r
             for r in records
             if one_each or r.target.opset in old_opsets & new_opsets
         }
@@ -73,16 +105,24 @@ def as_text(changes: Sequence[Change]) -> str:
     return printable("\n\n".join(sections)) or "No result differs."
 
 
-def _of_exporter(records: Sequence[Record], name: str) -> list[Record]:
-    if own := [record for record in records if record.target.exporter == name]:
-        return own
-    raise unknown_name("exporter", name, sorted({record.target.exporter for record in records}))
+def _aspect_named(
+    old: Sequence[Record], new: Sequence[Record], old_name: str, new_name: str
+) -> _Aspect:
+    for aspect in _ASPECTS:
+        if old_name in aspect.names_in(old) and new_name in aspect.names_in(new):
+            return aspect
+    for name, records in ((old_name, old), (new_name, new)):
+        if name not in (
+            known := [each for aspect in _ASPECTS for each in aspect.names_in(records)]
+        ):
+            raise unknown_name("exporter, pass, backend or provider", name, known)
+    raise UsageError(f"{old_name} and {new_name} are not of one kind, such as two backends")
 
 
 def _changes(old: dict[Key, Record], new: dict[Key, Record], *, same_wording: bool) -> list[Change]:
     if old.keys().isdisjoint(new):
         raise UsageError(
-            "the two have no case and target in common; to compare exporters, give --from and --to"
+            "the two have no case and target in common; to compare targets, give --from and --to"
         )
     pairs = ((old.get(key), new.get(key)) for key in sorted(old.keys() | new.keys()))
     return [Change(kind, *pair) for pair in pairs if (kind := _kind(*pair, same_wording))]

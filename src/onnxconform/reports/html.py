@@ -10,15 +10,17 @@ from typing import Any
 
 import jinja2
 
-from onnxconform.core.errors import headline, printable
+from onnxconform.core.errors import printable
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.reports import summary
+from onnxconform.reports.causes import Cause, by_cause
 from onnxconform.reports.merging import Run
+from onnxconform.reports.operators import by_operator, unreached
 from onnxconform.results.records import Record
 
 _SOURCES = Path(__file__).with_name("page")
-_MOST_WRONG_LISTED = 12
+_MOST_CAUSES_IN_VIEW = 12
 # Each verdict has a sign of its own, so that colour is never needed.
 _SIGNS = {
     Verdict.PASS: "\N{CHECK MARK}",
@@ -41,33 +43,39 @@ def page(run: Run) -> str:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.filters |= {"headline": headline, "printable": lambda text: printable(str(text))}
+    environment.filters |= {"printable": lambda text: printable(str(text))}
     template, style, script = (
         (_SOURCES / name).read_text("utf-8") for name in ("page.html", "page.css", "page.js")
     )
-    counts = summary.verdicts_by_target(run.records)
-    wrong = summary.silently_wrong(run.records)
+    shares = summary.verdicts_by_standing(run.records)
+    new, known = (by_cause(run.records, known=known) for known in (False, True))
     return environment.from_string(template).render(
         run=run,
         in_one_line=summary.in_one_line(run.records),
-        counts=counts,
+        shares=shares,
         scoreboard_columns=summary.SCOREBOARD_COLUMNS,
         scoreboard=summary.scoreboard(run.records),
-        wrong=wrong[:_MOST_WRONG_LISTED],
-        wrong_count=len(wrong),
+        new=new,
+        known=known,
+        most_causes=_MOST_CAUSES_IN_VIEW,
+        operators=by_operator(run.records),
+        unreached=unreached(run.records, run.translatable),
         signs=_SIGNS,
-        verdicts=[verdict for verdict in Verdict if any(verdict in c for c in counts.values())],
+        verdicts=[verdict for verdict in Verdict if any(r.verdict is verdict for r in run.records)],
         blames=[blame for blame in Blame if any(r.blame is blame for r in run.records)],
-        data=_compact(run.records, list(counts)),
+        data=_compact(run.records, list(shares), [*new, *known]),
         style=style,
         script=script,
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
-def _compact(records: Sequence[Record], targets: Sequence[Target]) -> dict[str, Any]:
+def _compact(
+    records: Sequence[Record], targets: Sequence[Target], causes: Sequence[Cause]
+) -> dict[str, Any]:
     """Each text is held once, since most messages recur on every target."""
     columns = {target: number for number, target in enumerate(targets)}
+    cause_of = {r.key: number for number, cause in enumerate(causes, 1) for r in cause.records}
     numbers: dict[str, int] = {}
 
     def number_of(text: str) -> int:
@@ -75,7 +83,8 @@ def _compact(records: Sequence[Record], targets: Sequence[Target]) -> dict[str, 
 
     def cell(record: Record) -> list[int]:
         texts = (record.verdict, record.blame or "", record.message, record.repeat)
-        return [columns[record.target], int(record.known), *map(number_of, texts)]
+        place = (columns[record.target], int(record.known), cause_of.get(record.key, 0))
+        return [*place, *map(number_of, (*texts, " ".join(record.operators)))]
 
     rows = [
         [printable(group[0].case), list(map(cell, group))] for group in summary.by_case(records)

@@ -5,62 +5,67 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from onnxconform.core.errors import headline, printable
+from onnxconform.core.errors import printable
 from onnxconform.core.verdicts import Verdict
 from onnxconform.reports import summary
+from onnxconform.reports.causes import Cause, by_cause
 from onnxconform.reports.merging import Run
-from onnxconform.results.records import Record
+from onnxconform.reports.operators import OPERATOR_COLUMNS, operator_rows, unreached
 
-_MOST_CASES_LISTED = 50
-_MOST_TARGETS_NAMED = 4
+_MOST_NEW_CAUSES, _MOST_KNOWN_CAUSES = 50, 10
 _LONGEST_TEXT = 300
 
 
-def markdown(run: Run) -> str:
+def markdown(run: Run, *, by_operator: bool = False) -> str:
     counts = summary.verdicts_by_target(run.records)
     verdicts = [v for v in Verdict if any(v in tally for tally in counts.values())]
     rows = [(str(t), *(str(tally.get(v, "")) for v in verdicts)) for t, tally in counts.items()]
-    others = (r for r in run.records if r.is_new and r.verdict is not Verdict.MISMATCH)
     sections = [
         "# ONNX conformance",
         summary.in_one_line(run.records),
         *(f"**Warning:** {_code(warning)}" for warning in run.warnings),
         _table(("target", *verdicts), rows),
         _table(("operators", *summary.SCOREBOARD_COLUMNS), summary.scoreboard(run.records)),
-        *_cases("Silently wrong", summary.silently_wrong(run.records)),
-        *_cases("Other new failures", summary.by_case(others)),
+        *_causes("New failures", by_cause(run.records, known=False), _MOST_NEW_CAUSES),
+        *_causes("Known failures", by_cause(run.records, known=True), _MOST_KNOWN_CAUSES),
+        *(_operators(run) if by_operator else ()),
         f"With {_code(run.stack)}",
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """The first cell of each row is a name, and the others are numbers."""
-    body = [(_code(name).replace("|", r"\|"), *numbers) for name, *numbers in rows]
-    rule = ("---", *["--:"] * (len(headings) - 1))
+    """A cell is a number, or else is set as code."""
+    body = [[x if x.isdecimal() else _code(x).replace("|", r"\|") for x in row] for row in rows]
+    columns = zip(*body, strict=True)
+    rule = ["--:" if "".join(column).isdecimal() else "---" for column in columns]
     return "\n".join(f"| {' | '.join(row)} |" for row in (headings, rule, *body)) if body else ""
 
 
-def _cases(title: str, groups: Sequence[Sequence[Record]]) -> Iterator[str]:
-    if groups:
-        yield f"## {title} ({len(groups):,})"
-        yield "\n".join(map(_item, groups[:_MOST_CASES_LISTED]))
-    if left_out := len(groups[_MOST_CASES_LISTED:]):
-        yield f"And {left_out:,} more, which the HTML report has."
+def _causes(title: str, causes: Sequence[Cause], most: int) -> Iterator[str]:
+    if causes:
+        yield f"## {title} ({sum(len(cause.records) for cause in causes):,})"
+        yield "\n".join(map(_item, causes[:most]))
+    if rest := causes[most:]:
+        count = sum(len(cause.records) for cause in rest)
+        yield f"And {count:,} more with {len(rest):,} other causes, which the HTML report has."
 
 
-def _item(group: Sequence[Record]) -> str:
-    shown = next((record for record in group if record.is_new), group[0])
-    alike = [
-        r
-        for r in group
-        if (r.verdict, r.blame, r.known) == (shown.verdict, shown.blame, shown.known)
-    ]
-    targets = ", ".join(_code(str(record.target)) for record in alike[:_MOST_TARGETS_NAMED])
-    if others := len(group) - len(alike[:_MOST_TARGETS_NAMED]):
-        targets += f" (it fails on {others} more)"
-    standing = f"{'known' if shown.known else '**new**'} {shown.verdict}, blame: {shown.blame}"
-    return f"- {_code(shown.case)} on {targets}: {standing}. {_code(headline(shown.message))}"
+def _item(cause: Cause) -> str:
+    example = cause.example
+    return (
+        f"- **{len(cause.records):,} x {example.verdict}** (blame: {example.blame}): "
+        f"{_code(cause.text)}; as in {_code(example.case)} on {_code(str(example.target))}"
+    )
+
+
+def _operators(run: Run) -> Iterator[str]:
+    yield "## Operators"
+    yield _table(OPERATOR_COLUMNS, operator_rows(run.records)) or "None are recorded."
+    for exporter, names in unreached(run.records, run.translatable).items():
+        if names:
+            listed = ", ".join(map(_code, names))
+            yield f"{_code(exporter)} can translate these, and no case reached them: {listed}"
 
 
 def _code(text: str) -> str:

@@ -23,6 +23,8 @@ class Run:
     gaps: list[str]
     """Why it has fewer results than it should."""
     remarks: list[str]
+    translatable: dict[str, list[str]]
+    """By exporter, the operators that it says it can translate."""
 
     @classmethod
     def read(cls, paths: Sequence[Path]) -> Run:
@@ -42,7 +44,9 @@ class Run:
             named = ", ".join(stale[:_MOST_CASES_NAMED]) + more
             remarks.append(f"known failures now pass, so their entries must go: {named}")
         gaps = [*(gap for file in files for gap in _gaps_in(file)), *_missing_shards(files)]
-        return cls([latest[key] for key in sorted(latest)], _versions(files), gaps, remarks)
+        records = [latest[key] for key in sorted(latest)]
+        translatable = {name: own for file in files for name, own in file.translatable.items()}
+        return cls(records, _versions(files), gaps, remarks, translatable)
 
     @property
     def warnings(self) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Verdict
@@ -28,6 +29,12 @@ SCOREBOARD_COLUMNS = ("right", *(name for name in STANDINGS if name != "right"))
 _SWEPT = re.compile(r"TestSweep::test_operator\[(.+)-\w+-\w+\]")
 
 
+class Share(NamedTuple):
+    standing: str
+    verdict: Verdict
+    results: int
+
+
 def verdicts_by_target(records: Iterable[Record]) -> dict[Target, dict[Verdict, int]]:
     """In the order of `Verdict`, and without those that do not occur."""
     counts: defaultdict[Target, Counter[Verdict]] = defaultdict(Counter)
@@ -35,6 +42,23 @@ def verdicts_by_target(records: Iterable[Record]) -> dict[Target, dict[Verdict, 
         counts[record.target][record.verdict] += 1
     return {
         target: {verdict: tally[verdict] for verdict in Verdict if tally[verdict]}
+        for target, tally in sorted(counts.items())
+    }
+
+
+def verdicts_by_standing(records: Iterable[Record]) -> dict[Target, list[Share]]:
+    """New failures come first, then the known ones, then passes and skips."""
+    counts: defaultdict[Target, Counter[tuple[int, Verdict]]] = defaultdict(Counter)
+    for record in records:
+        standing = 0 if record.is_new else 1 if record.failed else 2
+        counts[record.target][standing, record.verdict] += 1
+    return {
+        target: [
+            Share(word, verdict, tally[standing, verdict])
+            for standing, word in enumerate(("new", "known", ""))
+            for verdict in Verdict
+            if tally[standing, verdict]
+        ]
         for target, tally in sorted(counts.items())
     }
 
@@ -47,10 +71,6 @@ def by_case(records: Iterable[Record]) -> list[list[Record]]:
     return sorted(
         groups.values(), key=lambda group: (not any(r.is_new for r in group), group[0].case)
     )
-
-
-def silently_wrong(records: Iterable[Record]) -> list[list[Record]]:
-    return by_case(record for record in records if record.verdict is Verdict.MISMATCH)
 
 
 def scoreboard(records: Iterable[Record]) -> list[Sequence[str]]:

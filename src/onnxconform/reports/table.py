@@ -5,7 +5,8 @@ from __future__ import annotations
 import io
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from rich import box
 from rich.console import Console
@@ -13,17 +14,40 @@ from rich.table import Table
 from rich.text import Text
 
 from onnxconform.core.errors import printable
-from onnxconform.core.target import Target
+from onnxconform.core.target import Target, format_opsets
 from onnxconform.core.verdicts import Verdict
 from onnxconform.reports.summary import SCOREBOARD_COLUMNS, scoreboard
 from onnxconform.results.records import Record
 
 _LEAST_WIDTH = 120
-_MOST_FAILURES_LISTED = 25
+_MOST_TARGETS_APART = 8
+_UNLIMITED = 1000
 
 
-def verdict_tables(records: Sequence[Record]) -> str:
-    """By target and class; and after a sweep, its operators."""
+def verdict_tables(records: Sequence[Record], *, by_class: bool) -> str:
+    """By target, and perhaps by class; and after a sweep, its operators."""
+    tables = [_by_class(records) if by_class else _by_target(records)]
+    if operators := scoreboard(records):
+        tables.append(plain_table(("operators", *SCOREBOARD_COLUMNS), operators))
+    return "\n\n".join(tables)
+
+
+def _by_target(records: Sequence[Record]) -> str:
+    """Of many targets, those that differ only in their opset share a row."""
+    are_many = len({record.target for record in records}) > _MOST_TARGETS_APART
+    groups: defaultdict[Target, list[Record]] = defaultdict(list)
+    for record in records:
+        groups[replace(record.target, opset=0) if are_many else record.target].append(record)
+    rows = []
+    for target, own in sorted(groups.items()):
+        passed, skipped, _, new = _counts(own)
+        known = sum(record.failed and record.known for record in own)
+        label = target.label(format_opsets(record.target.opset for record in own))
+        rows.append((label, passed, skipped, str(known or ""), new))
+    return plain_table(("target", "pass", "skipped", "known", "new"), rows)
+
+
+def _by_class(records: Sequence[Record]) -> str:
     groups: defaultdict[Target, defaultdict[str, list[Record]]] = defaultdict(
         lambda: defaultdict(list)
     )
@@ -34,26 +58,13 @@ def verdict_tables(records: Sequence[Record]) -> str:
         for target, by_topic in sorted(groups.items())
         for index, topic in enumerate(sorted(by_topic))
     ]
-    tables = [plain_table(("target", "class", "pass", "skipped", "known", "new"), rows)]
-    if operators := scoreboard(records):
-        tables.append(plain_table(("operators", *SCOREBOARD_COLUMNS), operators))
-    return "\n\n".join(tables)
+    return plain_table(("target", "class", "pass", "skipped", "known", "new"), rows)
 
 
-def new_failures(records: Iterable[Record]) -> Iterator[str]:
-    """By case id, and with wrong values first, since a long log would bury them."""
-    new = [record for record in records if record.is_new]
-    new.sort(key=lambda record: (record.verdict is not Verdict.MISMATCH, record.key))
-    if new:
-        yield "\nNew failures:"
-    for record in new[:_MOST_FAILURES_LISTED]:
-        yield f"  {record.verdict} (blame: {record.blame}): {record.case} on {record.target}"
-    if left_out := len(new[_MOST_FAILURES_LISTED:]):
-        yield f"  and {left_out:,} more"
-
-
-def plain_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    width = max(shutil.get_terminal_size().columns, _LEAST_WIDTH)
+def plain_table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], *, wraps: bool = True
+) -> str:
+    width = max(shutil.get_terminal_size().columns, _LEAST_WIDTH if wraps else _UNLIMITED)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for heading in headings:
         table.add_column(heading, overflow="fold")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxconform.core.errors import UsageError, unknown_name
+from onnxconform.core.files import read_text
 from onnxconform.core.versions import installed
 from onnxconform.results.entry import FUZZ_CASES, Entry, EntryError, case_pattern
 from onnxconform.results.formats import require_readable_format
@@ -29,7 +30,7 @@ class Baseline:
 
     @classmethod
     def read(cls, path: Path) -> Baseline:
-        return cls.parse(read_text(path), path)
+        return cls.parse(read_text(path, "the baseline"), path)
 
     @classmethod
     def parse(cls, text: str, path: Path) -> Baseline:
@@ -72,17 +73,6 @@ class Baseline:
 def shipped_baselines() -> tuple[Baseline, ...]:
     """One for each topic of the suite."""
     return tuple(map(Baseline.read, sorted(_SHIPPED.glob("*.toml"))))
-
-
-def read_text(path: Path) -> str:
-    """Without a byte-order mark, and with Unix line ends."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"cannot read the baseline {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from error
 
 
 def _is_list_of_tables(value: Any) -> bool:

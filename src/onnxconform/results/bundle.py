@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import csv
+import dataclasses
 import itertools
 import re
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,10 @@ from onnxconform.backends.interface import BUILT_IN
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import headline
 from onnxconform.core.layers import LayerError
-from onnxconform.core.result import Result
+from onnxconform.core.result import WITHOUT_THE_EXPORTERS_OPTIMIZER, Result
 from onnxconform.core.shell import command_line
 from onnxconform.core.tolerance import Array, Tolerance
+from onnxconform.core.verdicts import Blame
 from onnxconform.core.versions import environment
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.testdata import DataSet, write_test_data
@@ -28,7 +30,18 @@ from onnxconform.results.folders import drafting, foreign_file, write_meta
 
 REPORT_FILE, MASKS_FILE, LAYERS_FILE = "report.md", "masks.npz", "layers.csv"
 SCRIPT_FILE = "repro.py"
+BEFORE_PASSES = "before_passes"
+"""The folder with the model that went into the passes, as test data of its own."""
 _LONGEST_NAME = 100
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How `torch.onnx.export` alone makes a reproducer's model."""
+
+    keywords: dict[str, Any]
+    inputs: list[Array]
+    """All of the model's, also those that the graph has lost."""
 
 
 @dataclass(frozen=True)
@@ -43,15 +56,29 @@ class Reproducer:
     target: dict[str, Any]
     terms: dict[str, Any]
     """What else a replay must allow or demand."""
+    before_passes: Reproducer | None = None
+    recipe: Recipe | None = None
+
+    def given_to_the_passes(self, result: Result) -> Reproducer | None:
+        """None unless a pass may be what caused this result."""
+        are_cleared = any(e.startswith(WITHOUT_THE_EXPORTERS_OPTIMIZER) for e in result.evidence)
+        is_suspect = result.blame in (Blame.OPTIMIZER, Blame.UNKNOWN) and not are_cleared
+        return self.before_passes if is_suspect else None
+
+    def of_an_assertion(self) -> Reproducer:
+        """For a failure that only the test can show again."""
+        return dataclasses.replace(self, terms=self.terms | {"is_assertion": True})
 
 
 @dataclass(frozen=True)
 class Attachments:
-    """Python code that shows the failure without the bundle's model."""
+    """Python code that shows the failure."""
 
     script: str
     """It exits with 1 while the fault shows, and with 0 once it is gone."""
-    test: str
+    test: str = ""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """Those that the script reads, by name."""
 
 
 def write_bundle(
@@ -63,23 +90,27 @@ def write_bundle(
     command: str,
     replace: bool,
     attachments: Attachments | None = None,
+    packages: Sequence[str] = (),
 ) -> Path:
     """Write a folder under `parent`, whole or not at all. With `replace`, over an earlier run's."""
     folder = free_folder(parent, title, replace=replace)
     replay = ""
     with drafting(folder) as draft:
         if reproducer and reproducer.model:
-            _write_data(draft, StoredModel.read(reproducer.model), reproducer)
-            backend = reproducer.target["backend"]
-            named = [] if backend in BUILT_IN else [f"--backend={backend}"]
-            replay = command_line(["onnxconform", "replay", str(folder), *named])
+            _write_data(draft, reproducer)
+            if given := reproducer.given_to_the_passes(result):
+                _write_data(draft / BEFORE_PASSES, given)
+            if not reproducer.terms.get("is_assertion"):
+                replay = _replay_command(folder, reproducer.target, with_passes=given is not None)
         if result.layers:
             with (draft / LAYERS_FILE).open("w", newline="", encoding="utf-8") as file:
                 csv.writer(file).writerows([LayerError._fields, *result.layers])
-        meta = _meta(title, result, reproducer, command or replay)
+        meta = _meta(title, result, reproducer, command or replay, packages)
         report = _report(meta, result, replay)
         if attachments:
             (draft / SCRIPT_FILE).write_text(attachments.script, encoding="utf-8")
+            for name, content in attachments.files.items():
+                (draft / name).write_bytes(content)
             report += f"\n{_about(attachments)}\n"
         (draft / REPORT_FILE).write_text(report, encoding="utf-8")
         write_meta(draft, meta)
@@ -99,8 +130,16 @@ def free_folder(parent: Path, title: str, *, replace: bool) -> Path:
     )
 
 
-def _write_data(folder: Path, model: StoredModel, reproducer: Reproducer) -> None:
-    expected = reproducer.expected
+def _replay_command(folder: Path, target: Mapping[str, Any], *, with_passes: bool) -> str:
+    flags = [f"--pass={name}" for name in target["passes"] if with_passes]
+    flags += [] if target["backend"] in BUILT_IN else [f"--backend={target['backend']}"]
+    return command_line(["onnxconform", "replay", str(folder), *flags])
+
+
+def _write_data(folder: Path, reproducer: Reproducer) -> None:
+    assert reproducer.model is not None
+    folder.mkdir(exist_ok=True)
+    model, expected = StoredModel.read(reproducer.model), reproducer.expected
     outputs = grouped_for(model.proto.graph, [output.value for output in expected])
     write_test_data(folder, model, [DataSet(reproducer.inputs, outputs)])
     masks: dict[str, Any] = {str(n): o.mask for n, o in enumerate(expected) if o.mask is not None}
@@ -109,7 +148,7 @@ def _write_data(folder: Path, model: StoredModel, reproducer: Reproducer) -> Non
 
 
 def _meta(
-    title: str, result: Result, reproducer: Reproducer | None, command: str
+    title: str, result: Result, reproducer: Reproducer | None, command: str, packages: Sequence[str]
 ) -> dict[str, Any]:
     meta: dict[str, Any] = {
         "title": title,
@@ -117,7 +156,7 @@ def _meta(
         "blame": result.blame,
         "message": result.message,
         "command": command,
-        **environment(),
+        **environment(*packages),
     }
     if reproducer:
         meta["target"] = reproducer.target
@@ -152,7 +191,8 @@ def _about(attachments: Attachments) -> str:
     script = (
         f"`python {SCRIPT_FILE}` exits with 1 while the fault shows, and with 0 once it is gone."
     )
-    return "\n\n".join([script, "## As a test", _code_block(attachments.test.strip(), "python")])
+    test = ["## As a test", _code_block(attachments.test.strip(), "python")]
+    return "\n\n".join([script, *test] if attachments.test else [script])
 
 
 def _code_block(text: str, language: str = "text") -> str:

@@ -16,7 +16,7 @@ from onnxconform.core.errors import UsageError, unknown_name
 from onnxconform.core.known import KnownFailure
 from onnxconform.core.target import INITIALIZER_STYLES, Target, parse_opsets
 from onnxconform.core.verdicts import Blame, Verdict
-from onnxconform.core.versions import version_of
+from onnxconform.core.versions import installed
 
 E = TypeVar("E", bound=StrEnum)
 
@@ -101,7 +101,8 @@ class Entry:
     @functools.cached_property
     def fits_installed_versions(self) -> bool:
         return all(
-            (version := version_of(package)) and allowed.contains(version, prereleases=True)
+            (version := installed(package).get(package))
+            and allowed.contains(version, prereleases=True)
             for package, allowed in self.versions.items()
         )
 

@@ -21,17 +21,23 @@ def drafting(folder: Path) -> Iterator[Path]:
     """An empty folder to fill. It takes the place of `folder` if the block ends without error."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".draft-") as drafts:
-        draft, replaced = Path(drafts, "new"), Path(drafts, "old")
+        draft = Path(drafts, "new")
         draft.mkdir()
         yield draft
-        try:
-            if folder.exists():
-                folder.rename(replaced)
-            draft.rename(folder)
-        except BaseException:
-            if replaced.exists() and not folder.exists():
-                replaced.rename(folder)
-            raise
+        put_in_place(draft, folder)
+
+
+def put_in_place(draft: Path, folder: Path) -> None:
+    """What it replaces is moved beside the draft, to go with the temporary folder around that."""
+    replaced = draft.with_name("old")
+    try:
+        if folder.exists():
+            folder.rename(replaced)
+        draft.rename(folder)
+    except BaseException:
+        if replaced.exists() and not folder.exists():
+            replaced.rename(folder)
+        raise
 
 
 def write_meta(folder: Path, meta: Mapping[str, Any]) -> None:
@@ -56,6 +62,17 @@ def read_meta(folder: Path) -> dict[str, Any]:
     return meta
 
 
+@contextlib.contextmanager
+def reading_meta(folder: Path) -> Iterator[None]:
+    """For a block that takes the fields of the folder's meta to be as they were written."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (TypeError, AttributeError, LookupError, ValueError) as error:
+        raise UsageError(f"{folder / META_FILE} is damaged: {error}") from error
+
+
 def foreign_file(folder: Path, **identity: Any) -> str | None:
     """A file that is not, unchanged, from an earlier writing with these fields in its meta."""
     try:
@@ -69,6 +86,14 @@ def foreign_file(folder: Path, **identity: Any) -> str | None:
         if name != META_FILE and (name not in own or own[name] != _digest(folder / name)):
             return name
     return None
+
+
+def require_unchanged(folder: Path, meta: Mapping[str, Any]) -> None:
+    """Protobuf reads many a cut file without complaint, and nothing would miss a data set."""
+    for name, digest in meta["files"].items():
+        if _digest(file := folder / name) != digest:
+            problem = "is cut short or has been changed" if file.exists() else "is missing"
+            raise UsageError(f"{file} {problem}")
 
 
 def files_in(folder: Path) -> Iterator[str]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from onnxconform.core.errors import UsageError
-from onnxconform.core.versions import STACK, environment, installed
+from onnxconform.core.versions import environment, installed
 from onnxconform.results.formats import FORMAT, require_readable_format
 from onnxconform.results.records import Record
 
@@ -57,6 +57,14 @@ class ResultsFile:
                 cut_off = len(line)
         return cls(path, header, _plan(header, path), records, cut_off)
 
+    @property
+    def translatable(self) -> dict[str, list[str]]:
+        try:
+            written = self.header.get("translates", {})
+            return {exporter: list(map(str, names)) for exporter, names in written.items()}
+        except (AttributeError, TypeError) as error:
+            raise UsageError(f"{self.path}, line 1: translates is damaged ({error!r})") from error
+
 
 class ResultsWriter:
     """Each line is flushed as it is written, so a run that is killed loses nothing finished."""
@@ -66,11 +74,18 @@ class ResultsWriter:
         path: Path,
         command: str,
         earlier: ResultsFile | None = None,
-        packages: Sequence[str] = STACK,
+        versions: Mapping[str, str] | None = None,
     ) -> None:
-        """Starts the file afresh, or goes on from `earlier`, which was read from it."""
+        """Starts the file afresh, or goes on from `earlier`, which was read from it.
+
+        `versions` are those of what is under test.
+        """
         self._plan = earlier.plan if earlier else None
-        self._header = {"format": FORMAT, **_environment(packages), "command": command}
+        self._header: dict[str, Any] = {
+            "format": FORMAT,
+            **_environment(versions),
+            "command": command,
+        }
         self._path = path
         try:
             _require_replaceable(path)
@@ -84,12 +99,17 @@ class ResultsWriter:
         if not earlier and self._file.seekable():
             self._write(self._header)
 
-    def follow(self, plan: Plan) -> None:
-        """To be called before the first record is added."""
+    def follow(self, plan: Plan, collected: Mapping[str, Any] | None = None) -> None:
+        """To be called before the first record is added.
+
+        `collected` has further `versions`, and what each exporter `translates`.
+        """
         if self._plan is None:
+            about = dict(collected or {})
+            about["versions"] = self._header["versions"] | about.get("versions", {})
             if self._file.seekable():
                 self._file.seek(0)
-            self._write(self._header | {"plan": dataclasses.asdict(plan)})
+            self._write(self._header | about | {"plan": dataclasses.asdict(plan)})
         elif self._plan != plan:
             raise UsageError(
                 f"{self._path} is from a run of other cases, targets or shards; "
@@ -108,7 +128,7 @@ class ResultsWriter:
         self._file.flush()
 
 
-def read_to_resume(path: Path, packages: Sequence[str] = STACK) -> ResultsFile | None:
+def read_to_resume(path: Path, versions: Mapping[str, str]) -> ResultsFile | None:
     """None if there is nothing to go on from, so that one command serves the first run too."""
     if not path.is_file() or not path.stat().st_size:
         return None
@@ -117,15 +137,16 @@ def read_to_resume(path: Path, packages: Sequence[str] = STACK) -> ResultsFile |
         return None
     if earlier.plan is None:
         raise UsageError(f"{path} does not say which cases it was to hold, so it cannot be resumed")
-    then, now = earlier.header["versions"], _environment(packages)["versions"]
-    if changed := [f"{name} {then[name]}" for name in then if then[name] != now.get(name)]:
+    then = earlier.header["versions"]
+    now = then | installed(*then) | _environment(versions)["versions"]
+    if changed := [f"{name} {then[name]}" for name in then if then[name] != now[name]]:
         raise UsageError(f"{path} was made with {', '.join(changed)}, and cannot be resumed here")
     return earlier
 
 
-def _environment(packages: Sequence[str]) -> dict[str, Any]:
+def _environment(versions: Mapping[str, str] | None) -> dict[str, Any]:
     found = environment()
-    return found | {"versions": found["versions"] | installed(*packages)}
+    return found | {"versions": found["versions"] | dict(versions or {})}
 
 
 def _header(line: bytes, path: Path) -> dict[str, Any]:

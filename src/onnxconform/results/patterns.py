@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from onnxconform.core.errors import headline
-from onnxconform.core.result import EXAMPLE_PASSED
+from onnxconform.core.result import EXAMPLE_PASSED, message_in
 
 _LONGEST_PATTERN = 100
 # What differs between runs of one failure: paths, addresses, counts and numbered names.
@@ -17,6 +17,9 @@ _PREAMBLE = re.compile(
 )
 _VALUE_DUMP = re.compile(r"\s*\[Caused by the value.*")
 _QUOTED_NAME = re.compile(r"'\w+'")
+_ROOT_CAUSE = re.compile(r"Caused by:\n(?: +\d+: .*\n)* +(?:\d+: )?(.+)")
+_QUOTED_VALUE = re.compile(r"""'[\w/.]+'|"[^"]*"|(?<=node name: )[^)]*|(?<=name: )\S+""")
+_SHAPE = re.compile(r"[\s,]+|[(\[{][-\s,?]*[)\]}]")
 _FRAME = re.compile(r'^  File ".*", line \d+, in (\S+)$', re.MULTILINE)
 
 
@@ -37,6 +40,21 @@ def gist_of(message: str) -> str:
     words = "_".join(_lasting_parts(line))
     where = "".join(f" in {function}" for function in _FRAME.findall(message)[-1:])
     return " ".join(re.sub(r"[^ -~]|\*", ".", words + where).split())
+
+
+def error_in(details: str) -> str:
+    """A failure's error on one line, with the root cause that Rust libraries put at the end."""
+    line, _, rest = message_in(details).strip().partition("\n")
+    root = _ROOT_CAUSE.search(rest)
+    line = _VALUE_DUMP.sub("", line)
+    if len(line) > _LONGEST_PATTERN:
+        line = _PREAMBLE.sub("", line) or line
+    return f"{line}: {root[1]}" if root else line
+
+
+def lasting_words(error: str) -> str:
+    """What all cases with this error have in common: no name of a node, no shape and no count."""
+    return _SHAPE.sub("", _INCIDENTAL.sub("", _QUOTED_VALUE.sub("", error)))[: 2 * _LONGEST_PATTERN]
 
 
 def _lasting_parts(line: str) -> list[str]:

@@ -16,13 +16,13 @@ from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import Table
 
 from onnxconform.core.errors import UsageError
-from onnxconform.core.files import replace_text
+from onnxconform.core.files import read_text, replace_text
 from onnxconform.core.known import AGAINST_THE_HOME_BACKEND, KnownFailure
 from onnxconform.core.result import message_in
 from onnxconform.core.target import Target, format_opsets
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.core.versions import STACK, installed
-from onnxconform.results.baseline import Baseline, read_text
+from onnxconform.results.baseline import Baseline
 from onnxconform.results.entry import FUZZ_CASES, TARGET_KEYS, Entry, case_pattern
 from onnxconform.results.formats import FORMAT
 from onnxconform.results.layout import entry_text, split
@@ -102,7 +102,7 @@ def record_baseline(
 
 
 def _text_or_new(path: Path) -> str:
-    text = read_text(path) if path.exists() else ""
+    text = read_text(path, "the baseline") if path.exists() else ""
     return text if text.strip() else _NEW_FILE
 
 
@@ -117,12 +117,15 @@ def _write_like(path: Path, text: str) -> None:
 def _set_versions(
     document: Any, baseline: Baseline, packages: Sequence[str], *, only_these: bool
 ) -> None:
-    if baseline.recorded_with and baseline.is_current:
+    now = installed(*packages)
+    current = [versions for versions in baseline.recorded_with if installed(*versions) == versions]
+    if any(now.items() <= versions.items() for versions in current):
         return
     # Entries that were dropped for these versions may still be needed on the earlier ones.
-    kept = [] if only_these else baseline.recorded_with
+    kept = [] if only_these and not current else baseline.recorded_with
+    now = {name: version for versions in (*current, now) for name, version in versions.items()}
     listed = tomlkit.array()
-    listed.extend(_inline(versions) for versions in (*kept, installed(*packages)))
+    listed.extend(_inline(each) for each in (*(v for v in kept if v not in current), now))
     document["recorded_with"] = listed.multiline(True)
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from onnxconform.core.operators import Operators
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Blame, Verdict
 
@@ -27,6 +28,7 @@ class Record:
     """For a failure, a shell command that runs it again."""
     stale: bool = False
     """Whether it is a pass that failed the run, since a baseline expects a failure."""
+    operators: Operators = field(default_factory=dict, hash=False)
 
     @property
     def key(self) -> Key:
@@ -58,6 +60,7 @@ class Record:
             "message": self.message,
             **({"repeat": self.repeat} if self.repeat else {}),
             **({"stale": True} if self.stale else {}),
+            **({"operators": self.operators} if self.operators else {}),
         }
 
     @classmethod
@@ -65,7 +68,7 @@ class Record:
         texts = (*(line[name] for name in _TEXTS), *line["passes"], line.get("repeat", ""))
         if not all(isinstance(text, str) for text in texts) or type(line["opset"]) is not int:
             raise TypeError("a field has the wrong type")
-        target = {field.name: line[field.name] for field in dataclasses.fields(Target)}
+        target = {each.name: line[each.name] for each in dataclasses.fields(Target)}
         target["passes"] = tuple(target["passes"])
         return cls(
             case=line["case"],
@@ -77,4 +80,15 @@ class Record:
             message=line["message"],
             repeat=line.get("repeat", ""),
             stale=line.get("stale") is True,
+            operators=operators_from(line.get("operators", {})),
         )
+
+
+def operators_from(written: Any) -> Operators:
+    is_sound = isinstance(written, dict) and all(
+        isinstance(dtypes, list) and all(isinstance(dtype, str) for dtype in dtypes)
+        for dtypes in written.values()
+    )
+    if not is_sound:
+        raise TypeError("operators must have a list of dtypes for each name")
+    return dict(written)

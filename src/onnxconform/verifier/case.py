@@ -9,7 +9,7 @@ from typing import Any
 
 from onnxconform.backends.interface import Backend
 from onnxconform.core.compare import Output
-from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.core.sample import LaterCall, NamedValues, Sample
 from onnxconform.graph.storage import StoredModel
 from onnxconform.results.bundle import Reproducer
 from onnxconform.verifier.comparators import Comparator
@@ -58,14 +58,22 @@ class Case:
         return self.masking(sample) if self.masking else sample.expected
 
     def reproducer(
-        self, model: StoredModel | None, sample: Sample | None, fed: NamedValues | None = None
+        self,
+        models: Sequence[StoredModel],
+        sample: Sample | None = None,
+        fed: NamedValues | None = None,
     ) -> Reproducer:
+        """`models` are the source's and what each pass has made of it, as far as they exist."""
         sample = sample or self.example
+        inputs = fed or sample.inputs
+        before = self.but(passes=(), contract=self.contract.before_passes) if self.passes else None
         return Reproducer(
-            model.path if model else None,
-            self.contract.feeds(model.proto, fed or sample.inputs) if model else {},
+            models[-1].path if models else None,
+            self.contract.feeds(models[-1].proto, inputs) if models else {},
             self.expected_for(sample),
             self.comparator.tolerance.magnified(sample.magnification),
             self.target,
             self.comparator.terms | self.contract.terms,
+            before.reproducer(models[:1], sample, fed) if before and models else None,
+            None if isinstance(sample.inputs, LaterCall) else self.source.recipe(inputs),
         )

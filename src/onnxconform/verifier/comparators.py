@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -79,6 +79,10 @@ class ShapesOnly(Comparator):
 
     compares_values = False
 
+    @property
+    def terms(self) -> dict[str, Any]:
+        return {"is_random": True}
+
     def judge(self, run: Run, notes: list[str]) -> Judgement:
         difference = compare(run.expected, run.actual, self.tolerance)
         if difference and difference.kind != "values":
@@ -103,6 +107,8 @@ class Allclose(Comparator):
             return Judgement(worst_error(run))
         if difference.kind in ("count", "dtype"):
             raise mismatch(difference)
+        if sample.also_right and _matches_what_was_excused(run, tolerance):
+            return Judgement(worst_error(run), by_rounding=True)
         if sample not in self._rounding:
             self._rounding[sample] = Rounding(run.reference, run.model, tolerance)
         rounding = self._rounding[sample]
@@ -138,6 +144,11 @@ class Allclose(Comparator):
         if self.tolerance.binding and not sample.generated:
             raise mismatch(difference, Blame.UNKNOWN)  # Nobody erred: the caller asked for more.
         return Judgement(worst_error(run), by_rounding=True)
+
+
+def _matches_what_was_excused(run: Run, tolerance: Tolerance) -> bool:
+    pairs = zip(run.expected, run.sample.also_right, strict=True)
+    return compare([replace(out, value=x) for out, x in pairs], run.actual, tolerance) is None
 
 
 def worst_error(run: Run) -> float:

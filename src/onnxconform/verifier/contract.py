@@ -30,7 +30,8 @@ from onnxconform.graph.reading import (
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.validity import checked
 from onnxconform.graph.values import Value
-from onnxconform.verifier.axes import DynamicAxis, fixed_sizes
+from onnxconform.verifier.axes import DynamicAxis, fixed_sizes, unnamed_axis
+from onnxconform.verifier.formulas import formulas_of
 
 _NAMES_SHOWN = 5
 
@@ -45,6 +46,7 @@ class Contract:
     narrowed: Sequence[str] = ()
     """The graph's inputs and outputs that may be float16 where the reference has float32."""
     may_be_unsorted: bool = False
+    _original: Contract | None = None
 
     @property
     def terms(self) -> dict[str, Any]:
@@ -58,7 +60,12 @@ class Contract:
         pairs = [(inputs[value.name], value) for value in fed_inputs(after) if value.name in inputs]
         pairs += zip(before.graph.output, after.graph.output, strict=False)
         names = [new.name for old, new in pairs if is_narrowed(declared_dtype(old), new)]
-        return dataclasses.replace(self, narrowed=[*self.narrowed, *names], may_be_unsorted=True)
+        narrowed = [*self.narrowed, *names]
+        return dataclasses.replace(self, narrowed=narrowed, may_be_unsorted=True, _original=self)
+
+    @property
+    def before_passes(self) -> Contract:
+        return self._original or self
 
     def enforced(
         self, model: StoredModel, notes: list[str]
@@ -109,6 +116,16 @@ class Interface(Contract):
     initializers_as_inputs: bool | None = None
     """None allows either."""
     remedy_for_misfit: str = "name that axis in dynamic_axes"
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        interface = {
+            "opset": self.opset,
+            "output_names": {str(position): name for position, name in self.output_names.items()},
+            "dynamic_axes": [[a.input_name, a.axis] for a in self.dynamic_axes if a.required],
+            "initializers_as_inputs": self.initializers_as_inputs,
+        }
+        return super().terms | {"interface": interface}
 
     def enforced(
         self, model: StoredModel, notes: list[str]
@@ -181,6 +198,26 @@ class Interface(Contract):
         if wrong := [t.name for t in model.graph.initializer if (t.name in inputs) != as_inputs]:
             should = "should" if as_inputs else "should not"
             yield f"initializers {should} be among the graph's inputs: {', '.join(wrong[:5])}"
+
+
+def contract_from(terms: Mapping[str, Any], example: Sample) -> Contract:
+    """The inverse of `terms`."""
+    allowed: dict[str, Any] = {
+        "narrowed": list(terms.get("narrowed", ())),
+        "may_be_unsorted": bool(terms.get("may_be_unsorted")),
+    }
+    if not (stated := terms.get("interface")):
+        return Contract(**allowed)
+    places = [(name, axis) for name, axis in stated["dynamic_axes"] if name in example.inputs]
+    formulas = formulas_of({place: unnamed_axis(*place) for place in places})
+    return Interface(
+        opset=stated["opset"],
+        example=example,
+        output_names={int(position): name for position, name in stated["output_names"].items()},
+        dynamic_axes=[DynamicAxis(*place, formula) for place, formula in formulas.items()],
+        initializers_as_inputs=stated["initializers_as_inputs"],
+        **allowed,
+    )
 
 
 def is_narrowed(dtype: np.dtype[Any] | None, declared: onnx.ValueInfoProto) -> bool:

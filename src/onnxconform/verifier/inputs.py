@@ -69,6 +69,23 @@ class Given(Inputs):
         return which if is_example or survey.example_failed else f"{which}; {EXAMPLE_PASSED}"
 
 
+@dataclass(frozen=True)
+class StoredProbes(Inputs):
+    """Samples that were generated when their case was written down."""
+
+    probes: Sequence[Sample]
+
+    def samples(self, survey: Survey) -> Iterator[Sample]:
+        return iter(self.probes)
+
+    def describe(self, sample: Sample, survey: Survey) -> str:
+        return "\n".join([generated_heading(sample), *listed(sample.inputs)])
+
+
+def generated_heading(sample: Sample) -> str:
+    return f"the input was generated ({sample.label}); {EXAMPLE_PASSED}"
+
+
 def listed(inputs: NamedValues) -> Iterator[str]:
     """A line for each input, with its shape and a few of its values."""
     for name, x in inputs.items():

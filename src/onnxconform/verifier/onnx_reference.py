@@ -24,7 +24,7 @@ from onnxconform.graph.values import flat_arrays
 from onnxconform.verifier.contract import Contract
 from onnxconform.verifier.node_by_node import NodeByNode
 from onnxconform.verifier.nudging import Nudge
-from onnxconform.verifier.references import Doubt, LayerVisitor, Reference, converted
+from onnxconform.verifier.references import Doubt, LayerVisitor, Reference, Stored, converted
 from onnxconform.verifier.trace import Trace, trace_of_graph
 
 _ADVICE = (
@@ -97,3 +97,15 @@ class OnnxModel(Reference):
         except Failure:  # Some graphs run only once they are optimized.
             return False
         return agree([output.value for output in plain], actual)
+
+
+@dataclass(frozen=True)
+class StoredWithItsGraph(Stored):
+    """The graph that the outputs are right for shows the values on the way, for a location."""
+
+    model: StoredModel
+    backend: Backend
+    scratch: Path
+
+    def trace(self, inputs: NamedValues) -> Trace:
+        return OnnxModel(self.model, self.backend, self.scratch, {}).trace(inputs)

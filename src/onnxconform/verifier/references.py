@@ -12,6 +12,7 @@ import numpy as np
 from onnxconform.core.compare import Output, agree
 from onnxconform.core.errors import describe
 from onnxconform.core.observation import Observation, Site
+from onnxconform.core.operators import Operators
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array, is_inexact, widen
 from onnxconform.core.verdicts import Blame
@@ -115,6 +116,10 @@ class Reference(ABC):
     def irregularities(self, inputs: NamedValues) -> set[str]:
         """What leaves the result open on the way to the outputs, even if they hide it."""
         return set()
+
+    def operators(self, inputs: NamedValues, notes: list[str]) -> Operators:
+        """Those of PyTorch that it calls."""
+        return {}
 
     def trace(self, inputs: NamedValues) -> Trace | None:
         """The values on the way to the outputs, if it can show them."""

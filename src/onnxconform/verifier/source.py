@@ -10,10 +10,12 @@ from typing import Any
 import onnx
 
 from onnxconform.core.failure import Failure
+from onnxconform.core.sample import NamedValues
 from onnxconform.core.tolerance import Array
 from onnxconform.graph.reading import opset_of
 from onnxconform.graph.single_node import declared_like, model_of
 from onnxconform.graph.storage import StoredModel
+from onnxconform.results.bundle import Recipe
 from onnxconform.verifier.workspace import Workspace
 
 
@@ -41,6 +43,10 @@ class Source(ABC):
     @abstractmethod
     def target(self) -> dict[str, Any]:
         """What a bundle records about it."""
+
+    def recipe(self, inputs: NamedValues) -> Recipe | None:
+        """How a script without onnxconform can make the model again, if it can."""
+        return None
 
     def without_shortcuts(self) -> Source:
         return self

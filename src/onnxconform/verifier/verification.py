@@ -78,12 +78,16 @@ def verify_case(
     try:
         models.append(product.model)
         for onnx_pass in case.passes:
+            if workspace.wants_reproducer:
+                workspace.report(case.reproducer(models))
             workspace.begin(f"the pass {onnx_pass.name}", Blame.OPTIMIZER)
             models.append(onnx_pass.apply(models[-1], workspace.scratch))
         if case.passes:
             contract = case.contract.after_passes(models[0].proto, models[-1].proto)
             outcome.case = case.but(contract=contract)
-        verification = Verification(outcome.case, models[-1], workspace, outcome.notes, is_known)
+        verification = Verification(
+            outcome.case, models[-1], workspace, outcome.notes, is_known, models[:-1]
+        )
         verification.of_all_inputs()
     except Failure as failure:
         outcome.failure = failure
@@ -104,6 +108,10 @@ class Verification:
     notes: list[str] = field(default_factory=list)
     is_known: Callable[[Failure], object] = lambda _: False
     """If the first input to fail does so in a known way, no worse one is looked for."""
+    earlier_models: Sequence[StoredModel] = ()
+    """Those that the passes were given."""
+    on_sample: Callable[[Inputs, Sample], object] = lambda *_: None
+    """Is told of each sample before it is run."""
     first_outputs: list[Value] = field(default_factory=list)
     last_actual: Sequence[Array] = ()
     _own_state: Follower = field(default_factory=Follower)
@@ -167,6 +175,7 @@ class Verification:
 
     def _try(self, inputs: Inputs, sample: Sample) -> None:
         survey = self.survey
+        self.on_sample(inputs, sample)
         self.case.contract.require_fit(self.model.proto, sample)
         try:
             judgement = self._judged(sample)
@@ -241,4 +250,5 @@ class Verification:
     def _announce(self, activity: str, sample: Sample, fed: NamedValues | None = None) -> None:
         self.workspace.begin(activity, Blame.RUNTIME, optimizes=self.case.backend.obeys_optimize)
         if self.workspace.wants_reproducer:
-            self.workspace.report(self.case.reproducer(self.model, sample, fed))
+            models = [*self.earlier_models, self.model]
+            self.workspace.report(self.case.reproducer(models, sample, fed))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxconform.core.operators import Operators
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Blame
 from onnxconform.results.bundle import Reproducer
@@ -38,7 +39,14 @@ class Checkpoint:
     """Empty for the work between them."""
 
 
-Progress = Activity | Reproducer | Advance | Checkpoint | Result
+@dataclass(frozen=True)
+class Used:
+    """Operators of the case, told before they are run so that a crash does not lose them."""
+
+    operators: Operators
+
+
+Progress = Activity | Reproducer | Used | Advance | Checkpoint | Result
 """A `Reproducer` is what is being run, and a `Result` a failure that is about to be diagnosed."""
 
 

@@ -19,11 +19,11 @@ let matches = () => true;
 let shown = rows;
 let first = 0;
 
-function toResult([column, known, verdictAt, blameAt, messageAt, repeatAt]) {
+function toResult([column, known, cause, verdictAt, blameAt, messageAt, repeatAt, operatorsAt]) {
   const verdict = data.texts[verdictAt];
   const failed = verdict !== "pass" && verdict !== "skipped";
   const blame = data.texts[blameAt];
-  return { column, verdict, blame, messageAt, repeatAt, failed, isNew: failed && !known };
+  return { column, cause, verdict, blame, messageAt, repeatAt, operatorsAt, failed, isNew: failed && !known };
 }
 
 function element(tag, text, properties = {}) {
@@ -36,6 +36,13 @@ function inWords(result) {
   return `${standing}${result.verdict}${blame} on ${data.targets[result.column]}`;
 }
 
+function hasWord(row, result, word) {
+  const [, key, value] = word.match(/^(uses|cause):(.+)$/) ?? [];
+  if (key === "uses") return lowerTexts[result.operatorsAt].split(" ").includes(value);
+  if (key === "cause") return String(result.cause) === value;
+  return row.lowerName.includes(word) || lowerTexts[result.messageAt].includes(word);
+}
+
 function filter() {
   const words = $("search").value.toLowerCase().split(/\s+/).filter(Boolean);
   const [verdict, blame] = [$("verdict").value, $("blame").value];
@@ -44,7 +51,7 @@ function filter() {
   matches = (row, result) =>
     hasVerdict(result)
     && (!blame || result.blame === blame)
-    && words.every((word) => row.lowerName.includes(word) || lowerTexts[result.messageAt].includes(word));
+    && words.every((word) => hasWord(row, result, word));
   shown = rows.filter((row) => row.results.some((result) => matches(row, result)));
   turnTo(0);
 }
@@ -87,6 +94,7 @@ function showDetails(row, result) {
   $("details-case").textContent = row.name;
   $("details-verdict").textContent = inWords(result);
   Object.assign($("details-message"), { textContent: message, hidden: !message });
+  $("details-operators").textContent = data.texts[result.operatorsAt].replaceAll(" ", ", ");
   $("details-repeat").textContent = repeat;
   $("details-repeating").hidden = !repeat;
   $("details").showModal();
@@ -119,9 +127,9 @@ document.addEventListener("keydown", (event) => {
     $("search").focus();
   }
 });
-for (const button of document.querySelectorAll("[data-case]")) {
+for (const button of document.querySelectorAll("[data-search]")) {
   button.onclick = () => {
-    [$("search").value, $("verdict").value, $("blame").value] = [button.dataset.case, "mismatch", ""];
+    [$("search").value, $("verdict").value, $("blame").value] = [button.dataset.search, "", ""];
     filter();
     $("results").scrollIntoView();
     body.querySelector("button:not(.unmatched)").focus({ preventScroll: true });

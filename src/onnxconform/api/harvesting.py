@@ -1,0 +1,113 @@
+"""Writing down a check whose export is right, with all that it tried, as a case of a corpus."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxconform.api.writing import as_the_graph_gives
+from onnxconform.backends.interface import Backend, Session
+from onnxconform.core.compare import compare, in_expected_form
+from onnxconform.core.failure import Failure
+from onnxconform.core.result import Result
+from onnxconform.core.sample import Sample
+from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.execution.pipeline import run_case
+from onnxconform.execution.policy import RunPolicy
+from onnxconform.execution.task import Wrapping
+from onnxconform.graph.storage import StoredModel
+from onnxconform.graph.testdata import DataSet, write_test_data, write_tolerance
+from onnxconform.graph.values import flat_arrays, grouped_like
+from onnxconform.results.folders import write_meta
+from onnxconform.results.samples import is_for_any_runner, write_samples
+from onnxconform.verifier.case import Case
+from onnxconform.verifier.inputs import Inputs
+from onnxconform.verifier.verification import Verification
+from onnxconform.verifier.workspace import Workspace
+
+_LEFT_OPEN = "PyTorch leaves the result of a probe open, so a difference does not count"
+
+
+@dataclass(frozen=True)
+class Harvest(Wrapping):
+    folder: Path
+    """Empty. It gets a `meta.json` only if the case is whole."""
+
+    def run(self, policy: RunPolicy, workspace: Workspace) -> Result:
+        with self.process_state():
+            result, outcome = run_case(self.case(workspace), policy, workspace)
+            workspace.report(result)  # The verdict stands, whatever a witness does.
+            quietly = dataclasses.replace(workspace, wants_reproducer=False)
+            for witness in _witnesses(result, outcome.case.backend) if outcome.model else ():
+                assert outcome.model is not None
+                case = outcome.case.but(backend=witness)
+                if samples := _samples_passed(case, outcome.model, quietly):
+                    _write(case, outcome.model, samples, self.folder)
+                    break
+        return result
+
+
+def _witnesses(result: Result, backend: Backend) -> list[Backend]:
+    """Where the backend is at fault, another has to show that the graph is right."""
+    if result.ok:
+        return [backend]
+    if result.blame not in (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER):
+        return []
+    return [Backend.resolve("onnxruntime").unoptimized, Backend.resolve("reference")]
+
+
+def _samples_passed(case: Case, model: StoredModel, workspace: Workspace) -> list[Sample]:
+    """None if one fails. A probe that could not fail a live run gets a caveat."""
+    tried: list[tuple[Inputs, Sample]] = []
+    verification = Verification(case, model, workspace, on_sample=lambda *pair: tried.append(pair))
+    try:
+        verification.of_all_inputs()
+    except Failure:  # The case is then reported as left out.
+        return []
+    return [
+        dataclasses.replace(sample, caveat=_LEFT_OPEN)
+        if inputs.disowns(sample, verification.survey)
+        else sample
+        for inputs, sample in tried
+    ]
+
+
+def _write(case: Case, model: StoredModel, tried: Sequence[Sample], folder: Path) -> None:
+    session, tolerance = case.backend.load(model), case.comparator.tolerance
+    stored = [_stored(case, model, session, sample) for sample in tried]
+    if not (plain := [(sample, data) for sample, data in stored if data]):
+        return
+    write_tolerance(
+        folder,
+        (o.bounds(tolerance.magnified(s.magnification)) for s, _ in plain for o in s.expected),
+    )
+    meta: Mapping[str, Any] = {
+        "verdict": Verdict.PASS,
+        "tolerance": vars(tolerance),
+        **case.contract.terms,
+        "samples": write_samples(folder, [sample for sample, _ in stored]),
+    }
+    write_test_data(folder, model, [data for _, data in plain])
+    write_meta(folder, meta)
+
+
+def _stored(
+    case: Case, model: StoredModel, session: Session, sample: Sample
+) -> tuple[Sample, DataSet | None]:
+    """With the inputs that the graph takes; and as a data set, if any runner can judge it."""
+    feeds = case.contract.feeds(model.proto, sample.inputs)
+    sample = dataclasses.replace(sample, inputs=feeds)
+    if sample.caveat:
+        return sample, None
+    outputs = session.outputs(feeds)
+    widened = list(flat_arrays(case.contract.widened(model.proto, outputs)))
+    tolerance = case.comparator.tolerance.magnified(sample.magnification)
+    if compare(sample.expected, widened, tolerance):
+        sample = dataclasses.replace(sample, also_right=in_expected_form(sample.expected, widened))
+    if not is_for_any_runner(sample):
+        return sample, None
+    expected = map(as_the_graph_gives, sample.expected, widened)
+    return sample, DataSet(feeds, grouped_like(outputs, expected))

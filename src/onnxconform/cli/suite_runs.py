@@ -1,0 +1,89 @@
+"""What `run`, `list` and `corpus` have in common: pytest, on the shipped suite or a corpus."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import importlib.util
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+
+import pytest
+
+from onnxconform.core.errors import UsageError, unknown_name
+from onnxconform.core.machine import usable_cores
+from onnxconform.plugin.options import OPTIONS
+from onnxconform.plugin.tiers import SWEEP, TIERS
+
+_PACKAGE = Path(__file__).parents[1]
+# For `--lf`. pytest would put it in the installed package, or mix it with the project's own.
+_CACHE = ".onnxconform_cache"
+
+
+def run_pytest(arguments: argparse.Namespace, flags: Sequence[str]) -> int:
+    is_of_a_corpus = bool(getattr(arguments, "onnx_corpus", None))
+    if not is_of_a_corpus and importlib.util.find_spec("torch") is None:
+        raise UsageError(f"{arguments.command} needs torch; install it, or run a corpus")
+    tiers = [tier for tier in TIERS if getattr(arguments, tier.key)]
+    packages = [tier.package for tier in tiers] or ["onnxconform.suite"]
+    for tier in tiers:
+        tier.require_installed()
+    # The sweep has failures by the thousand, which are for a report to show.
+    brevity = ["--tb=no", "-rN"] if SWEEP in tiers else []
+    command = [
+        f"--config-file={_PACKAGE / 'cli' / 'pytest.ini'}",
+        f"--rootdir={_PACKAGE / ('plugin' if is_of_a_corpus else 'suite')}",
+        f"--confcutdir={_PACKAGE}",
+        *([] if is_of_a_corpus else ["--pyargs", *packages]),
+        *brevity,
+        f"--override-ini=cache_dir={Path.cwd() / _CACHE}",
+        *flags,
+        *_plugin_flags(arguments),
+        *arguments.extra,
+    ]
+    _refuse_misspelt(arguments.extra)
+    status = pytest.main(command, [_OneLineErrors()])
+    if status == pytest.ExitCode.NO_TESTS_COLLECTED:
+        raise UsageError("the selection leaves no case to run")
+    return 0 if status == pytest.ExitCode.OK else 1 if status == pytest.ExitCode.TESTS_FAILED else 2
+
+
+def spreading(arguments: argparse.Namespace) -> list[str]:
+    """xdist's options."""
+    without_xdist = any(argument.endswith("no:xdist") for argument in arguments.extra)
+    alone = without_xdist or arguments.onnx_no_isolation
+    workers = arguments.workers or str(1 if alone else usable_cores())
+    if not workers.isdecimal() and workers not in ("auto", "logical"):
+        raise UsageError(f"-n takes a number of processes, not {workers!r}")
+    if any(argument.partition("=")[0] == "--tx" for argument in arguments.extra):
+        return ["--dist=worksteal"]
+    return [] if workers in ("0", "1") else ["-n", workers, "--dist=worksteal"]
+
+
+class _OneLineErrors:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self) -> Generator[None, int, int]:
+        try:
+            return (yield)
+        except pytest.UsageError as error:
+            raise UsageError(" ".join(map(str, error.args))) from error
+
+
+def _plugin_flags(arguments: argparse.Namespace) -> Iterator[str]:
+    for option in OPTIONS:
+        value = getattr(arguments, option.key, None)
+        if value is True:
+            yield f"--onnx-{option.name}"
+        elif value:
+            values = value if isinstance(value, list) else [value]
+            yield from (f"--onnx-{option.name}={each}" for each in values)
+
+
+def _refuse_misspelt(extra: list[str]) -> None:
+    """pytest would answer a slip in one of our options with its own usage text."""
+    own = [f"--{option.name}" for option in OPTIONS]
+    for flag in (argument.partition("=")[0] for argument in extra if argument.startswith("--")):
+        if flag in own:
+            raise UsageError(f"{flag} is not an option of this command")
+        if difflib.get_close_matches(flag, own, cutoff=0.8):
+            raise unknown_name("option", flag, own)

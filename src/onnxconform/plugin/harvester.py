@@ -1,0 +1,91 @@
+"""The `conform` fixture while a corpus is written: it keeps a test's check as a stored case."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, cast
+
+from onnxconform.api.exports import ExportTask
+from onnxconform.api.harvesting import Harvest
+from onnxconform.api.keywords import Options
+from onnxconform.api.nodes import NodeTask
+from onnxconform.core.errors import UsageError
+from onnxconform.core.result import Result
+from onnxconform.core.verdicts import Blame
+from onnxconform.core.versions import EXPORTING, installed
+from onnxconform.execution.task import CaseTask, Task
+from onnxconform.exporters.interface import packages_of
+from onnxconform.plugin.fixture import Conform
+from onnxconform.plugin.matrix import Cell
+from onnxconform.results import corpus_writing
+from onnxconform.results.corpus import StoredCase
+from onnxconform.results.folders import META_FILE
+from onnxconform.results.records import Record
+
+# With one of these, a check is not on the test's target, or is not judged element by element.
+_NOT_STORABLE = {"passes", "backend", "providers", "exporter", "opset_version", "accept", "where"}
+
+
+class Harvester(Conform):
+    draft: Path
+    _is_one_comparison = True
+    """Otherwise a stored case could pass where the test fails."""
+
+    def __call__(self, *args: Any, **options: Any) -> Result:
+        __tracebackhide__ = True
+        return cast(Result, _Watched(super().__call__(*args, **options), self._rule_out))
+
+    def run(self, task_for: Callable[[Options], Task], given: Mapping[str, Any]) -> Result:
+        __tracebackhide__ = True
+
+        def harvest_for(options: Options) -> Task:
+            task = task_for(options)
+            is_plain = isinstance(task, ExportTask) and task.is_a_plain_check
+            is_alone = not self.results and _NOT_STORABLE.isdisjoint(given)
+            if is_alone and (is_plain or isinstance(task, NodeTask)):
+                return Harvest(cast(CaseTask, task), self.draft)
+            self._rule_out()
+            return task
+
+        return super().run(harvest_for, given)
+
+    def store(self, record: Record, cell: Cell) -> dict[str, str]:
+        if reason := self._why_left_out(record):
+            return {"left_out": reason}
+        target, root = record.target.at_home, self.draft.parents[1]
+        after = Options(passes=cell.options["passes"])
+        versions = installed(*EXPORTING, *packages_of(cell.exporter), *after.packages)
+        folder = corpus_writing.folder_for(root, record.case, target)
+        case = StoredCase(record.case, target, folder, record.operators, cell.family, versions)
+        try:
+            corpus_writing.add(self.draft, case)
+        except (UsageError, OSError) as error:
+            return {"problem": str(error)}
+        return {"left_out": ""}
+
+    def _why_left_out(self, record: Record) -> str:
+        """Empty if the draft is a whole case."""
+        if record.failed and record.blame not in (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER):
+            return "the export fails"
+        if not self._is_one_comparison or not self.results or record.failed == self.results[0].ok:
+            return "the test does more than compare outputs"
+        if (self.draft / META_FILE).exists():
+            return ""
+        if not record.failed:
+            return "it takes eager to judge every input, for rounding or ties"
+        return "the backend fails, and no other runtime shows that the export is right"
+
+    def _rule_out(self) -> None:
+        self._is_one_comparison = False
+
+
+class _Watched:
+    """A result that tells when the test looks into it, as it does to assert on the graph."""
+
+    def __init__(self, result: Result, on_use: Callable[[], None]) -> None:
+        self._result, self._on_use = result, on_use
+
+    def __getattr__(self, name: str) -> Any:
+        self._on_use()
+        return getattr(self._result, name)

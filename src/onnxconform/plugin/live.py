@@ -1,0 +1,36 @@
+"""Setting up `conform` for a test that exports."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pytest
+
+from onnxconform.execution.policy import RunPolicy
+from onnxconform.plugin.cases import case_id, export_key
+from onnxconform.plugin.fixture import Conform
+from onnxconform.plugin.harvester import Harvester
+from onnxconform.plugin.matrix import Cell
+from onnxconform.plugin.settings import Settings
+from onnxconform.pytorch.state import preserved_random_state, seed_from
+from onnxconform.results.corpus_writing import new_draft
+
+
+@contextlib.contextmanager
+def live_fixture(
+    item: pytest.Function, cell: Cell, defaults: Mapping[str, Any], policy: RunPolicy
+) -> Iterator[Conform]:
+    settings = Settings.of(item.config)
+    shares_exports = settings.matrix.for_class(item.cls).shares_exports
+    group = export_key(item, cell.target) if shares_exports else None
+    kind = Harvester if settings.corpus_to_write else Conform
+    conform = kind(cell.target, defaults, policy, warm=not settings.cold, sharing_group=group)
+    with contextlib.ExitStack() as stack:
+        if isinstance(conform, Harvester):
+            assert settings.corpus_to_write is not None
+            conform.draft = stack.enter_context(new_draft(settings.corpus_to_write))
+        stack.enter_context(preserved_random_state())
+        seed_from(case_id(item, cell))
+        yield conform

@@ -1,0 +1,16 @@
+"""The one test that a run of a corpus collects. It is parametrized with the corpus's cases."""
+
+from __future__ import annotations
+
+import functools
+
+import pytest
+
+from onnxconform.api.stored import StoredTask
+from onnxconform.plugin.checks import Checks
+
+
+def test(conform: Checks, request: pytest.FixtureRequest) -> None:
+    __tracebackhide__ = True
+    folder = request.node.callspec.params["conform"].stored.folder
+    conform.run(functools.partial(StoredTask, folder), {})

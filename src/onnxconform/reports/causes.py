@@ -1,0 +1,58 @@
+"""Failures grouped by their cause."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from onnxconform.core.errors import headline
+from onnxconform.core.verdicts import Verdict
+from onnxconform.reports.operators import charged_operators
+from onnxconform.results.patterns import error_in, lasting_words
+from onnxconform.results.records import Record
+
+_WHAT_DIFFERS = re.compile(r"(?:values|dtype|shape|count) differs?\b")
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Failures with one verdict and blame, and with one error or one wrong operator."""
+
+    records: list[Record]
+
+    @property
+    def example(self) -> Record:
+        return self.records[0]
+
+    @property
+    def text(self) -> str:
+        """The example's."""
+        example = self.example
+        if example.verdict is not Verdict.MISMATCH:
+            return error_in(example.message)
+        charged = ", ".join(charged_operators(example))
+        return f"{charged}: " * bool(charged) + headline(example.message)
+
+
+def by_cause(records: Iterable[Record], *, known: bool) -> list[Cause]:
+    """Those that are silently wrong come first, and then the commonest."""
+    groups: defaultdict[tuple[object, ...], list[Record]] = defaultdict(list)
+    for record in sorted(records, key=lambda record: record.key):
+        if record.failed and record.known == known:
+            groups[record.verdict, record.blame, *_signature(record)].append(record)
+    return sorted(
+        map(Cause, groups.values()),
+        key=lambda cause: (cause.example.verdict is not Verdict.MISMATCH, -len(cause.records)),
+    )
+
+
+def _signature(record: Record) -> tuple[object, ...]:
+    if record.verdict is Verdict.MISMATCH:
+        # Wrong values all read alike. With no operator to go by, only a test's variants are one.
+        where = tuple(charged_operators(record)) or record.case.partition("[")[0]
+        return where, *_WHAT_DIFFERS.findall(headline(record.message))
+    if record.verdict in (Verdict.CRASH, Verdict.TIMEOUT):
+        return (headline(record.message).partition(" on ")[0],)  # Whichever input it was.
+    return (lasting_words(error_in(record.message)),)

@@ -1,0 +1,124 @@
+"""Results by operator: which operator a failure is charged to, and what no case has reached."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from onnxconform.core.operators import is_torch_operator, torch_operators_in
+from onnxconform.core.target import Target
+from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.results.patterns import error_in
+from onnxconform.results.records import Record
+
+OPERATOR_COLUMNS = ("operator", "target", "charged to it", "passed", "in other failures")
+_LOCATED_NODES = re.compile(r"\nlocation:\n(?:  .*\n)*?  nodes: (.*)")
+_NODES_OPERATOR = re.compile(r"\(([\w.:]+)\)(?:, |$)")
+# A node's name tells little, as an exporter may name a Cast after the Add that it serves.
+_NAME_OF_A_NODE = re.compile(r'"[^"\s]*[/_][^"\s]*"')
+_WORD = re.compile(r"(?:[\w.]+::)?\w+")
+
+
+class Charge(NamedTuple):
+    """The failures of one kind that are charged to an operator."""
+
+    known: bool
+    verdict: Verdict
+    failures: int
+    dtypes: Sequence[str]
+
+    def __str__(self) -> str:
+        dtypes = f" ({', '.join(self.dtypes)})" if self.dtypes else ""
+        return f"{self.failures} {'known ' * self.known}{self.verdict}{dtypes}"
+
+
+@dataclass
+class Tally:
+    """Of the results on one target that use one operator."""
+
+    passed: int = 0
+    dtypes: set[str] = field(default_factory=set)
+    """Those with which it has passed."""
+    charged: list[Record] = field(default_factory=list)
+    elsewhere: int = 0
+    """How many failed without being charged to it."""
+
+    @property
+    def passes(self) -> str:
+        return f"{self.passed} ({', '.join(sorted(self.dtypes))})" if self.passed else ""
+
+    def charges(self, operator: str) -> list[Charge]:
+        """The new ones come first."""
+        groups: defaultdict[tuple[bool, Verdict], list[Record]] = defaultdict(list)
+        for record in self.charged:
+            groups[record.known, record.verdict].append(record)
+        return [
+            Charge(
+                *kind, len(own), sorted({d for record in own for d in record.operators[operator]})
+            )
+            for kind, own in sorted(groups.items())
+        ]
+
+
+def charged_operators(record: Record) -> list[str]:
+    """Those that its location names, or else its error; or else the only one that it has."""
+    if not record.failed:
+        return []
+    of_onnx = [n for n in record.operators if not is_torch_operator(n) and n != "Constant"]
+    if located := _LOCATED_NODES.search(record.message):
+        named = set(_NODES_OPERATOR.findall(located[1]))
+    else:
+        error = _NAME_OF_A_NODE.sub("", error_in(record.message))
+        named = {*_WORD.findall(error), *torch_operators_in(error)}
+    charged = [name for name in record.operators if name in named]
+    if not charged and len(of_onnx) == 1:
+        charged = of_onnx
+    called = [n for n, dtypes in record.operators.items() if is_torch_operator(n) and dtypes]
+    by_the_exporter = record.blame is Blame.EXPORTER and not any(map(is_torch_operator, charged))
+    return charged + called if by_the_exporter and len(called) == 1 else charged
+
+
+def by_operator(records: Iterable[Record]) -> dict[str, dict[Target, Tally]]:
+    """First come those that are newly charged with wrong results, then with any new failure."""
+    table: defaultdict[str, defaultdict[Target, Tally]] = defaultdict(lambda: defaultdict(Tally))
+    for record in sorted(records, key=lambda record: record.target):
+        charged = charged_operators(record)
+        for name, dtypes in record.operators.items():
+            if name in charged:
+                table[name][record.target].charged.append(record)
+            elif dtypes and record.failed:
+                table[name][record.target].elsewhere += 1
+            elif dtypes and record.verdict is Verdict.PASS:
+                table[name][record.target].passed += 1
+                table[name][record.target].dtypes.update(dtypes)
+
+    def rank(name: str) -> tuple[object, ...]:
+        kinds = Counter(
+            (record.known, record.verdict is not Verdict.MISMATCH)
+            for tally in table[name].values()
+            for record in tally.charged
+        )
+        return not kinds, min(kinds, default=()), is_torch_operator(name), name
+
+    return {name: dict(table[name]) for name in sorted(table, key=rank)}
+
+
+def operator_rows(records: Iterable[Record]) -> Iterator[tuple[str, ...]]:
+    """For `OPERATOR_COLUMNS`."""
+    for name, tallies in by_operator(records).items():
+        for target, tally in tallies.items():
+            charges = "; ".join(map(str, tally.charges(name)))
+            yield name, str(target), charges, tally.passes, str(tally.elsewhere or "")
+
+
+def unreached(
+    records: Sequence[Record], translatable: Mapping[str, Iterable[str]]
+) -> dict[str, list[str]]:
+    """By exporter, what it can translate and none of its results uses."""
+    reached: defaultdict[str, set[str]] = defaultdict(set)
+    for record in records:
+        reached[record.target.exporter].update(record.operators)
+    return {name: sorted(set(own) - reached[name]) for name, own in translatable.items()}

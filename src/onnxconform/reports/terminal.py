@@ -1,0 +1,73 @@
+"""The lines that end a run and make up `report`. Unless verbose, they fit on a screen or two."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from onnxconform.core.verdicts import Verdict
+from onnxconform.reports.causes import Cause, by_cause
+from onnxconform.reports.operators import OPERATOR_COLUMNS, operator_rows, unreached
+from onnxconform.reports.table import plain_table, verdict_tables
+from onnxconform.results.records import Record
+
+_WIDTH = 120
+_NEW_CAUSES, _KNOWN_CAUSES, _NOTES, _REMARKS = 25, 3, 3, 5
+
+
+def verdicts_and_causes(records: Sequence[Record], *, verbose: bool) -> Iterator[str]:
+    yield verdict_tables(records, by_class=verbose)
+    if new := by_cause(records, known=False):
+        yield "\nNew failures:"
+        yield from _causes(new, None if verbose else _NEW_CAUSES)
+    if known := by_cause(records, known=True):
+        yield "\nKnown failures:"
+        known.sort(key=lambda cause: -len(cause.records))
+        yield from _causes(known, None if verbose else _KNOWN_CAUSES)
+
+
+def commonest_notes(records: Sequence[Record]) -> Iterator[str]:
+    cases_by_note: defaultdict[str, list[str]] = defaultdict(list)
+    for record in records:
+        for note in record.message.splitlines() if record.verdict is Verdict.PASS else ():
+            cases_by_note[note].append(record.case)
+    commonest = sorted(cases_by_note.items(), key=lambda pair: -len(pair[1]))
+    if commonest:
+        yield "\nNotes on passes" + " (the commonest)" * (len(commonest) > _NOTES) + ":"
+    for note, cases in commonest[:_NOTES]:
+        yield f"{len(cases):6} x {textwrap.shorten(note, _WIDTH)}; as in {min(cases)}"
+
+
+def some_of(remarks: Sequence[str], *, verbose: bool) -> list[str]:
+    if verbose or len(remarks) <= _REMARKS + 1:
+        return list(remarks)
+    return [*remarks[:_REMARKS], f"and {len(remarks) - _REMARKS:,} more, which -v lists"]
+
+
+def operator_table(
+    records: Sequence[Record], translatable: Mapping[str, Sequence[str]]
+) -> Iterator[str]:
+    if not (rows := list(operator_rows(records))):
+        yield "These results record no operators."
+        return
+    yield plain_table(OPERATOR_COLUMNS, rows, wraps=False)
+    for exporter, names in unreached(records, translatable).items():
+        if not translatable[exporter]:
+            yield f"\n{exporter} does not say which operators it can translate."
+        else:
+            yield f"\n{exporter} can translate {len(names):,} operators that no case reached:"
+            yield textwrap.fill(
+                ", ".join(names), _WIDTH, initial_indent="  ", subsequent_indent="  "
+            )
+
+
+def _causes(causes: Sequence[Cause], most: int | None) -> Iterator[str]:
+    for cause in causes[:most]:
+        example, text = cause.example, " ".join(cause.text.split())
+        text = text[:_WIDTH] + " ..." * (len(text) > _WIDTH)
+        line = f"{len(cause.records):6} x {example.verdict} (blame: {example.blame}): {text}"
+        yield f"{line.rstrip(': ')}; as in {example.case} on {example.target}".replace("\n", r"\n")
+    if most is not None and (rest := causes[most:]):
+        count = sum(len(cause.records) for cause in rest)
+        yield f"{count:6} with {len(rest):,} other causes, which -v lists"

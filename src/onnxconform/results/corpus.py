@@ -1,0 +1,142 @@
+"""A corpus: folders of ONNX test data, each a case, with an index if onnxconform wrote them."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onnxconform.core.errors import UsageError
+from onnxconform.core.operators import Operators
+from onnxconform.core.target import Target
+from onnxconform.graph.inventory import operators_in
+from onnxconform.graph.reading import opset_of
+from onnxconform.graph.testdata import MODEL_FILE, read_model, read_tolerance, require_whole
+from onnxconform.results.folders import META_FILE, read_meta, reading_meta, require_unchanged
+from onnxconform.results.formats import require_readable_format
+from onnxconform.results.records import operators_from
+
+INDEX_FILE = "index.json"
+MARK = "onnxconform corpus"
+"""The `kind` of an index, which tells it from anyone else's file of that name."""
+_FOREIGN_EXPORTER = "file"
+
+
+@dataclass(frozen=True)
+class StoredCase:
+    case: str
+    target: Target
+    """That of the export, with the passes that its model has been through."""
+    folder: Path
+    operators: Operators = field(default_factory=dict)
+    family: str | None = None
+    """The built-in exporter that its exporter is or extends."""
+    versions: Mapping[str, str] = field(default_factory=dict)
+    """Of the packages that made it. They are empty for anyone else's test data."""
+
+    def to_json(self) -> dict[str, Any]:
+        """Without its folder, so that it can be moved."""
+        target = self.target
+        return {
+            "case": self.case,
+            "exporter": target.exporter,
+            "passes": list(target.passes),
+            "opset": target.opset,
+            "initializers": target.initializers,
+            "family": self.family,
+            "versions": self.versions,
+            "operators": self.operators,
+        }
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any], folder: Path) -> StoredCase:
+        texts = (entry["case"], entry["exporter"], entry["initializers"], *entry["passes"])
+        if not all(isinstance(text, str) for text in texts) or type(entry["opset"]) is not int:
+            raise TypeError("a field has the wrong type")
+        passes, style = tuple(entry["passes"]), entry["initializers"]
+        target = Target(entry["exporter"], entry["opset"], passes, style)
+        operators, versions = operators_from(entry["operators"]), dict(entry["versions"])
+        return cls(entry["case"], target, folder, operators, entry["family"], versions)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    root: Path
+    cases: tuple[StoredCase, ...]
+
+    @classmethod
+    def read(cls, root: Path) -> Corpus:
+        if not root.is_dir():
+            raise UsageError(f"{root} is not a folder, so it is no corpus")
+        index = read_index(root)
+        cases = tuple(_indexed(root, index) if index else _found(root))
+        if not cases:
+            raise UsageError(f"{root} holds no case: a folder with {MODEL_FILE} and its test data")
+        return cls(root, cases)
+
+    @functools.cached_property
+    def versions(self) -> dict[str, str]:
+        names = dict.fromkeys(name for case in self.cases for name in case.versions)
+        found = {n: {str(c.versions[n]) for c in self.cases if n in c.versions} for n in names}
+        return {name: " and ".join(sorted(versions)) for name, versions in found.items()}
+
+
+def require_sound(case: StoredCase) -> None:
+    """Raise a `UsageError` that names the first file of the case which is missing or damaged."""
+    folder = case.folder
+    if not case.versions:
+        require_whole(folder)
+        read_tolerance(folder)
+    elif meta := read_meta(folder):
+        with reading_meta(folder):
+            require_unchanged(folder, meta)
+    else:
+        raise UsageError(f"{folder / META_FILE} is missing or damaged")
+
+
+def read_index(root: Path) -> dict[str, Any]:
+    """Empty if there is none of ours."""
+    file = root / INDEX_FILE
+    try:
+        index = json.loads(file.read_bytes()) if file.exists() else None
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"cannot read {file}: {error}") from error
+    if not isinstance(index, dict) or index.get("kind") != MARK:
+        return {}
+    require_readable_format(index.get("format"), file)
+    return index
+
+
+def _indexed(root: Path, index: Mapping[str, Any]) -> Iterator[StoredCase]:
+    try:
+        for entry in index["cases"]:
+            folder = Path(entry["folder"])
+            if folder.is_absolute() or ".." in folder.parts:
+                raise ValueError(f"{folder} is outside the corpus")
+            yield StoredCase.from_json(entry, root / folder)
+    except (KeyError, TypeError, ValueError) as error:
+        raise UsageError(f"{root / INDEX_FILE} is damaged: {error!r}") from error
+
+
+def _found(root: Path) -> Iterator[StoredCase]:
+    """Anyone else's cases go by their paths. Those of a corpus of ours keep their ids."""
+    for place, subfolders, files in os.walk(root):
+        folder = Path(place)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        if MODEL_FILE not in files and not any(n.startswith("test_data_set_") for n in subfolders):
+            continue
+        subfolders.clear()
+        if entry := read_meta(folder).get("corpus"):
+            if folder.parent.parent == root:  # Without it, nobody could tell what else is missing.
+                raise UsageError(f"{root / INDEX_FILE} is missing or damaged")
+            with reading_meta(folder):
+                yield StoredCase.from_json(entry, folder)
+        else:
+            model = read_model(folder).proto
+            name = folder.relative_to(root).as_posix() if folder != root else root.resolve().name
+            target = Target(_FOREIGN_EXPORTER, opset_of(model) or 0)
+            yield StoredCase(name, target, folder, operators_in(model))

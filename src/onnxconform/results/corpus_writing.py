@@ -1,0 +1,99 @@
+"""Adding cases to a corpus. Each appears whole, and no file of anyone else's is touched."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from onnxconform.core.errors import UsageError
+from onnxconform.core.files import replace_text
+from onnxconform.core.target import Target
+from onnxconform.results.corpus import INDEX_FILE, MARK, StoredCase, read_index
+from onnxconform.results.folders import META_FILE, foreign_file, put_in_place, read_meta, write_meta
+from onnxconform.results.formats import FORMAT
+
+_DRAFT = ".onnxconform-draft-"
+_LONGEST_NAME = 80
+
+
+def require_writable(root: Path) -> None:
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with new_draft(root):
+            pass
+    except OSError as error:
+        raise UsageError(f"cannot write a corpus to {root}: {error.strerror}") from error
+    if (root / INDEX_FILE).exists() and not read_index(root):
+        raise UsageError(f"{root / INDEX_FILE} is not the index of a corpus; it was left as it is")
+
+
+def folder_for(root: Path, case: str, target: Target) -> Path:
+    """As ONNX's runner wants it. The checksum keeps apart ids that differ only in case or signs."""
+    kind = re.sub(r"[^\w.+-]+", "_", str(target.at_home), flags=re.ASCII).strip(".")
+    words = re.findall(r"[A-Za-z\d]+", re.sub(r"(?<![^:])(Test|test_)", "", case))
+    name = "_".join(words)[:_LONGEST_NAME]
+    checksum = zlib.crc32(f"{case} {target.at_home}".encode(errors="replace"))
+    return root / kind[-_LONGEST_NAME:] / f"test_{name}_{checksum:08x}"
+
+
+@contextlib.contextmanager
+def new_draft(root: Path) -> Iterator[Path]:
+    """Not beside the cases, where ONNX's runner would take it for one."""
+    with tempfile.TemporaryDirectory(dir=root, prefix=_DRAFT, ignore_cleanup_errors=True) as home:
+        (draft := Path(home, "new")).mkdir()
+        yield draft
+
+
+def add(draft: Path, case: StoredCase) -> None:
+    _require_ours(case.folder)
+    meta = read_meta(draft)
+    (draft / META_FILE).unlink()
+    write_meta(draft, meta | {"corpus": case.to_json()})
+    case.folder.parent.mkdir(exist_ok=True)
+    put_in_place(draft, case.folder)
+
+
+def remove(root: Path, folder: Path) -> None:
+    """A case that an earlier writing has left, and whose export is no longer right."""
+    if folder.exists():
+        _require_ours(folder)
+        with new_draft(root) as draft:
+            folder.rename(draft / "old")
+
+
+def write_index(root: Path, left_out: Mapping[str, Mapping[str, str]], started: float) -> int:
+    """Of all the cases that are there now, whose number it returns. `left_out` is by folder."""
+    for draft in root.glob(f"{_DRAFT}*"):
+        with contextlib.suppress(OSError):  # Another run has just finished with it.
+            if draft.stat().st_mtime < started:
+                shutil.rmtree(draft)
+    metas = {file.parent: read_meta(file.parent) for file in sorted(root.glob(f"*/*/{META_FILE}"))}
+    cases = [
+        {"folder": folder.relative_to(root).as_posix(), **meta["corpus"]}
+        for folder, meta in metas.items()
+        if "corpus" in meta and not folder.parent.name.startswith(_DRAFT)
+    ]
+    absent = {**read_index(root).get("left_out", {}), **left_out}
+    for case in cases:
+        absent.pop(case["folder"], None)
+    index: dict[str, Any] = {"format": FORMAT, "kind": MARK, "cases": cases}
+    replace_text(root / INDEX_FILE, json.dumps(index | {"left_out": dict(sorted(absent.items()))}))
+    return len(cases)
+
+
+def _require_ours(folder: Path) -> None:
+    if folder.is_symlink() or folder.is_file():
+        raise UsageError(f"{folder} is not a case of this corpus, and was left as it is")
+    name = foreign_file(folder, verdict="pass")
+    if name or (any(folder.glob("*")) and "corpus" not in read_meta(folder)):
+        raise UsageError(
+            f"{folder / (name or META_FILE)} is not as onnxconform wrote it, so its case was left "
+            "as it is; to have that written again, remove the folder"
+        )
