@@ -195,7 +195,8 @@ def test_a_run_ends_with_case_ids_that_select_those_cases(pytester):
         pytester, "run", "--exporter=mine:Edge", "--no-baseline", "-n1", "-k", case
     )
     result.stdout.fnmatch_lines(["* / 1 selected", "New failures:"])
-    assert f"  mismatch (blame: exporter): {case} on edge-opset20" in result.outlines
+    [line] = (line for line in result.outlines if " 1 x mismatch (blame: exporter): " in line)
+    assert line.endswith(f"; as in {case} on edge-opset20")
     [repeat] = (line for line in result.outlines if line.startswith("repeat: "))
     pytester.run(sys.executable, "-m", *shlex.split(repeat)[1:]).assert_outcomes(failed=1)
 

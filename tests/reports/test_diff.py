@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 from runs import MARKUP, record, write
 
@@ -73,3 +75,25 @@ def test_two_exporters_of_one_run_at_the_opsets_they_share(tmp_path, capsys):
 def test_runs_with_nothing_in_common_are_not_called_equal(tmp_path, capsys):
     old, new = write(tmp_path / "old", record("a")), write(tmp_path / "new", record("a", opset=18))
     assert diff(capsys, old, new)[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "names"),
+    [
+        ("passes", ("mine:slim",), ("none", "mine:slim")),
+        ("backend", "openvino", ("onnxruntime", "openvino")),
+        ("provider", "openvino", ("cpu", "openvino")),
+        ("initializers", "inputs", ("dynamo-opset20", "dynamo-opset20-inputs")),
+    ],
+)
+def test_across_passes_backends_providers_and_whole_targets(tmp_path, capsys, field, value, names):
+    plain = [record("a"), record("b")]
+    target = dataclasses.replace(plain[0].target, **{field: value})
+    other = [dataclasses.replace(r, target=target) for r in (record("a", "crash"), record("b"))]
+    expected = f"Regressions (1)\n  a: pass -> crash on {target}\n"
+    both = write(tmp_path / "both", *plain, *other)
+    status, out = diff(capsys, both, "--from", names[0], "--to", names[1])
+    assert (status, out[: len(expected)]) == (1, expected)
+    if field != "initializers":
+        files = write(tmp_path / "old", *plain), write(tmp_path / "new", *other)
+        assert diff(capsys, *files) == (status, out)

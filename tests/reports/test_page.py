@@ -11,7 +11,7 @@ from onnxconform.cli import main
 pytestmark = pytest.mark.extended
 
 RECORDS = [
-    record("TestA::test_add"),
+    record("TestA::test_add", operators={"Add": ["float32"], "Concat": ["float16"]}),
     record("TestA::test_add", exporter="torchscript"),
     record("TestA::test_roll"),
     record(
@@ -20,6 +20,7 @@ RECORDS = [
         "torchscript",
         message="out: 3 of 3 values differ\n  worst at [0]",
         repeat="pytest -k roll",
+        operators={"aten.roll": ["int64"], "Slice": ["int64"], "Concat": ["int64"]},
     ),
     record("TestB::test_sum", "no_kernel", blame="runtime", known=True, message="no ReduceSum"),
 ]
@@ -68,11 +69,22 @@ def test_it_leads_with_verdicts_and_wrong_results_in_words(opened):
     page = opened(RECORDS)
     assert page.locator("main h2").all_text_contents() == [
         "Verdicts",
-        "Silently wrong: 1 case",
+        "New failures: 1",
+        "Known failures: 1",
+        "Operators",
         "Cases",
     ]
-    assert page.locator(".counts").first.inner_text().split()[1::3] == ["2", "1"]
-    assert "3 of 3 values differ" in page.locator("#wrong li").inner_text()
+    assert page.locator(".counts").first.inner_text().split()[1:] == [
+        "1",
+        "known",
+        "no_kernel",
+        "\N{CHECK MARK}",
+        "2",
+        "pass",
+    ]
+    new, passed = (span.bounding_box() for span in page.locator(".bar").last.locator("span").all())
+    assert passed["x"] - (new["x"] + new["width"]) > 8
+    assert "3 of 3 values differ" in page.locator("#new li").inner_text()
     assert cases(page) == ["TestA::test_roll", "TestA::test_add", "TestB::test_sum"]
     assert page.locator("#matrix button.new").inner_text() == "\N{NOT EQUAL TO} mismatch!"
 
@@ -94,8 +106,19 @@ def test_filters_hold_for_one_and_the_same_result(opened):
     assert cases(page) == ["TestB::test_sum"]
     page.select_option("#verdict", "mismatch")
     assert cases(page) == []
-    page.click("#wrong li button")
+    page.click("#new li button")
     assert cases(page) == ["TestA::test_roll"]
+
+
+def test_a_cause_and_an_operator_lead_to_their_cases(opened):
+    page = opened(RECORDS)
+    page.click("#known summary")
+    page.click("#known li button")
+    assert cases(page) == ["TestB::test_sum"]
+    first_row = page.locator("#operators tbody tr").first.inner_text().split()
+    assert first_row == ["aten.roll", "\N{NOT EQUAL TO}", "1", "mismatch", "(int64)"]
+    page.click("#operators button:text-is('Concat')")
+    assert cases(page) == ["TestA::test_roll", "TestA::test_add"]
 
 
 def test_details_are_reached_by_keyboard_alone(opened):
@@ -115,12 +138,23 @@ def test_details_are_reached_by_keyboard_alone(opened):
 
 
 def test_markup_stays_text_everywhere(opened):
-    page = opened([record(MARKUP, "mismatch", MARKUP, message=MARKUP, repeat=MARKUP)])
-    page.click("#wrong li button")
+    page = opened(
+        [
+            record(
+                MARKUP,
+                "mismatch",
+                MARKUP,
+                message=MARKUP,
+                repeat=MARKUP,
+                operators={MARKUP: [MARKUP]},
+            )
+        ]
+    )
+    page.click("#new li button")
     page.keyboard.press("Enter")
     places = (
         "#verdicts h3",
-        "#wrong li button",
+        "#operators tbody th",
         "#matrix tbody th",
         "#details-message",
         "#details-repeat",

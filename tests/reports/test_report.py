@@ -125,7 +125,7 @@ def test_names_and_messages_stay_text(tmp_path, capsys):
 
 
 def test_a_summary_of_many_failures_fits_a_ci_page(tmp_path, capsys):
-    failures = (record(f"TestA::test[{n}]", "mismatch", message="x" * 5000) for n in range(2000))
+    failures = (record(f"TestA::test_{n}", "mismatch", message="x" * 5000) for n in range(2000))
     report(capsys, write(tmp_path / "r", *failures), "--markdown", tmp_path / "r.md")
     summary = (tmp_path / "r.md").read_text()
     assert len(summary) < 50_000

@@ -180,3 +180,10 @@ def test_a_long_preamble_does_not_make_a_pattern_that_matches_any_error(preamble
     pattern = pattern_for(f"{preamble}cannot reshape 4 values")
     assert re.search(pattern, f"{preamble}cannot reshape 12 values")
     assert not re.search(pattern, f"{preamble}out of memory")
+
+
+def test_a_package_under_test_joins_the_versions_that_were_recorded(tmp_path):
+    path, failure = tmp_path / "known.toml", result("T::b", TARGETS[0], "crash")
+    record_baseline(path, [failure], CASES, ["onnx"])
+    record_baseline(path, [failure], CASES, ["onnx", "rich"])
+    assert list(map(list, Baseline.read(path).recorded_with)) == [["onnx", "rich"]]

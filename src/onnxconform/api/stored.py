@@ -15,12 +15,14 @@ from onnxconform.backends.interface import Backend
 from onnxconform.core.accuracy import Accuracy
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError
+from onnxconform.core.result import Result
 from onnxconform.core.sample import Sample
 from onnxconform.core.tolerance import Tolerance
+from onnxconform.execution.policy import RunPolicy
 from onnxconform.graph.testdata import read_test_data, read_tolerance
 from onnxconform.graph.values import Value, flat_arrays
 from onnxconform.results.bundle import MASKS_FILE
-from onnxconform.results.folders import read_meta, reading_meta
+from onnxconform.results.folders import read_meta, reading_meta, require_unchanged
 from onnxconform.results.samples import read_samples
 from onnxconform.verifier.acceptance import Accepting
 from onnxconform.verifier.case import Case
@@ -39,6 +41,13 @@ from onnxconform.verifier.workspace import Workspace
 class StoredTask(CheckTask):
     folder: Path
     options: Options
+
+    def run(self, policy: RunPolicy, workspace: Workspace) -> Result:
+        """Nobody is blamed for a file that has gone bad. Only a failure is worth its digests."""
+        result = super().run(policy, workspace)
+        if not result.ok and "corpus" in (meta := read_meta(self.folder)):
+            require_unchanged(self.folder, meta)
+        return result
 
     def case(self, workspace: Workspace) -> Case:
         passes, backend = self.options.resolved_passes(), self.options.resolved_backend()

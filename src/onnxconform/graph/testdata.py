@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -159,17 +160,17 @@ def _read(file: Path, kind: str | None) -> tuple[str, Value]:
             optional = onnx.OptionalProto.FromString(file.read_bytes())
             is_empty = {field.name for field, _ in optional.ListFields()} <= {"name", "elem_type"}
             return optional.name, None if is_empty else numpy_helper.to_optional(optional)
-        tensor = onnx.load_tensor(file)
-        return tensor.name, numpy_helper.to_array(tensor, str(file.parent))
+        tensor = onnx.TensorProto.FromString(file.read_bytes())
+        beside = str(file.parent) if tensor.external_data else ""
+        return tensor.name, numpy_helper.to_array(tensor, beside)
     except Exception as error:
         raise _unreadable(file, error) from error
 
 
 def _numbered(folder: Path, pattern: str) -> list[Path]:
-    found = {
-        int(m[1]): path for path in folder.iterdir() if (m := re.fullmatch(pattern, path.name))
-    }
-    return [found[number] for number in sorted(found)]
+    matches = filter(None, map(re.compile(pattern).fullmatch, os.listdir(folder)))  # noqa: PTH208
+    found = {int(match[1]): match[0] for match in matches}
+    return [folder / found[number] for number in sorted(found)]
 
 
 def _unreadable(file: Path, error: Exception) -> UsageError:

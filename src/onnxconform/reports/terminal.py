@@ -17,14 +17,15 @@ _NEW_CAUSES, _KNOWN_CAUSES, _NOTES, _REMARKS = 25, 3, 3, 5
 
 
 def verdicts_and_causes(records: Sequence[Record], *, verbose: bool) -> Iterator[str]:
+    shows_where = len({(record.target.backend, record.target.provider) for record in records}) > 1
     yield verdict_tables(records, by_class=verbose)
     if new := by_cause(records, known=False):
         yield "\nNew failures:"
-        yield from _causes(new, None if verbose else _NEW_CAUSES)
+        yield from _causes(new, None if verbose else _NEW_CAUSES, shows_where)
     if known := by_cause(records, known=True):
         yield "\nKnown failures:"
         known.sort(key=lambda cause: -len(cause.records))
-        yield from _causes(known, None if verbose else _KNOWN_CAUSES)
+        yield from _causes(known, None if verbose else _KNOWN_CAUSES, shows_where)
 
 
 def commonest_notes(records: Sequence[Record]) -> Iterator[str]:
@@ -62,12 +63,14 @@ def operator_table(
             )
 
 
-def _causes(causes: Sequence[Cause], most: int | None) -> Iterator[str]:
+def _causes(causes: Sequence[Cause], most: int | None, shows_where: bool) -> Iterator[str]:
     for cause in causes[:most]:
         example, text = cause.example, " ".join(cause.text.split())
-        text = text[:_WIDTH] + " ..." * (len(text) > _WIDTH)
+        if len(text) > _WIDTH:  # The root cause is often at the end.
+            text = f"{text[: _WIDTH // 2]} ... {text[-_WIDTH // 2 :]}"
+        target = example.target if shows_where else example.target.at_home
         line = f"{len(cause.records):6} x {example.verdict} (blame: {example.blame}): {text}"
-        yield f"{line.rstrip(': ')}; as in {example.case} on {example.target}".replace("\n", r"\n")
+        yield f"{line.rstrip(': ')}; as in {example.case} on {target}".replace("\n", r"\n")
     if most is not None and (rest := causes[most:]):
         count = sum(len(cause.records) for cause in rest)
         yield f"{count:6} with {len(rest):,} other causes, which -v lists"

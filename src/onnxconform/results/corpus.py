@@ -16,7 +16,7 @@ from onnxconform.core.target import Target
 from onnxconform.graph.inventory import operators_in
 from onnxconform.graph.reading import opset_of
 from onnxconform.graph.testdata import MODEL_FILE, read_model, read_tolerance, require_whole
-from onnxconform.results.folders import META_FILE, read_meta, reading_meta, require_unchanged
+from onnxconform.results.folders import META_FILE, read_meta, reading_meta
 from onnxconform.results.formats import require_readable_format
 from onnxconform.results.records import operators_from
 
@@ -93,9 +93,21 @@ def require_sound(case: StoredCase) -> None:
         read_tolerance(folder)
     elif meta := read_meta(folder):
         with reading_meta(folder):
-            require_unchanged(folder, meta)
+            _require_sizes(folder, meta["sizes"])
     else:
         raise UsageError(f"{folder / META_FILE} is missing or damaged")
+
+
+def _require_sizes(folder: Path, sizes: Mapping[str, int]) -> None:
+    """Protobuf reads many a cut file without complaint, and nothing would miss a data set."""
+    for name, size in sizes.items():
+        file = f"{folder}{os.sep}{name}"  # There are 100,000, and a Path takes longer than a stat.
+        try:
+            found = os.stat(file).st_size  # noqa: PTH116
+        except OSError as error:
+            raise UsageError(f"{file} is missing ({error.strerror})") from error
+        if found != size:
+            raise UsageError(f"{file} is cut short or changed: it has {found} of {size} bytes")
 
 
 def read_index(root: Path) -> dict[str, Any]:

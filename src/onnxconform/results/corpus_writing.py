@@ -55,7 +55,8 @@ def add(draft: Path, case: StoredCase) -> None:
     _require_ours(case.folder)
     meta = read_meta(draft)
     (draft / META_FILE).unlink()
-    write_meta(draft, meta | {"corpus": case.to_json()})
+    sizes = {name: (draft / name).stat().st_size for name in meta["files"]}
+    write_meta(draft, meta | {"corpus": case.to_json(), "sizes": sizes})
     case.folder.parent.mkdir(exist_ok=True)
     put_in_place(draft, case.folder)
 

@@ -89,11 +89,9 @@ def foreign_file(folder: Path, **identity: Any) -> str | None:
 
 
 def require_unchanged(folder: Path, meta: Mapping[str, Any]) -> None:
-    """Protobuf reads many a cut file without complaint, and nothing would miss a data set."""
     for name, digest in meta["files"].items():
-        if _digest(file := folder / name) != digest:
-            problem = "is cut short or has been changed" if file.exists() else "is missing"
-            raise UsageError(f"{file} {problem}")
+        if _digest(folder / name) != digest:
+            raise UsageError(f"{folder / name} has been changed since it was written")
 
 
 def files_in(folder: Path) -> Iterator[str]:

@@ -12,11 +12,12 @@ _LONGEST_PATTERN = 100
 _INCIDENTAL = re.compile(r"""(?<![\w/])(?:[A-Z]:)?[/\\][^\s'",)]+|0x[0-9a-f]+|(?<![A-Za-z\d])\d+""")
 # What onnx and onnxruntime put before the cause, down to a C++ file, line and signature.
 _PREAMBLE = re.compile(
-    r".*(Status Message: |\[ONNXRuntimeError\] : \d+ : |Inference error\(s\): )"
+    r"^.*(Status Message: |\[ONNXRuntimeError\] : \d+ : |Inference error\(s\): )"
     r"(\S+:\d+ [^(]*::[^(]*\(.*?\) (const )?)?"
 )
 _VALUE_DUMP = re.compile(r"\s*\[Caused by the value.*")
 _QUOTED_NAME = re.compile(r"'\w+'")
+_WHICH_BACKEND = re.compile(r"^\S+ (cannot \w+) the model: ")
 _ROOT_CAUSE = re.compile(r"Caused by:\n(?: +\d+: .*\n)* +(?:\d+: )?(.+)")
 _QUOTED_VALUE = re.compile(r"""'[\w/.]+'|"[^"]*"|(?<=node name: )[^)]*|(?<=name: )\S+""")
 _SHAPE = re.compile(r"[\s,]+|[(\[{][-\s,?]*[)\]}]")
@@ -46,7 +47,7 @@ def error_in(details: str) -> str:
     """A failure's error on one line, with the root cause that Rust libraries put at the end."""
     line, _, rest = message_in(details).strip().partition("\n")
     root = _ROOT_CAUSE.search(rest)
-    line = _VALUE_DUMP.sub("", line)
+    line = _WHICH_BACKEND.sub(r"\1: ", _VALUE_DUMP.sub("", line))
     if len(line) > _LONGEST_PATTERN:
         line = _PREAMBLE.sub("", line) or line
     return f"{line}: {root[1]}" if root else line

@@ -115,10 +115,12 @@ class TestShapes:
 
     @min_opset(11)
     def test_repeat_interleave_beside_dynamic_axis(self, conform: Conform) -> None:
+        # dynamo's graph needs memory in the cube of the rows, which is 4 GB at a thousand.
+        rows, columns = torch.export.Dim("rows", max=100), torch.export.Dim("columns")
         conform(
             lambda x, n: x.repeat_interleave(n, 0),
             (randn(2, 1, 3), tensor([2, 1])),
-            dynamic_axes={"x": {0: "rows", 2: "columns"}, "n": {0: "rows"}},
+            dynamic_shapes=({0: rows, 2: columns}, {0: rows}),
         )
 
     @each(

@@ -59,6 +59,8 @@ class Reference(ABC):
 
     name = "the reference"
     activity = Activity("the run of the reference", Blame.UNKNOWN)
+    is_run = True
+    """Whether it runs code while outputs are compared, and so may be what crashes then."""
     is_specification = False
     """Whether its outputs follow from ONNX's specification, so that no graph can be at fault."""
 
@@ -144,6 +146,7 @@ class Stored(Reference):
     """Outputs that were written down, for those inputs and no others."""
 
     samples: Sequence[Sample]
+    is_run = False
 
     def run(self, inputs: NamedValues) -> list[Output]:
         for sample in self.samples:

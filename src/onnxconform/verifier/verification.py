@@ -206,7 +206,8 @@ class Verification:
             fed = self._own_inputs(sample)
             self._announce(f"the run by {case.backend.name} on {sample.label}", sample, fed)
             outputs = session.outputs(case.contract.feeds(proto, fed))
-            self.workspace.report(case.reference.activity)
+            if case.reference.is_run:
+                self.workspace.report(case.reference.activity)
             self.first_outputs = self.first_outputs or outputs
             self.last_actual = actual = self._received(sample, outputs)
             if isinstance(sample.inputs, LaterStep):
