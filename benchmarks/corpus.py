@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -60,15 +61,20 @@ def verdicts(folder: Path, names: list[str]) -> None:
 
 
 def speed(folder: Path) -> None:
-    """The live run is of the corpus's own cases, and so leaves out the slow failing exports."""
+    """Against the whole live run, and against one of only the cases that the corpus has."""
+    pinned, stored = folder / "cases.txt", ["--exporter=dynamo", "--corpus", folder / "corpus"]
     index = json.loads((folder / "corpus" / "index.json").read_text())
     cases = [each["case"] for each in index["cases"] if each["exporter"] in ("dynamo", "node")]
-    (folder / "cases.txt").write_text("\n".join(cases))
-    stored = onnxconform("run", "--exporter=dynamo", "--corpus", folder / "corpus")
-    live = onnxconform("run", "--exporter=dynamo", "--cases", folder / "cases.txt")
-    print(
-        f"{len(cases):,} cases: live {live:.1f} s, corpus {stored:.1f} s, {live / stored:.1f} times"
-    )
+    pinned.write_text("\n".join(cases))
+    times = [onnxconform("run", *stored)]
+    whole = onnxconform("run", "--exporter=dynamo")
+    times.append(onnxconform("run", *stored))
+    same = onnxconform("run", "--exporter=dynamo", "--cases", pinned)
+    times.append(onnxconform("run", *stored))
+    seconds = statistics.median(times)
+    print(f"the corpus of {len(cases):,} cases: {', '.join(f'{each:.1f}' for each in times)} s")
+    print(f"the live run: {whole:.0f} s, {whole / seconds:.1f} times the median")
+    print(f"the live run of those cases alone: {same:.0f} s, {same / seconds:.1f} times")
 
 
 def runner(folder: Path) -> None:

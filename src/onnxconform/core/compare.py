@@ -83,6 +83,8 @@ def compare(
     misses = []
     for index, (output, got) in enumerate(zip(expected, actual, strict=True)):
         wanted, got = output.value.reshape(-1), got.reshape(-1)
+        if (wanted == got).all():  # Many are, and this takes a fraction of the time.
+            continue
         where = _out_of_bounds(wanted, got, *output.bounds(tolerance))
         if (counted := output.counts) is not None:
             where = where[counted.flat[where]]

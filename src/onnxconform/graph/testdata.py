@@ -130,7 +130,8 @@ def _write(file: Path, value: Value, declared: onnx.ValueInfoProto) -> None:
 def _read_data_set(folder: Path, model: onnx.ModelProto, aliases: Mapping[str, str]) -> DataSet:
     """Inputs go by their names if those fit, and else by position."""
     taken = fed_inputs(model)
-    inputs = _read_all(folder, "input", taken)
+    names = os.listdir(folder)  # noqa: PTH208 (Making a Path of each takes as long as reading it.)
+    inputs = _read_all(folder, names, "input", taken)
     by_name = dict(inputs)
     if aliases and by_name.keys() == set(aliases.values()) != aliases.keys():
         by_name = {name: by_name[alias] for name, alias in aliases.items()}
@@ -138,15 +139,15 @@ def _read_data_set(folder: Path, model: onnx.ModelProto, aliases: Mapping[str, s
         if len(inputs) != len(taken):
             raise UsageError(f"{folder} has {len(inputs)} inputs; the model takes {len(taken)}")
         by_name = {value.name: read for value, (_, read) in zip(taken, inputs, strict=True)}
-    outputs = [read for _, read in _read_all(folder, "output", model.graph.output)]
+    outputs = [read for _, read in _read_all(folder, names, "output", model.graph.output)]
     return DataSet({value.name: by_name[value.name] for value in taken}, outputs, folder.name)
 
 
 def _read_all(
-    folder: Path, kind: str, declared: Sequence[onnx.ValueInfoProto]
+    folder: Path, names: Sequence[str], kind: str, declared: Sequence[onnx.ValueInfoProto]
 ) -> list[tuple[str, Value]]:
     """A file does not say which message it holds; the model does, if the counts agree."""
-    files = _numbered(folder, rf"{kind}_(\d+)\.pb")
+    files = _numbered(folder, rf"{kind}_(\d+)\.pb", names)
     types = [value.type.WhichOneof("value") for value in declared]
     return list(map(_read, files, types if len(types) == len(files) else [None] * len(files)))
 
@@ -167,8 +168,9 @@ def _read(file: Path, kind: str | None) -> tuple[str, Value]:
         raise _unreadable(file, error) from error
 
 
-def _numbered(folder: Path, pattern: str) -> list[Path]:
-    matches = filter(None, map(re.compile(pattern).fullmatch, os.listdir(folder)))  # noqa: PTH208
+def _numbered(folder: Path, pattern: str, names: Iterable[str] = ()) -> list[Path]:
+    names = names or (path.name for path in folder.iterdir())
+    matches = filter(None, map(re.compile(pattern).fullmatch, names))
     found = {int(match[1]): match[0] for match in matches}
     return [folder / found[number] for number in sorted(found)]
 

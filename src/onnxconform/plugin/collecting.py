@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from onnxconform.core.errors import UsageError
+from onnxconform.core.quiet import quiet
 from onnxconform.core.versions import installed
 from onnxconform.exporters.absent import NoExporter
 from onnxconform.plugin.cases import case_id, export_key, with_cells
@@ -68,14 +69,10 @@ class Collecting:
         """What the header of a results file can say only once the tests are collected."""
         exporters = (cell.exporter for cell in self._selected)
         by_name = {each.name: each for each in exporters if not isinstance(each, NoExporter)}
-        return {
-            "versions": installed(*packages_of_all(self._selected)),
-            "translates": {
-                name: sorted(each.operators)
-                for name, each in by_name.items()
-                if self._settings.results
-            },
-        }
+        with quiet():
+            wanted = by_name.items() if self._settings.results else ()
+            translates = {name: sorted(exporter.operators) for name, exporter in wanted}
+        return {"versions": installed(*packages_of_all(self._selected)), "translates": translates}
 
     def _keep(self, items: list[pytest.Item], taken: list[pytest.Item]) -> None:
         if others := set(items).difference(taken):
