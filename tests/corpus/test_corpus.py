@@ -101,6 +101,7 @@ def test_it_holds_the_right_exports_with_their_probes_and_says_why_others_are_le
     ]
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # From the making of its own cases.
 def test_onnxs_own_runner_passes_it(home):
     runner = onnx.backend.test.BackendTest(onnxruntime.backend)
     for case in load_model_tests(str(home / "corpus"), KIND):

@@ -61,6 +61,12 @@ def test_wrong_values_are_one_cause_by_operator_or_else_by_test():
     assert groups == [["T::a", "T::b"], ["c[0]", "c[1]"], ["d"]]
 
 
+def test_rare_wrong_results_leave_room_for_a_common_error(tmp_path, capsys):
+    wrong = (record(f"TestB::test_{n}", "mismatch") for n in range(100))
+    out = report(capsys, write(tmp_path / "r", *wrong, *map(unloadable, range(23))))
+    assert "23 x runtime_error" in out
+
+
 def test_many_causes_and_targets_fit_sixty_lines_unless_verbose(tmp_path, capsys):
     records = [
         record(f"Test{n}::test", "mismatch", opset=opset, known=n % 2 == 0)
@@ -71,7 +77,7 @@ def test_many_causes_and_targets_fit_sixty_lines_unless_verbose(tmp_path, capsys
     brief, verbose = report(capsys, results), report(capsys, results, "-v")
     assert len(brief.splitlines()) < 45
     assert "dynamo-opset7-23" in brief
-    assert "1275 with 75 other causes" in brief
+    assert "1258 with 74 other causes" in brief
     assert (verbose.count(" x mismatch"), "| class" in verbose, "| class" in brief) == (200, 1, 0)
 
 

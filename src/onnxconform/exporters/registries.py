@@ -16,7 +16,8 @@ def symbolic_functions() -> frozenset[str]:
         from torch.onnx._internal.torchscript_exporter import registration
     except ImportError:  # The report then says that they are not known.
         return frozenset()
-    return _on_tensors(registration.registry.all_functions())
+    # The tracer records each convolution under this name, which eager never shows.
+    return _on_tensors(registration.registry.all_functions() - {"aten::_convolution"})
 
 
 @functools.cache
@@ -25,8 +26,8 @@ def torchlib_functions() -> frozenset[str]:
         from torch.onnx._internal.exporter._registration import ONNXRegistry
     except ImportError:  # Likewise.
         return frozenset()
-    targets = ONNXRegistry.from_torchlib().functions
-    return _on_tensors(each._schema.name for each in targets if hasattr(each, "_schema"))
+    targets = ONNXRegistry.from_torchlib().functions  # Names, and Python's own operators.
+    return _on_tensors(each.partition(".")[0] for each in targets if isinstance(each, str))
 
 
 def _on_tensors(qualified_names: Iterable[str]) -> frozenset[str]:

@@ -17,7 +17,7 @@ from onnxconform.plugin.harvest_log import HarvestLog
 from onnxconform.plugin.options import names_the_suite
 from onnxconform.plugin.remote_bundles import unpack
 from onnxconform.plugin.settings import WORKER_INPUT, Settings, ending_on_usage_error
-from onnxconform.reports.causes import by_cause
+from onnxconform.reports.causes import by_cause, foremost
 from onnxconform.reports.terminal import commonest_notes, some_of, verdicts_and_causes
 from onnxconform.results.corpus import require_sound
 from onnxconform.results.journal import Plan, ResultsWriter, read_to_resume
@@ -194,6 +194,6 @@ class Reporting:
             or not names_the_suite(self._config)
         ):
             return failed
-        causes = by_cause(self._records, known=False)[:_FAILURES_IN_FULL]
+        causes, _ = foremost(by_cause(self._records, known=False), _FAILURES_IN_FULL)
         hidden = {r.key for r in self._records if r.is_new} - {c.example.key for c in causes}
         return [report for report in failed if self._keys.get(report.nodeid) not in hidden]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from onnxconform.core.errors import headline
@@ -46,6 +46,14 @@ def by_cause(records: Iterable[Record], *, known: bool) -> list[Cause]:
         map(Cause, groups.values()),
         key=lambda cause: (cause.example.verdict is not Verdict.MISMATCH, -len(cause.records)),
     )
+
+
+def foremost(causes: Sequence[Cause], most: int) -> tuple[list[Cause], list[Cause]]:
+    """Those to show, and the rest. Rare wrong results do not crowd out the commonest errors."""
+    silent = [cause for cause in causes if cause.example.verdict is Verdict.MISMATCH]
+    loud = [cause for cause in causes if cause.example.verdict is not Verdict.MISMATCH]
+    room = min(len(silent), max(most - len(loud), (most + 1) // 2))
+    return silent[:room] + loud[: most - room], silent[room:] + loud[most - room :]
 
 
 def _signature(record: Record) -> tuple[object, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from onnxconform.core.errors import printable
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.reports import summary
-from onnxconform.reports.causes import Cause, by_cause
+from onnxconform.reports.causes import Cause, by_cause, foremost
 from onnxconform.reports.merging import Run
 from onnxconform.reports.operators import by_operator, unreached
 from onnxconform.results.records import Record
@@ -48,7 +49,10 @@ def page(run: Run) -> str:
         (_SOURCES / name).read_text("utf-8") for name in ("page.html", "page.css", "page.js")
     )
     shares = summary.verdicts_by_standing(run.records)
-    new, known = (by_cause(run.records, known=known) for known in (False, True))
+    new, known = (
+        list(chain(*foremost(by_cause(run.records, known=is_known), _MOST_CAUSES_IN_VIEW)))
+        for is_known in (False, True)
+    )
     return environment.from_string(template).render(
         run=run,
         in_one_line=summary.in_one_line(run.records),

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from onnxconform.core.errors import printable
 from onnxconform.core.verdicts import Verdict
 from onnxconform.reports import summary
-from onnxconform.reports.causes import Cause, by_cause
+from onnxconform.reports.causes import Cause, by_cause, foremost
 from onnxconform.reports.merging import Run
 from onnxconform.reports.operators import OPERATOR_COLUMNS, operator_rows, unreached
 
@@ -43,10 +43,11 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _causes(title: str, causes: Sequence[Cause], most: int) -> Iterator[str]:
+    shown, rest = foremost(causes, most)
     if causes:
         yield f"## {title} ({sum(len(cause.records) for cause in causes):,})"
-        yield "\n".join(map(_item, causes[:most]))
-    if rest := causes[most:]:
+        yield "\n".join(map(_item, shown))
+    if rest:
         count = sum(len(cause.records) for cause in rest)
         yield f"And {count:,} more with {len(rest):,} other causes, which the HTML report has."
 

@@ -17,8 +17,6 @@ from onnxconform.results.records import Record
 OPERATOR_COLUMNS = ("operator", "target", "charged to it", "passed", "in other failures")
 _LOCATED_NODES = re.compile(r"\nlocation:\n(?:  .*\n)*?  nodes: (.*)")
 _NODES_OPERATOR = re.compile(r"\(([\w.:]+)\)(?:, |$)")
-# A node's name tells little, as an exporter may name a Cast after the Add that it serves.
-_NAME_OF_A_NODE = re.compile(r'"[^"\s]*[/_][^"\s]*"')
 _WORD = re.compile(r"(?:[\w.]+::)?\w+")
 
 
@@ -71,7 +69,7 @@ def charged_operators(record: Record) -> list[str]:
     if located := _LOCATED_NODES.search(record.message):
         named = set(_NODES_OPERATOR.findall(located[1]))
     else:
-        error = _NAME_OF_A_NODE.sub("", error_in(record.message))
+        error = error_in(record.message)
         named = {*_WORD.findall(error), *torch_operators_in(error)}
     charged = [name for name in record.operators if name in named]
     if not charged and len(of_onnx) == 1:

@@ -21,7 +21,7 @@ from onnxconform.results.records import Record
 
 _LEAST_WIDTH = 120
 _MOST_TARGETS_APART = 8
-_UNLIMITED = 1000
+_BESIDE_NAMES = 100
 
 
 def verdict_tables(records: Sequence[Record], *, by_class: bool) -> str:
@@ -61,16 +61,15 @@ def _by_class(records: Sequence[Record]) -> str:
     return plain_table(("target", "class", "pass", "skipped", "known", "new"), rows)
 
 
-def plain_table(
-    headings: Sequence[str], rows: Iterable[Sequence[str]], *, wraps: bool = True
-) -> str:
-    width = max(shutil.get_terminal_size().columns, _LEAST_WIDTH if wraps else _UNLIMITED)
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    rows = list(rows)
-    # The first column has names, which are not to be broken.
-    table.columns[0].no_wrap = all(len(row[0]) <= width // 2 for row in rows)
+def plain_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, names: int = 1) -> str:
+    """The first columns have `names`, which are not broken unless they are very long."""
+    table, rows = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False), list(rows)
+    of_names = sum(max((len(row[n]) for row in rows), default=0) for n in range(names))
+    is_unbroken = of_names <= _LEAST_WIDTH
+    least = max(_LEAST_WIDTH, of_names + _BESIDE_NAMES if is_unbroken else 0)
+    width = max(shutil.get_terminal_size().columns, least)
+    for position, heading in enumerate(headings):
+        table.add_column(heading, overflow="fold", no_wrap=is_unbroken and position < names)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))  # As Text, so it is not markup.
     # An ASCII stream has rich draw the rule with hyphens, which every terminal and log can show.

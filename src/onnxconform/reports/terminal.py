@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from onnxconform.core.verdicts import Verdict
-from onnxconform.reports.causes import Cause, by_cause
+from onnxconform.reports.causes import Cause, by_cause, foremost
 from onnxconform.reports.operators import OPERATOR_COLUMNS, operator_rows, unreached
 from onnxconform.reports.table import plain_table, verdict_tables
 from onnxconform.results.records import Record
 
 _WIDTH = 120
-_NEW_CAUSES, _KNOWN_CAUSES, _NOTES, _REMARKS = 25, 3, 3, 5
+_NEW_CAUSES, _KNOWN_CAUSES, _NOTES, _REMARKS = 26, 4, 3, 5
 
 
 def verdicts_and_causes(records: Sequence[Record], *, verbose: bool) -> Iterator[str]:
@@ -24,7 +24,6 @@ def verdicts_and_causes(records: Sequence[Record], *, verbose: bool) -> Iterator
         yield from _causes(new, None if verbose else _NEW_CAUSES, shows_where)
     if known := by_cause(records, known=True):
         yield "\nKnown failures:"
-        known.sort(key=lambda cause: -len(cause.records))
         yield from _causes(known, None if verbose else _KNOWN_CAUSES, shows_where)
 
 
@@ -52,7 +51,7 @@ def operator_table(
     if not (rows := list(operator_rows(records))):
         yield "These results record no operators."
         return
-    yield plain_table(OPERATOR_COLUMNS, rows, wraps=False)
+    yield plain_table(OPERATOR_COLUMNS, rows, names=2)
     for exporter, names in unreached(records, translatable).items():
         if not translatable[exporter]:
             yield f"\n{exporter} does not say which operators it can translate."
@@ -64,13 +63,14 @@ def operator_table(
 
 
 def _causes(causes: Sequence[Cause], most: int | None, shows_where: bool) -> Iterator[str]:
-    for cause in causes[:most]:
+    shown, rest = foremost(causes, most or len(causes))
+    for cause in shown:
         example, text = cause.example, " ".join(cause.text.split())
         if len(text) > _WIDTH:  # The root cause is often at the end.
             text = f"{text[: _WIDTH // 2]} ... {text[-_WIDTH // 2 :]}"
         target = example.target if shows_where else example.target.at_home
         line = f"{len(cause.records):6} x {example.verdict} (blame: {example.blame}): {text}"
         yield f"{line.rstrip(': ')}; as in {example.case} on {target}".replace("\n", r"\n")
-    if most is not None and (rest := causes[most:]):
+    if rest:
         count = sum(len(cause.records) for cause in rest)
         yield f"{count:6} with {len(rest):,} other causes, which -v lists"

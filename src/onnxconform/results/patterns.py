@@ -18,6 +18,8 @@ _PREAMBLE = re.compile(
 _VALUE_DUMP = re.compile(r"\s*\[Caused by the value.*")
 _QUOTED_NAME = re.compile(r"'\w+'")
 _WHICH_BACKEND = re.compile(r"^\S+ (cannot \w+) the model: ")
+# Its name tells little, as an exporter may name a Cast after the Add that it serves.
+_NODE = re.compile(r' #\d+ "[^"]*"|(?<=node) (?:node_|/)[\w/.]+| "(?:node_|/)[\w/.]+"')
 _ROOT_CAUSE = re.compile(r"Caused by:\n(?: +\d+: .*\n)* +(?:\d+: )?(.+)")
 _QUOTED_VALUE = re.compile(r"""'[\w/.]+'|"[^"]*"|(?<=node name: )[^)]*|(?<=name: )\S+""")
 _SHAPE = re.compile(r"[\s,]+|[(\[{][-\s,?]*[)\]}]")
@@ -50,7 +52,7 @@ def error_in(details: str) -> str:
     line = _WHICH_BACKEND.sub(r"\1: ", _VALUE_DUMP.sub("", line))
     if len(line) > _LONGEST_PATTERN:
         line = _PREAMBLE.sub("", line) or line
-    return f"{line}: {root[1]}" if root else line
+    return _NODE.sub("", f"{line}: {root[1]}" if root else line)
 
 
 def lasting_words(error: str) -> str:
