@@ -48,6 +48,15 @@ def test_an_error_is_one_line_whatever_its_nodes_and_shapes_and_new_ones_lead(tm
     assert [item.strip() for item in items] == [each.rstrip(":") for each in found]
 
 
+def test_errors_about_different_operators_are_different_causes():
+    records = [
+        record(f"{name}{n}", "unsupported", message=f"No function for '{name}'", operators=GRAPH)
+        for name in ("aten.celu", "aten.mm", "Add", "Celu")
+        for n in range(2)
+    ]
+    assert [len(cause.records) for cause in by_cause(records, known=False)] == [2, 2, 2, 2]
+
+
 def test_wrong_values_are_one_cause_by_operator_or_else_by_test():
     records = [
         record("T::a", "mismatch", message=LOCATED, operators=GRAPH),
@@ -88,6 +97,7 @@ def test_many_causes_and_targets_fit_sixty_lines_unless_verbose(tmp_path, capsys
         ("exporter", LOCATED, GRAPH, ["Celu", "aten.celu"]),
         ("runtime", "out: 1 of 2 values differ", GRAPH, []),
         ("runtime", "out: 1 of 2 values differ", {"Celu": FLOAT, "Constant": FLOAT}, ["Celu"]),
+        ("exporter", "out: 1 of 2 values differ", {"Mul": FLOAT}, []),
         ("runtime", 'no kernel for node "/model/Add" Celu', GRAPH, ["Celu"]),
         ("exporter", "cannot export 'aten::elu'", GRAPH, ["aten.elu"]),
     ],

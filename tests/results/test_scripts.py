@@ -114,9 +114,9 @@ def test_a_backend_an_exporter_and_a_pass_that_cannot_be_imported(tmp_path, mend
 
 
 def test_a_fault_of_torchs_exporter_needs_torch_alone(tmp_path):
-    scale = torch.nn.Linear(2, 2)
-    model = lambda x: scale(x) if x.sum() > 0 else x  # noqa: E731
-    bundle = oc.check(model, torch.ones(2), exporter="torchscript", artifacts=tmp_path).bundle
+    model = torch.nn.Linear(2, 2)
+    branching = lambda x: model(x) if x.sum() > 0 else x  # noqa: E731
+    bundle = oc.check(branching, torch.ones(2), exporter="torchscript", artifacts=tmp_path).bundle
     done = python(bundle / "repro.py", cwd=tmp_path, without="onnxconform")
     assert (done.returncode, "Mismatched elements: 2 / 2" in done.stderr) == (1, True)
     # With the failing input as the example, the export is right.

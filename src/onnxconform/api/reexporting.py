@@ -43,8 +43,8 @@ class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.model, owned = {stored}[:2]
-        for name, state in owned.items():
-            setattr(self, name, state)
+        for number, module_or_parameter in enumerate(owned):
+            setattr(self, f"owned_{number}", module_or_parameter)
 
     def forward(self, {parameters}):
         result = self.model({parameters})
@@ -70,10 +70,10 @@ def export_script(
 
 
 def _export(script: Script, module: torch.nn.Module, example: Call, recipe: Recipe) -> None:
-    model, owned = module, {}
+    model, owned = module, []
     if isinstance(module, FunctionModule):
         model = module.forward  # type: ignore[assignment]
-        owned = dict((*module.named_children(), *module.named_parameters(recurse=False)))
+        owned = [*module.children(), *module.parameters(recurse=False)]
     failing = tuple(torch.tensor(array) for array in recipe.inputs)
     stored = script.pickled(
         "model", (model, owned, tuple(example.tensors), failing), TorchPickler()

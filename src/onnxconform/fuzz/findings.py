@@ -54,6 +54,7 @@ class Finding:
             result.known,
             message=result.noting(f"the program is{code}").details,
             repeat=command_line(["python", str(bundle)]) if bundle else "",
+            operators=result.operators,
         )
 
 
@@ -72,6 +73,7 @@ class WriteUp:
         listing = Listing(program)
         policy = dataclasses.replace(
             self.workers.policy,
+            records_operators=True,
             artifacts=self.artifacts,
             title=f"{failing.trap.cause.case}-{self.setup.target}",
             command=self.command,

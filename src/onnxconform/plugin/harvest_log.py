@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from onnxconform.core.errors import UsageError
+from onnxconform.core.verdicts import Verdict
 from onnxconform.results import corpus_writing
 from onnxconform.results.records import Record
 
@@ -31,7 +32,8 @@ class HarvestLog:
             about = {"case": record.case, "target": str(record.target), "reason": left_out}
             self._left_out[folder.relative_to(self._root).as_posix()] = about
             try:
-                corpus_writing.remove(self._root, folder)
+                if record.verdict is not Verdict.SKIPPED:  # That says nothing against it.
+                    corpus_writing.remove(self._root, folder)
             except (UsageError, OSError) as error:
                 self.problems.append(str(error))
 

@@ -60,7 +60,9 @@ class Cell:
     def flags(self) -> list[tuple[str, str]]:
         """The options that select this target alone, but for what was not given by name."""
         target, options = self.target, self.options
-        flags = [("exporter", options.get("exporter")), ("opset", str(target.opset))]
+        flags = (
+            [] if self.stored else [("exporter", options["exporter"]), ("opset", str(target.opset))]
+        )
         flags += [("pass", spec) for spec in options["passes"]]
         for name in ("initializers", "backend", "provider"):
             if getattr(target, name) != getattr(Target, name):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from onnxconform.core.errors import headline
 from onnxconform.core.verdicts import Verdict
-from onnxconform.reports.operators import charged_operators
+from onnxconform.reports.operators import charged_operators, operators_named
 from onnxconform.results.patterns import error_in, lasting_words
 from onnxconform.results.records import Record
 
@@ -63,4 +63,5 @@ def _signature(record: Record) -> tuple[object, ...]:
         return where, *_WHAT_DIFFERS.findall(headline(record.message))
     if record.verdict in (Verdict.CRASH, Verdict.TIMEOUT):
         return (headline(record.message).partition(" on ")[0],)  # Whichever input it was.
-    return (lasting_words(error_in(record.message)),)
+    error = error_in(record.message)
+    return lasting_words(error), operators_named(error, record)

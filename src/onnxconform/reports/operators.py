@@ -67,16 +67,23 @@ def charged_operators(record: Record) -> list[str]:
         return []
     of_onnx = [n for n in record.operators if not is_torch_operator(n) and n != "Constant"]
     if located := _LOCATED_NODES.search(record.message):
-        named = set(_NODES_OPERATOR.findall(located[1]))
+        named = frozenset(_NODES_OPERATOR.findall(located[1]))
     else:
-        error = error_in(record.message)
-        named = {*_WORD.findall(error), *torch_operators_in(error)}
+        named = operators_named(error_in(record.message), record)
     charged = [name for name in record.operators if name in named]
-    if not charged and len(of_onnx) == 1:
+    # An export may be wrong through a node that it lacks.
+    is_of_the_export = record.blame is Blame.EXPORTER or (
+        record.blame is Blame.OPTIMIZER and not record.target.passes
+    )
+    if not charged and len(of_onnx) == 1 and not is_of_the_export:
         charged = of_onnx
     called = [n for n, dtypes in record.operators.items() if is_torch_operator(n) and dtypes]
     by_the_exporter = record.blame is Blame.EXPORTER and not any(map(is_torch_operator, charged))
     return charged + called if by_the_exporter and len(called) == 1 else charged
+
+
+def operators_named(error: str, record: Record) -> frozenset[str]:
+    return frozenset([*torch_operators_in(error), *record.operators.keys() & _WORD.findall(error)])
 
 
 def by_operator(records: Iterable[Record]) -> dict[str, dict[Target, Tally]]:

@@ -136,7 +136,7 @@ def _indexed(root: Path, index: Mapping[str, Any]) -> Iterator[StoredCase]:
 
 def _found(root: Path) -> Iterator[StoredCase]:
     """Anyone else's cases go by their paths. Those of a corpus of ours keep their ids."""
-    for place, subfolders, files in os.walk(root):
+    for place, subfolders, files in os.walk(root, onerror=_refuse, followlinks=True):
         folder = Path(place)
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         if MODEL_FILE not in files and not any(n.startswith("test_data_set_") for n in subfolders):
@@ -152,3 +152,7 @@ def _found(root: Path) -> Iterator[StoredCase]:
             name = folder.relative_to(root).as_posix() if folder != root else root.resolve().name
             target = Target(_FOREIGN_EXPORTER, opset_of(model) or 0)
             yield StoredCase(name, target, folder, operators_in(model))
+
+
+def _refuse(error: OSError) -> None:
+    raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
