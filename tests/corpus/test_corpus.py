@@ -183,6 +183,14 @@ def test_a_broken_corpus_gets_one_line_that_names_the_file(home, capsys, name, d
     assert (out, words in line, str(file) in line) == ("", True, True)
 
 
+def test_nobody_is_blamed_for_a_file_that_has_gone_bad(home):
+    file = folder_of(home, CELU) / "test_data_set_0" / "output_0.pb"
+    file.write_bytes(file.read_bytes()[:-8] + b"\x7f" * 8)
+    done, results = run(home)
+    assert (done.returncode, CELU in results) == (1, False)
+    assert f"{file} has been changed since it was written" in done.stdout
+
+
 def test_writing_again_keeps_other_cases_and_touches_no_file_of_the_users(home):
     mine = [home / "corpus" / "README", folder_of(home, CELU) / "notes.txt"]
     for file in mine:

@@ -46,6 +46,17 @@ def test_a_missing_or_cut_file_is_named(data, capsys, name, length):
     assert file.name in line
 
 
+def test_many_failures_with_one_cause_are_printed_once_and_still_named(tmp_path):
+    for number in range(12):
+        shutil.copytree(ONNXS_OWN / "test_shrink", tmp_path / "data" / f"case_{number}")
+    (tmp_path / "mine.py").write_text("def load(request): raise NotImplementedError('no Shrink')")
+    command = ["run", "--corpus=data", "--backend=mine:load", "-n1", "-rf"]
+    brief, verbose = (onnxconform(*command, *v, cwd=tmp_path).stdout for v in ([], ["-v"]))
+    assert (brief.count("\nrepeat: "), verbose.count("\nrepeat: ")) == (1, 12)
+    assert brief.count("\nFAILED ") == 12
+    assert "12 x no_kernel (blame: runtime): cannot load: " in brief
+
+
 def test_a_folder_without_cases_is_no_pass(tmp_path, capsys):
     assert main(["run", f"--corpus={tmp_path}"]) == 2
     assert "holds no case" in capsys.readouterr().err

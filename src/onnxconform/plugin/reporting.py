@@ -1,15 +1,15 @@
-"""The part of the plugin that lives where results arrive: header, files and closing table."""
+"""The part of the plugin that lives where results arrive: the header and the files."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 from onnxconform.core.errors import UsageError, printable
 from onnxconform.core.shell import command_line
+from onnxconform.plugin.closing import Closing
 from onnxconform.plugin.collecting import CASES_KEY, COLLECTED_CASES, NO_TARGET
 from onnxconform.plugin.corpus_matrix import CorpusMatrix
 from onnxconform.plugin.executing import FINISHED
@@ -17,28 +17,19 @@ from onnxconform.plugin.harvest_log import HarvestLog
 from onnxconform.plugin.options import names_the_suite
 from onnxconform.plugin.remote_bundles import unpack
 from onnxconform.plugin.settings import WORKER_INPUT, Settings, ending_on_usage_error
-from onnxconform.reports.causes import by_cause, foremost
-from onnxconform.reports.terminal import commonest_notes, some_of, verdicts_and_causes
 from onnxconform.results.corpus import require_sound
 from onnxconform.results.journal import Plan, ResultsWriter, read_to_resume
 from onnxconform.results.recording import record_baseline
-from onnxconform.results.records import Key, Record
-
-_FAILURES_IN_FULL = 10
+from onnxconform.results.records import Record
 
 
 class Reporting:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._records: list[Record] = []
-        self._drift: list[str] = []
-        self._cases: set[str] = set()
-        self._closing_lines: list[str] = []
+        self._closing = Closing(config)
         self._left_out = False
         self._results: ResultsWriter | None = None
         self._harvest: HarvestLog | None = None
-        self._keys: dict[str, Key] = {}
-        self._is_verbose = config.get_verbosity() > 0
         with ending_on_usage_error():
             self._settings = Settings.of(config)
             self._settings.matrix.require_usable()
@@ -56,6 +47,7 @@ class Reporting:
                 config.add_cleanup(self._results.close)
                 config.stash[FINISHED] = earlier.records if earlier else []
         self._finished = {record.key: record for record in config.stash.get(FINISHED, ())}
+        config.pluginmanager.register(self._closing)
 
     def pytest_report_header(self) -> list[str]:
         stack = self._settings.versions
@@ -95,7 +87,7 @@ class Reporting:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        self._cases.update(getattr(node, "workeroutput", {}).get(CASES_KEY, ()))
+        self._closing.cases.update(getattr(node, "workeroutput", {}).get(CASES_KEY, ()))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._left_out |= report.skipped and NO_TARGET in str(report.longrepr)
@@ -104,7 +96,7 @@ class Reporting:
         record = Record.from_json(attachment["record"])
         if "bundle" in attachment:
             record = self._with_bundle_here(record, attachment.pop("bundle"), report)
-        self._keys[report.nodeid] = record.key
+        self._closing.keys[report.nodeid] = record.key
         self._packages += attachment.get("collected", {}).get("versions", ())
         if self._harvest:
             self._harvest.add(record, **attachment.get("stored", {}))
@@ -115,48 +107,28 @@ class Reporting:
                 pytest.exit(printable(str(error)), pytest.ExitCode.USAGE_ERROR)
             if record.key not in self._finished:
                 self._results.add(record)
-        self._records.append(self._finished.get(record.key, record))
-        self._drift += filter(None, [attachment.get("drift")])
+        self._closing.records.append(self._finished.get(record.key, record))
+        self._closing.drift += filter(None, [attachment.get("drift")])
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        self._cases |= self._config.stash.get(COLLECTED_CASES, set())
-        if self._left_out and not self._records and session.exitstatus == pytest.ExitCode.OK:
-            self._closing_lines.append("onnxconform: the selected opsets leave no case to run")
+        closing = self._closing
+        closing.cases |= self._config.stash.get(COLLECTED_CASES, set())
+        if self._left_out and not closing.records and session.exitstatus == pytest.ExitCode.OK:
+            closing.last_lines.append("onnxconform: the selected opsets leave no case to run")
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
-        if (path := self._settings.record) and self._records:
+        if (path := self._settings.record) and closing.records:
             try:
-                added, removed = record_baseline(path, self._records, self._cases, self._packages)
-                self._closing_lines.append(f"recorded {path}: {added} added, {removed} removed")
+                added, removed = record_baseline(
+                    path, closing.records, closing.cases, self._packages
+                )
+                closing.last_lines.append(f"recorded {path}: {added} added, {removed} removed")
             except (OSError, ValueError) as error:
-                self._closing_lines.append(f"cannot record {path}: {error}")
+                closing.last_lines.append(f"cannot record {path}: {error}")
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR
-        if self._harvest and self._records:
-            self._closing_lines += self._harvest.finish()
+        if self._harvest and closing.records:
+            closing.last_lines += self._harvest.finish()
             if self._harvest.problems:
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_terminal_summary(
-        self, terminalreporter: pytest.TerminalReporter
-    ) -> Generator[None, None, None]:
-        failed = terminalreporter.stats.get("failed", [])
-        everything, failed[:] = list(failed), self._one_for_each_cause(failed)
-        try:
-            yield
-        finally:
-            left_out, failed[:] = len(everything) - len(failed), everything
-        lines: list[str] = []
-        if self._records:
-            terminalreporter.write_sep("=", "onnxconform")
-            lines += verdicts_and_causes(self._records, verbose=self._is_verbose)
-            lines += commonest_notes(self._records)
-            if self._drift:
-                lines.append("\nOn versions that the baseline was not recorded with:")
-                lines += some_of(sorted(self._drift), verbose=self._is_verbose)
-            if left_out and self._config.option.tbstyle != "no":
-                lines.append(f"\n{left_out:,} failures are not shown in full above; -v shows them")
-        for line in (*lines, *self._unmatched(), *self._closing_lines):
-            terminalreporter.write_line(printable(line))
 
     def _with_bundle_here(
         self, record: Record, packed: dict[str, Any], report: pytest.TestReport
@@ -169,31 +141,3 @@ class Reporting:
         if isinstance(report.longrepr, str):
             report.longrepr = report.longrepr.replace(packed["folder"], here)
         return dataclasses.replace(record, message=record.message.replace(packed["folder"], here))
-
-    def _unmatched(self) -> list[str]:
-        """Entries and pinned ids, unless the command itself kept cases from being collected."""
-        config, settings = self._config, self._settings
-        is_narrowed = any("::" in arg for arg in config.args) or config.getoption("lf", False)
-        if is_narrowed or not self._cases:
-            return []
-        # A corpus lacks the cases whose export fails, which is what many entries are about.
-        entries = [
-            f"{entry.place}: {written!r} matches no case that was collected"
-            for baseline in settings.baselines
-            for entry, written in baseline.unmatched(self._cases)
-            if not (settings.corpus and entry.blames_the_graph and () in entry.targets["passes"])
-        ]
-        pinned = settings.selection.unmatched(self._cases)
-        return [*some_of(entries, verbose=self._is_verbose), *pinned]
-
-    def _one_for_each_cause(self, failed: list[pytest.TestReport]) -> list[pytest.TestReport]:
-        """Of many failures, the first causes' examples; and all that is no verdict on a target."""
-        if (
-            self._is_verbose
-            or len(failed) <= _FAILURES_IN_FULL
-            or not names_the_suite(self._config)
-        ):
-            return failed
-        causes, _ = foremost(by_cause(self._records, known=False), _FAILURES_IN_FULL)
-        hidden = {r.key for r in self._records if r.is_new} - {c.example.key for c in causes}
-        return [report for report in failed if self._keys.get(report.nodeid) not in hidden]

@@ -18,7 +18,7 @@ from onnxconform.graph.reading import opset_of
 from onnxconform.graph.testdata import MODEL_FILE, read_model, read_tolerance, require_whole
 from onnxconform.results.folders import META_FILE, read_meta, reading_meta
 from onnxconform.results.formats import require_readable_format
-from onnxconform.results.records import operators_from
+from onnxconform.results.records import operators_from, target_from, target_to_json
 
 INDEX_FILE = "index.json"
 MARK = "onnxconform corpus"
@@ -40,13 +40,9 @@ class StoredCase:
 
     def to_json(self) -> dict[str, Any]:
         """Without its folder, so that it can be moved."""
-        target = self.target
         return {
             "case": self.case,
-            "exporter": target.exporter,
-            "passes": list(target.passes),
-            "opset": target.opset,
-            "initializers": target.initializers,
+            **target_to_json(self.target),
             "family": self.family,
             "versions": self.versions,
             "operators": self.operators,
@@ -54,13 +50,9 @@ class StoredCase:
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any], folder: Path) -> StoredCase:
-        texts = (entry["case"], entry["exporter"], entry["initializers"], *entry["passes"])
-        if not all(isinstance(text, str) for text in texts) or type(entry["opset"]) is not int:
-            raise TypeError("a field has the wrong type")
-        passes, style = tuple(entry["passes"]), entry["initializers"]
-        target = Target(entry["exporter"], entry["opset"], passes, style)
         operators, versions = operators_from(entry["operators"]), dict(entry["versions"])
-        return cls(entry["case"], target, folder, operators, entry["family"], versions)
+        target = target_from(entry)
+        return cls(str(entry["case"]), target, folder, operators, entry["family"], versions)
 
 
 @dataclass(frozen=True)

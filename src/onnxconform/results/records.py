@@ -12,7 +12,6 @@ from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Blame, Verdict
 
 Key = tuple[str, Target]
-_TEXTS = ("case", "exporter", "initializers", "backend", "provider", "message")
 
 
 @dataclass(frozen=True)
@@ -44,15 +43,9 @@ class Record:
         return self.verdict not in (Verdict.PASS, Verdict.SKIPPED)
 
     def to_json(self) -> dict[str, Any]:
-        target = self.target
         return {
             "case": self.case,
-            "exporter": target.exporter,
-            "passes": list(target.passes),
-            "opset": target.opset,
-            "initializers": target.initializers,
-            "backend": target.backend,
-            "provider": target.provider,
+            **target_to_json(self.target),
             "verdict": self.verdict.value,
             "blame": self.blame and self.blame.value,
             "known": self.known,
@@ -65,14 +58,10 @@ class Record:
 
     @classmethod
     def from_json(cls, line: Mapping[str, Any]) -> Record:
-        texts = (*(line[name] for name in _TEXTS), *line["passes"], line.get("repeat", ""))
-        if not all(isinstance(text, str) for text in texts) or type(line["opset"]) is not int:
-            raise TypeError("a field has the wrong type")
-        target = {each.name: line[each.name] for each in dataclasses.fields(Target)}
-        target["passes"] = tuple(target["passes"])
+        _require_texts(line["case"], line["message"], line.get("repeat", ""))
         return cls(
             case=line["case"],
-            target=Target(**target),
+            target=target_from(line),
             verdict=Verdict(line["verdict"]),
             blame=Blame(line["blame"]) if line["blame"] else None,
             known=line["known"] is True,
@@ -82,6 +71,24 @@ class Record:
             stale=line.get("stale") is True,
             operators=operators_from(line.get("operators", {})),
         )
+
+
+def target_to_json(target: Target) -> dict[str, Any]:
+    return vars(target) | {"passes": list(target.passes)}
+
+
+def target_from(line: Mapping[str, Any]) -> Target:
+    fields = {each.name: line[each.name] for each in dataclasses.fields(Target)}
+    opset, passes = fields.pop("opset"), tuple(fields.pop("passes"))
+    _require_texts(*fields.values(), *passes)
+    if type(opset) is not int:
+        raise TypeError("a field has the wrong type")
+    return Target(opset=opset, passes=passes, **fields)
+
+
+def _require_texts(*values: object) -> None:
+    if not all(isinstance(value, str) for value in values):
+        raise TypeError("a field has the wrong type")
 
 
 def operators_from(written: Any) -> Operators:
