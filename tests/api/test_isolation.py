@@ -138,3 +138,18 @@ def test_nothing_is_left_behind(tmp_path, stop):
     parent.wait()
     wait_for(lambda: all(map(has_ended, descendants)))
     assert list(Path(scratch).iterdir()) == []
+
+
+def test_a_crash_that_an_earlier_check_caused_is_not_charged_to_the_next():
+    def poisoning(model):
+        sys.poisoned = True
+        return model
+
+    def innocent(model):
+        return broken.segfault(model) if hasattr(sys, "poisoned") else model
+
+    options = {"exporter": "torchscript", "isolate": True}
+    assert oc.check(torch.tanh, torch.ones(2), passes=poisoning, **options).ok
+    result = oc.check(torch.tanh, torch.ones(2), passes=innocent, **options)
+    assert result.ok
+    assert "SIGSEGV" in result.notes[-1]

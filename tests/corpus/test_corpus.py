@@ -19,8 +19,9 @@ TANH = "TestActivations::test_activation[tanh]"
 WRONG = "TestIndexing::test_narrow[negative_start_to_the_end]"
 RANDOM = "TestRandom::test_bernoulli_of_number"
 OPEN = "TestOrdering::test_bucketize_by_dynamic_boundaries"
+TIES = "TestOrdering::test_topk_of_a_long_row_is_sorted"
 NODE = "TestNodes::test_log"
-WRITTEN = {CELU, TANH, OPEN, NODE}
+WRITTEN = {CELU, TANH, OPEN, TIES, NODE}
 KIND = "torchscript-opset20"
 GLUE = """
 import ctypes, onnx, onnx.reference, onnxruntime
@@ -38,6 +39,13 @@ def without_alpha(model):
         if node.op_type == "Celu":
             del node.attribute[:]
     return model
+
+def last_of_equals(request):
+    def run(feeds):
+        [x] = feeds.values()
+        indices = x.argsort(kind="stable")[::-1][:20]
+        return [x[indices], indices]
+    return run
 
 def saturating(request):
     session = onnxruntime.InferenceSession(request.path)
@@ -108,7 +116,7 @@ def test_onnxs_own_runner_passes_it(home):
         runner._add_model_test(case, "Corpus")
     tests = runner.exclude("_cuda$").test_cases["OnnxBackendCorpusModelTest"]
     result = unittest.defaultTestLoader.loadTestsFromTestCase(tests).run(unittest.TestResult())
-    assert (result.testsRun - len(result.skipped), result.failures, result.errors) == (3, [], [])
+    assert (result.testsRun - len(result.skipped), result.failures, result.errors) == (4, [], [])
 
 
 @pytest.mark.usefixtures("no_torch")
@@ -121,6 +129,7 @@ def test_without_torch_a_backend_is_isolated_blamed_recorded_and_repeated(home):
         NODE: ("crash", "runtime"),
         TANH: ("pass", None),
         OPEN: ("pass", None),
+        TIES: ("pass", None),
     }
     assert "1 x mismatch (blame: runtime): Celu: out: " in done.stdout
     assert results[CELU]["operators"]["aten.celu"] == ["float32"]
@@ -149,6 +158,12 @@ def test_a_fault_that_only_a_probe_shows_is_found(home):
     _, results = run(home, "--backend=glue:saturating", "--uses=Tanh")
     assert results.keys() == {TANH}
     assert "the input was generated" in results[TANH]["message"]
+
+
+def test_another_order_of_ties_passes_as_it_does_live(home):
+    _, results = run(home, "--backend=glue:last_of_equals", "--uses=TopK")
+    assert results[TIES]["verdict"] == "pass"
+    assert "orders equal values differently" in results[TIES]["message"]
 
 
 def cut(file):

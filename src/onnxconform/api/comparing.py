@@ -80,6 +80,10 @@ class CompareTask(CheckTask):
     def name(self) -> str:
         return name_for(self.candidate)
 
+    @property
+    def can_be_repeated(self) -> bool:
+        return not isinstance(self.inputs, Stream)
+
     def case(self, workspace: Workspace) -> Case:
         options = self.options
         right = open_model(self.reference, REFERENCE, workspace.scratch)

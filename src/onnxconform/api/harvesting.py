@@ -5,15 +5,17 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from onnxconform.api.writing import as_the_graph_gives
 from onnxconform.backends.interface import Backend, Session
-from onnxconform.core.compare import compare, in_expected_form
+from onnxconform.core.compare import agree, compare, in_expected_form
 from onnxconform.core.failure import Failure
 from onnxconform.core.result import Result
 from onnxconform.core.sample import Sample
+from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.execution.pipeline import run_case
 from onnxconform.execution.policy import RunPolicy
@@ -25,6 +27,8 @@ from onnxconform.results.folders import write_meta
 from onnxconform.results.samples import is_for_any_runner, write_samples
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.inputs import Inputs
+from onnxconform.verifier.references import Reference
+from onnxconform.verifier.rounding import ORDERS, is_seen_to_order_nothing
 from onnxconform.verifier.verification import Verification
 from onnxconform.verifier.workspace import Workspace
 
@@ -99,7 +103,8 @@ def _stored(
 ) -> tuple[Sample, DataSet | None]:
     """With the inputs that the graph takes; and as a data set, if any runner can judge it."""
     feeds = case.contract.feeds(model.proto, sample.inputs)
-    sample = dataclasses.replace(sample, inputs=feeds)
+    orders = _other_orders(case.reference, sample)
+    sample = dataclasses.replace(sample, inputs=feeds, other_orders=orders)
     if sample.caveat:
         return sample, None
     outputs = session.outputs(feeds)
@@ -111,3 +116,14 @@ def _stored(
         return sample, None
     expected = map(as_the_graph_gives, sample.expected, widened)
     return sample, DataSet(feeds, grouped_like(outputs, expected))
+
+
+def _other_orders(reference: Reference, sample: Sample) -> list[list[Array]]:
+    """The runs by which a live check would excuse another choice among equal values."""
+    if is_seen_to_order_nothing(reference, sample):
+        return []
+    expected = [output.value for output in sample.expected]
+    runs = (reference.run_with_ties(sample.inputs, attempt) for attempt in range(ORDERS))
+    orders = [[output.value for output in run.outputs] for run in takewhile(bool, runs) if run]
+    orders = [order for order in orders if len(order) == len(expected)]
+    return [] if all(agree(expected, order) for order in orders) else orders

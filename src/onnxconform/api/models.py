@@ -59,6 +59,10 @@ class ModelTask(CheckTask):
     def is_streamed(self) -> bool:
         return isinstance(self.options.test_with_inputs, Stream)
 
+    @property
+    def can_be_repeated(self) -> bool:
+        return not self.is_streamed
+
     def process_state(self) -> contextlib.AbstractContextManager[object]:
         return as_for_a_check()
 

@@ -32,6 +32,8 @@ class Sample:
     """Whether it is generated from the caller's own values, as by repeating them."""
     also_right: Sequence[Array] = ()
     """Other outputs, which a reference that is no longer at hand put down to rounding or ties."""
+    other_orders: Sequence[Sequence[Array]] = ()
+    """The outputs of such a reference with equal values in other orders, if that changes them."""
 
     @property
     def is_probe(self) -> bool:

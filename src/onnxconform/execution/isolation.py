@@ -180,6 +180,8 @@ class Isolation:
         """With modules to preload, on Linux a crash costs a fork and no new import of them."""
         self._preloaded = preloaded
         self._worker: _Worker | None = None
+        self.is_fresh = True
+        """Whether the next job is the first in its process."""
 
     @contextlib.contextmanager
     def run(
@@ -201,6 +203,7 @@ class Isolation:
             except UsageError:
                 reusable = True
                 raise
+            self.is_fresh = isinstance(outcome, WorkerLost)
             if isinstance(outcome, Exception) and not isinstance(outcome, WorkerLost):
                 raise outcome
             yield outcome
@@ -210,7 +213,7 @@ class Isolation:
             shutil.rmtree(scratch, ignore_errors=True)
 
     def stop(self) -> None:
-        worker, self._worker = self._worker, None
+        worker, self._worker, self.is_fresh = self._worker, None, True
         if worker is not None and worker.owner == os.getpid():
             worker.close()
 

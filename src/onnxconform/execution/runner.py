@@ -66,11 +66,18 @@ def run_task(task: Task, policy: RunPolicy) -> Result:
 def run_isolated(
     task: Task, policy: RunPolicy, isolation: Isolation, bar: ProgressBar | None = None
 ) -> Result:
-    latest = _Latest(bar)
+    latest, was_fresh = _Latest(bar), isolation.is_fresh
     with isolation.run(task, policy, latest) as outcome:
         result = outcome if isinstance(outcome, Result) else _after_loss(outcome, policy, latest)
-        result = _concluded(task, policy, result, latest)
-    is_new_crash = result.verdict is Verdict.CRASH and not result.known
+        is_new_crash = result.verdict is Verdict.CRASH and not result.known
+        # An earlier check may have corrupted the process's memory.
+        is_in_doubt = is_new_crash and not was_fresh and task.can_be_repeated
+        if not is_in_doubt:
+            result = _concluded(task, policy, result, latest)
+    if is_in_doubt:
+        again = run_isolated(task, policy, isolation, bar)
+        first = f"in a process that had run other checks, {headline(result.message)}"
+        return again if again.verdict is Verdict.CRASH else again.noting(first)
     if is_new_crash and policy.diagnose and latest.activity.optimizes:
         return _with_crash_blame(task, policy, result, isolation)
     return result

@@ -39,6 +39,11 @@ class Task(Job[Result]):
         return "model"
 
     @property
+    def can_be_repeated(self) -> bool:
+        """False if it may have used up the caller's data."""
+        return True
+
+    @property
     def packages(self) -> list[str]:
         """Those under test, whose versions its bundle names."""
         return []
@@ -90,6 +95,10 @@ class Wrapping(CaseTask):
 
     def pickler(self) -> Pickler:
         return self.task.pickler()
+
+    @property
+    def can_be_repeated(self) -> bool:
+        return self.task.can_be_repeated
 
     def warm_up(self) -> None:
         self.task.warm_up()

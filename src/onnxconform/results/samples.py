@@ -5,6 +5,7 @@ A runner knows nothing of ties, rounding and padding, and would fail a right bac
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ _OUTPUT_FIELDS = ("path", "is_number", "usual_magnitude")
 
 
 def is_for_any_runner(sample: Sample) -> bool:
-    return not (sample.also_right or sample.padding or sample.caveat)
+    return not (sample.also_right or sample.other_orders or sample.padding or sample.caveat)
 
 
 def write_samples(folder: Path, samples: Sequence[Sample]) -> list[dict[str, Any]]:
@@ -63,11 +64,13 @@ def read_samples(
         else:
             data = DataSet(arrays(f"{number}/input/"), list(arrays(f"{number}/output/").values()))
         pairs = zip(about["outputs"], flat_arrays(data.outputs), strict=True)
+        orders = (list(arrays(f"{number}/order {n}/").values()) for n in itertools.count())
         sample = Sample(
             inputs=data.inputs,
             expected=[_as_eager_gave(*pair) for pair in pairs],
             padding=list(arrays(f"{number}/padding/").values()),
             also_right=list(arrays(f"{number}/also_right/").values()),
+            other_orders=list(itertools.takewhile(bool, orders)),
             **{name: about[name] for name in _FIELDS},
         )
         samples.append(sample)
@@ -82,6 +85,8 @@ def _arrays(sample: Sample) -> Iterator[tuple[str, Array]]:
     yield from ((f"output/{n}", output.value) for n, output in enumerate(sample.expected))
     yield from ((f"padding/{n}", hidden) for n, hidden in enumerate(sample.padding))
     yield from ((f"also_right/{n}", x) for n, x in enumerate(sample.also_right))
+    for order, outputs in enumerate(sample.other_orders):
+        yield from ((f"order {order}/{n}", x) for n, x in enumerate(outputs))
 
 
 def _description(output: Output) -> dict[str, Any]:

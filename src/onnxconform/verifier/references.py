@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -149,9 +149,19 @@ class Stored(Reference):
     is_run = False
 
     def run(self, inputs: NamedValues) -> list[Output]:
+        return list(self._sample(inputs).expected)
+
+    def run_with_ties(self, inputs: NamedValues, attempt: int) -> Reordered | None:
+        sample = self._sample(inputs)
+        if attempt >= len(sample.other_orders):
+            return None
+        pairs = zip(sample.expected, sample.other_orders[attempt], strict=True)
+        return Reordered("the model", [replace(output, value=x) for output, x in pairs])
+
+    def _sample(self, inputs: NamedValues) -> Sample:
         for sample in self.samples:
             if sample.inputs is inputs:
-                return list(sample.expected)
+                return sample
         raise LookupError("no outputs are stored for these inputs")
 
 

@@ -23,7 +23,7 @@ _FLOAT64_FACTOR = 4
 _MOST_NUDGES = 32
 # Rounding is soon explained. If this many nudges leave much, the rest would be wasted.
 _NUDGES_BEFORE_GIVING_UP = 6
-_ORDERS, _ORDERS_BEFORE_GIVING_UP = 16, 3
+ORDERS, _ORDERS_BEFORE_GIVING_UP = 16, 3
 _MANY = 16
 _SEEDS = (1, 2)
 
@@ -32,6 +32,11 @@ def thresholds_of(model: onnx.ModelProto) -> list[float]:
     """The graph's numbers that a nudge would otherwise move."""
     numbers = (float(c.real) for c in scalar_constants(model) if is_inexact(c) and c.imag == 0)
     return [number for number in numbers if not (number * 16).is_integer()]
+
+
+def is_seen_to_order_nothing(reference: Reference, sample: Sample) -> bool:
+    seen = sample.observation
+    return bool(seen and seen.path and reference.shows_its_work and not seen.orders_values)
 
 
 class Rounding:
@@ -56,10 +61,10 @@ class Rounding:
     ) -> str:
         """The operator whose choice among equal values explains the misses; empty if none does."""
         spreads = [Spread(output.value, has_open_orders=True) for output in sample.expected]
-        left, seen = count_of(misses), sample.observation
-        if seen and seen.path and self._reference.shows_its_work and not seen.orders_values:
+        left = count_of(misses)
+        if is_seen_to_order_nothing(self._reference, sample):
             self._has_open_orders = False  # This spares a run.
-        for attempt in range(0 if self._has_open_orders is False else _ORDERS):
+        for attempt in range(0 if self._has_open_orders is False else ORDERS):
             run = self._reference.run_with_ties(sample.inputs, attempt)
             self._has_open_orders = run is not None
             if run is None or len(run.outputs) != len(spreads):
