@@ -78,14 +78,14 @@ def test_results_name_the_case_and_the_target_apart(project):
     )
     selection = "test_roll or test_graph or (test_slice and open_stop)"
     result = project.runpytest_inprocess(
-        TS, "--onnx-opset=9,10", "--onnx-results=r.jsonl", "-k", selection
+        TS, "--onnx-opset=9,10", "--onnx-results=r.jsonl", "-v", "-k", selection
     )
     result.assert_outcomes(passed=3, failed=3, skipped=2)
     result.stdout.fnmatch_lines(
         ["torchscript-opset10 *| TestIndexing *| 1 *", "*test_mine::TestMine *| 1 *1 mismatch"]
     )
     header, *lines = map(json.loads, (project.path / "r.jsonl").read_text().splitlines())
-    assert header.keys() == {"format", "versions", "platform", "command", "plan"}
+    assert header.keys() == {"format", "versions", "platform", "command", "plan", "translates"}
     assert {(line["case"], line["verdict"]) for line in lines if line["opset"] == 10} == {
         ("TestIndexing::test_slice[open_stop]", "pass"),
         ("test_mine::TestMine::test_roll[1]", "pass"),

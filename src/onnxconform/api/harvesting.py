@@ -12,6 +12,7 @@ from typing import Any
 from onnxconform.api.writing import as_the_graph_gives
 from onnxconform.backends.interface import Backend, Session
 from onnxconform.core.compare import agree, compare, in_expected_form
+from onnxconform.core.errors import UsageError
 from onnxconform.core.failure import Failure
 from onnxconform.core.result import Result
 from onnxconform.core.sample import Sample
@@ -29,7 +30,7 @@ from onnxconform.verifier.case import Case
 from onnxconform.verifier.inputs import Inputs
 from onnxconform.verifier.references import Reference
 from onnxconform.verifier.rounding import ORDERS, is_seen_to_order_nothing
-from onnxconform.verifier.verification import Verification
+from onnxconform.verifier.verification import Outcome, Verification
 from onnxconform.verifier.workspace import Workspace
 
 _LEFT_OPEN = "PyTorch leaves the result of a probe open, so a difference does not count"
@@ -42,16 +43,25 @@ class Harvest(Wrapping):
 
     def run(self, policy: RunPolicy, workspace: Workspace) -> Result:
         with self.process_state():
-            result, outcome = run_case(self.case(workspace), policy, workspace)
-            workspace.report(result)  # The verdict stands, whatever a witness does.
-            quietly = dataclasses.replace(workspace, wants_reproducer=False)
-            for witness in _witnesses(result, outcome.case.backend) if outcome.model else ():
-                assert outcome.model is not None
-                case = outcome.case.but(backend=witness)
-                if samples := _samples_passed(case, outcome.model, quietly):
-                    _write(case, outcome.model, samples, self.folder)
-                    break
+            case = self.case(workspace)
+            result, outcome = run_case(case, policy, workspace)
+            # No pass is tried on an export that is known to be unusable.
+            if len(outcome.models) == 1 + len(case.passes):
+                workspace.report(result)  # The verdict stands, whatever a witness does.
+                quietly = dataclasses.replace(workspace, wants_reproducer=False)
+                self._keep(outcome, _witnesses(result, case.backend), quietly)
         return result
+
+    def _keep(self, outcome: Outcome, witnesses: Sequence[Backend], workspace: Workspace) -> None:
+        model = outcome.models[-1]
+        for witness in witnesses:
+            case = outcome.case.but(backend=witness)
+            if samples := _samples_passed(case, model, workspace):
+                try:
+                    return _write(case, model, samples, self.folder)
+                except OSError as error:
+                    raise UsageError(f"cannot write the case to the corpus: {error}") from error
+        return None
 
 
 def _witnesses(result: Result, backend: Backend) -> list[Backend]:

@@ -44,7 +44,7 @@ class Model(torch.nn.Module):
         super().__init__()
         self.model, owned = {stored}[:2]
         for number, module_or_parameter in enumerate(owned):
-            setattr(self, f"owned_{number}", module_or_parameter)
+            setattr(self, f"owned_{{number}}", module_or_parameter)
 
     def forward(self, {parameters}):
         result = self.model({parameters})
