@@ -104,7 +104,9 @@ def test_without_transformers_one_line_says_what_to_install(project, monkeypatch
 )
 def test_the_command_runs_only_the_tiers_that_it_is_given(install, monkeypatch, flags, packages):
     command = []
-    monkeypatch.setattr(pytest, "main", lambda given: command.extend(given) or pytest.ExitCode.OK)
+    monkeypatch.setattr(
+        pytest, "main", lambda given, _: command.extend(given) or pytest.ExitCode.OK
+    )
     assert main(["run", *flags.split()]) == 0
     named = [word for word in command if word.startswith("onnxconform.suite")]
     assert named == [f"onnxconform.suite{package}" for package in packages]
