@@ -15,7 +15,7 @@ from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Result
 from onnxconform.core.sample import Sample
-from onnxconform.core.verdicts import Blame
+from onnxconform.core.verdicts import RUNTIME_BLAMES
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.exporters.export import TorchExport
 from onnxconform.exporters.interface import default_opset_of, packages_of, resolve_exporter
@@ -113,7 +113,7 @@ class ExportTask(ModelTask):
         self, result: Result, reproducer: Reproducer | None, policy: RunPolicy
     ) -> Attachments | None:
         """A stored graph stays wrong when its exporter is mended, so the script exports again."""
-        by_the_backend = result.blame in (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER)
+        by_the_backend = result.blame in RUNTIME_BLAMES
         if by_the_backend or reproducer is None or reproducer.given_to_the_passes(result):
             return super().attachments(result, reproducer, policy)
         if not self.is_a_plain_check:

@@ -17,7 +17,7 @@ from onnxconform.core.failure import Failure
 from onnxconform.core.result import Result
 from onnxconform.core.sample import Sample
 from onnxconform.core.tolerance import Array
-from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.core.verdicts import RUNTIME_BLAMES, Verdict
 from onnxconform.execution.pipeline import run_case
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.task import Wrapping
@@ -68,7 +68,7 @@ def _witnesses(result: Result, backend: Backend) -> list[Backend]:
     """Where the backend is at fault, another has to show that the graph is right."""
     if result.ok:
         return [backend]
-    if result.blame not in (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER):
+    if result.blame not in RUNTIME_BLAMES:
         return []
     return [Backend.resolve("onnxruntime").unoptimized, Backend.resolve("reference")]
 

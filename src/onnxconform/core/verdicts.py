@@ -28,3 +28,6 @@ class Blame(StrEnum):
     RUNTIME_OPTIMIZER = "runtime_optimizer"
     MODEL = "model"
     UNKNOWN = "unknown"
+
+
+RUNTIME_BLAMES = (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER)

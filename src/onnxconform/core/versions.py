@@ -6,6 +6,8 @@ import functools
 import importlib.metadata
 import platform
 import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 STACK = ("torch", "onnx", "onnxscript", "onnxruntime")
@@ -35,6 +37,15 @@ def installed(*packages: str) -> dict[str, str]:
 def _stated_by(module: str) -> str | None:
     stated = getattr(sys.modules.get(module), "__dict__", {}).get("__version__")
     return stated if isinstance(stated, str) else None
+
+
+def combined(version_sets: Iterable[Mapping[str, object]]) -> dict[str, str]:
+    """For several files at once. Where they differ on a package, all its versions are named."""
+    found: defaultdict[str, set[str]] = defaultdict(set)
+    for versions in version_sets:
+        for package, version in versions.items():
+            found[package].add(str(version))
+    return {package: " and ".join(sorted(each)) for package, each in found.items()}
 
 
 def environment(*packages: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.result import WITHOUT_THE_EXPORTERS_OPTIMIZER, Result
 from onnxconform.core.sample import Sample
 from onnxconform.core.tolerance import has_nan, is_inexact
-from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.core.verdicts import RUNTIME_BLAMES, Blame, Verdict
 from onnxconform.diagnosis.likeness import are_alike, relative_error
 from onnxconform.diagnosis.location import first_disagreeing_node, first_wrong_place
 from onnxconform.diagnosis.losses import describe_ranking, has_reduced_precision, ranking_for
@@ -117,7 +117,7 @@ class _Diagnosis:
             return result
         self._workspace.begin("the search for the location", Blame.UNKNOWN)
         model = self._models[-1].within(scratch)
-        if result.blame in (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER):
+        if result.blame in RUNTIME_BLAMES:
             sound, fed = self._sound_backend, failure.fed or self._sample.inputs
             location = first_disagreeing_node(case, model, fed, sound) if sound else ""
             return dataclasses.replace(result, location=location)

@@ -12,7 +12,7 @@ from onnxconform.api.keywords import Options
 from onnxconform.api.nodes import NodeTask
 from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Result
-from onnxconform.core.verdicts import Blame
+from onnxconform.core.verdicts import RUNTIME_BLAMES
 from onnxconform.core.versions import EXPORTING, installed
 from onnxconform.execution.task import CaseTask, Task
 from onnxconform.exporters.interface import packages_of
@@ -66,7 +66,7 @@ class Harvester(Conform):
 
     def _why_left_out(self, record: Record) -> str:
         """Empty if the draft is a whole case."""
-        if record.failed and record.blame not in (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER):
+        if record.failed and record.blame not in RUNTIME_BLAMES:
             return "the export fails"
         if not self._is_one_comparison or not self.results or record.failed == self.results[0].ok:
             return "the test does more than compare outputs"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,10 +9,8 @@ from dataclasses import dataclass
 from onnxconform.core.errors import headline
 from onnxconform.core.verdicts import Verdict
 from onnxconform.reports.operators import charged_operators, operators_named
-from onnxconform.results.patterns import error_in, lasting_words
+from onnxconform.results.patterns import WHAT_DIFFERS, error_in, lasting_words
 from onnxconform.results.records import Record
-
-_WHAT_DIFFERS = re.compile(r"(?:values|dtype|shape|count) differs?\b")
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ def _signature(record: Record) -> tuple[object, ...]:
     if record.verdict is Verdict.MISMATCH:
         # Wrong values all read alike. With no operator to go by, only a test's variants are one.
         where = tuple(charged_operators(record)) or record.case.partition("[")[0]
-        return where, *_WHAT_DIFFERS.findall(headline(record.message))
+        return where, *WHAT_DIFFERS.findall(headline(record.message))
     if record.verdict in (Verdict.CRASH, Verdict.TIMEOUT):
         return (headline(record.message).partition(" on ")[0],)  # Whichever input it was.
     error = error_in(record.message)

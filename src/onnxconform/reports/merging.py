@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxconform.core.errors import UsageError
+from onnxconform.core.versions import combined
 from onnxconform.results.journal import ResultsFile
 from onnxconform.results.records import Key, Record
 
@@ -46,7 +47,8 @@ class Run:
         gaps = [*(gap for file in files for gap in _gaps_in(file)), *_missing_shards(files)]
         records = [latest[key] for key in sorted(latest)]
         translatable = {name: own for file in files for name, own in file.translatable.items()}
-        return cls(records, _versions(files), gaps, remarks, translatable)
+        versions = combined(file.header["versions"] for file in files)
+        return cls(records, versions, gaps, remarks, translatable)
 
     @property
     def warnings(self) -> list[str]:
@@ -63,14 +65,6 @@ def _files_at(path: Path) -> list[Path]:
     if not (files := sorted(path.rglob("*.jsonl"))):
         raise UsageError(f"{path} is a folder with no .jsonl file in it")
     return files
-
-
-def _versions(files: Sequence[ResultsFile]) -> dict[str, str]:
-    found: defaultdict[str, set[str]] = defaultdict(set)
-    for file in files:
-        for name, version in file.header["versions"].items():
-            found[name].add(str(version))
-    return {name: " and ".join(sorted(versions)) for name, versions in found.items()}
 
 
 def _gaps_in(file: ResultsFile) -> Iterator[str]:

@@ -55,9 +55,12 @@ class Baseline:
     @functools.cached_property
     def is_current(self) -> bool:
         """Whether the installed packages are ones that it was recorded with, if it names any."""
-        return not self.recorded_with or any(
-            installed(*versions) == versions for versions in self.recorded_with
-        )
+        return not self.recorded_with or bool(self.current_versions)
+
+    @property
+    def current_versions(self) -> list[Mapping[str, str]]:
+        """Those of `recorded_with` that are installed."""
+        return [versions for versions in self.recorded_with if installed(*versions) == versions]
 
     def unmatched(self, cases: Collection[str]) -> Iterator[tuple[Entry, str]]:
         """What is written under `cases` in an entry and names none of these."""

@@ -13,6 +13,7 @@ from typing import Any
 from onnxconform.core.errors import UsageError
 from onnxconform.core.operators import Operators
 from onnxconform.core.target import Target
+from onnxconform.core.versions import combined
 from onnxconform.graph.inventory import operators_in
 from onnxconform.graph.reading import opset_of
 from onnxconform.graph.testdata import MODEL_FILE, read_model, read_tolerance, require_whole
@@ -72,9 +73,7 @@ class Corpus:
 
     @functools.cached_property
     def versions(self) -> dict[str, str]:
-        names = dict.fromkeys(name for case in self.cases for name in case.versions)
-        found = {n: {str(c.versions[n]) for c in self.cases if n in c.versions} for n in names}
-        return {name: " and ".join(sorted(versions)) for name, versions in found.items()}
+        return combined(case.versions for case in self.cases)
 
 
 def require_sound(case: StoredCase) -> None:

@@ -34,12 +34,12 @@ def all_indexed_operators() -> set[str]:
     return {name for row in _rows().values() for names in row.values() for name in names.split()}
 
 
-def write_index(records: Iterable[Record], file: Path = _FILE) -> None:
+def write_index(records: Iterable[Record]) -> None:
     used: defaultdict[str, dict[str, set[str]]] = defaultdict(dict)
     for record in records:
         used[record.case][str(record.target)] = set(record.operators)
     labels = sorted({label for by_target in used.values() for label in by_target})
-    with file.open("w", newline="", encoding="utf-8") as table:
+    with _FILE.open("w", newline="", encoding="utf-8") as table:
         writer = csv.writer(table, delimiter="\t", lineterminator="\n")
         writer.writerow([_CASE, _COMMON, *labels])
         for case, by_target in sorted(used.items()):

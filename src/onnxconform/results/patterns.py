@@ -7,6 +7,7 @@ import re
 from onnxconform.core.errors import headline
 from onnxconform.core.result import EXAMPLE_PASSED, message_in
 
+WHAT_DIFFERS = re.compile(r"(?:values|dtype|shape|count) differs?\b")
 _LONGEST_PATTERN = 100
 # What differs between runs of one failure: paths, addresses, counts and numbered names.
 _INCIDENTAL = re.compile(r"""(?<![\w/])(?:[A-Z]:)?[/\\][^\s'",)]+|0x[0-9a-f]+|(?<![A-Za-z\d])\d+""")
@@ -28,11 +29,10 @@ _FRAME = re.compile(r'^  File ".*", line \d+, in (\S+)$', re.MULTILINE)
 
 def pattern_for(message: str) -> str:
     line = headline(message)
-    if kind := re.search(r"(values|dtype|shape|count) differs?\b", line):
+    if kind := WHAT_DIFFERS.search(line):
         # Or an export that is wrong on some inputs could go wrong on all, unnoticed.
         return f"(?s){kind[0]}.*{EXAMPLE_PASSED}" if EXAMPLE_PASSED in message else kind[0]
-    if len(line) > _LONGEST_PATTERN:
-        line = _PREAMBLE.sub("", line) or line
+    line = _without_preamble(line)
     parts = (re.sub(r"([\\.^$*+?()\[\]{}|])", r"\\\1", part) for part in _lasting_parts(line))
     return re.sub(r"[^ -~]", ".", ".+".join(parts)).removeprefix(".+").strip()
 
@@ -50,14 +50,18 @@ def error_in(details: str) -> str:
     line, _, rest = message_in(details).strip().partition("\n")
     root = _ROOT_CAUSE.search(rest)
     line = _WHICH_BACKEND.sub(r"\1: ", _VALUE_DUMP.sub("", line))
-    if len(line) > _LONGEST_PATTERN:
-        line = _PREAMBLE.sub("", line) or line
+    line = _without_preamble(line)
     return _NODE.sub("", f"{line}: {root[1]}" if root else line)
 
 
 def lasting_words(error: str) -> str:
     """What all cases with this error have in common: no name of a node, no shape and no count."""
     return _SHAPE.sub("", _INCIDENTAL.sub("", _QUOTED_VALUE.sub("", error)))[: 2 * _LONGEST_PATTERN]
+
+
+def _without_preamble(line: str) -> str:
+    """A short line is left whole."""
+    return (_PREAMBLE.sub("", line) or line) if len(line) > _LONGEST_PATTERN else line
 
 
 def _lasting_parts(line: str) -> list[str]:

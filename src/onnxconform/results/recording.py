@@ -118,7 +118,7 @@ def _set_versions(
     document: Any, baseline: Baseline, packages: Sequence[str], *, only_these: bool
 ) -> None:
     now = installed(*packages)
-    current = [versions for versions in baseline.recorded_with if installed(*versions) == versions]
+    current = baseline.current_versions
     if any(now.items() <= versions.items() for versions in current):
         return
     # Entries that were dropped for these versions may still be needed on the earlier ones.
