@@ -20,7 +20,7 @@ from onnxconform.execution.policy import RunPolicy
 from onnxconform.exporters.export import TorchExport
 from onnxconform.exporters.interface import default_opset_of, packages_of, resolve_exporter
 from onnxconform.exporters.torchscript import TorchScriptExporter
-from onnxconform.exporters.warm import start_up
+from onnxconform.exporters.warm import modules_for, start_up
 from onnxconform.probes.series import Probes
 from onnxconform.pytorch.axes import dynamic_axes_of, flat_shapes, named_axes
 from onnxconform.pytorch.call import Call, identifiers, is_scripted
@@ -125,6 +125,10 @@ class ExportTask(ModelTask):
     def is_a_plain_check(self) -> bool:
         """Whether `check` does the same with its model, arguments and options, in any process."""
         return self.comparator is Allclose and not self.is_streamed
+
+    @property
+    def modules(self) -> list[str]:
+        return [*super().modules, *modules_for(self.options.exporter)]
 
     def warm_up(self) -> None:
         warm_up_exporter(self.options)

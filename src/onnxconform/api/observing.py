@@ -20,6 +20,7 @@ from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.task import Task
 from onnxconform.exporters.export import export_failure, exporting
 from onnxconform.exporters.interface import ExportRequest, default_opset_of, resolve_exporter
+from onnxconform.exporters.warm import modules_for
 from onnxconform.graph.storage import StoredModel
 from onnxconform.pytorch.call import Call
 from onnxconform.pytorch.pickling import TorchPickler
@@ -63,6 +64,10 @@ class ObserveTask(Task):
             return Result(Verdict.PASS)
         known = first_match(policy.known, result.verdict, result.message, *Scope)
         return result.recognised_as(known) if known else result
+
+    @property
+    def modules(self) -> list[str]:
+        return [*super().modules, *modules_for(self.options.exporter)]
 
     def pickler(self) -> Pickler:
         return TorchPickler()

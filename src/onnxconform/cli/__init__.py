@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from onnxconform.core.errors import UsageError, printable, unknown_name
 from onnxconform.core.versions import version_of
+from onnxconform.execution.processes import share_imports
 from onnxconform.plugin.options import (
     CHECK_OPTIONS,
     CORPUS,
@@ -25,6 +26,7 @@ from onnxconform.plugin.options import (
 
 USAGE_ERROR = 2
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
+_ISOLATING = ("check", "verify", "compare", "fuzz")
 _FOR_EXPORTING = ("exporter", "opset", "initializers", "cold")
 _FILE_OPTIONS = [o for o in (*MATRIX_OPTIONS, *CHECK_OPTIONS) if o.name not in _FOR_EXPORTING]
 _FOR_FUZZING = (
@@ -79,8 +81,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _module_of(command: str) -> ModuleType:
     """Imported late, since `compare` and `replay` must work where torch is not installed."""
+    module = f"{__name__}.{command}"
     try:
-        return importlib.import_module(f"{__name__}.{command}")
+        if command in _ISOLATING:
+            share_imports([module])
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise

@@ -11,16 +11,19 @@ from pathlib import Path
 import pytest
 
 from onnxconform.core.errors import UsageError, unknown_name
-from onnxconform.core.machine import usable_cores
+from onnxconform.core.machine import share_the_cores, usable_cores
+from onnxconform.execution.processes import has_run_nothing, share_imports
 from onnxconform.plugin.options import OPTIONS
 from onnxconform.plugin.tiers import SWEEP, TIERS
 
 _PACKAGE = Path(__file__).parents[1]
 # For `--lf`. pytest would put it in the installed package, or mix it with the project's own.
 _CACHE = ".onnxconform_cache"
+_FOR_EXPORTING = ("torch.onnx", "onnxconform.plugin.live")
+_FOR_ANY_RUN = ("onnxconform.plugin.reporting", "onnxconform.api.stored")
 
 
-def run_pytest(arguments: argparse.Namespace, flags: Sequence[str]) -> int:
+def run_pytest(arguments: argparse.Namespace, flags: Sequence[str], workers: int = 1) -> int:
     is_of_a_corpus = bool(getattr(arguments, "onnx_corpus", None))
     if not is_of_a_corpus and importlib.util.find_spec("torch") is None:
         raise UsageError(f"{arguments.command} needs torch; install it, or run a corpus")
@@ -38,26 +41,36 @@ def run_pytest(arguments: argparse.Namespace, flags: Sequence[str]) -> int:
         *brevity,
         f"--override-ini=cache_dir={Path.cwd() / _CACHE}",
         *flags,
+        *_xdist_options(arguments, workers),
         *_plugin_flags(arguments),
         *arguments.extra,
     ]
     _refuse_misspelt(arguments.extra)
-    status = pytest.main(command, [_OneLineErrors()])
+    if has_run_nothing():
+        share_the_cores(workers)  # Now, since torch reads this as it is imported.
+        share_imports(_FOR_ANY_RUN if is_of_a_corpus else (*_FOR_EXPORTING, *_FOR_ANY_RUN))
+    from onnxconform.cli.spreading import Spreading  # It imports NumPy, which reads that too.
+
+    status = pytest.main(command, [_OneLineErrors(), Spreading()])
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:
         raise UsageError("the selection leaves no case to run")
     return 0 if status == pytest.ExitCode.OK else 1 if status == pytest.ExitCode.TESTS_FAILED else 2
 
 
-def spreading(arguments: argparse.Namespace) -> list[str]:
-    """xdist's options."""
+def worker_count(arguments: argparse.Namespace) -> int:
     without_xdist = any(argument.endswith("no:xdist") for argument in arguments.extra)
-    alone = without_xdist or arguments.onnx_no_isolation
-    workers = arguments.workers or str(1 if alone else usable_cores())
-    if not workers.isdecimal() and workers not in ("auto", "logical"):
-        raise UsageError(f"-n takes a number of processes, not {workers!r}")
+    written = arguments.workers or ("1" if without_xdist or arguments.onnx_no_isolation else "auto")
+    if written in ("auto", "logical"):
+        return usable_cores()
+    if not written.isdecimal():
+        raise UsageError(f"-n takes a number of processes, not {written!r}")
+    return int(written)
+
+
+def _xdist_options(arguments: argparse.Namespace, workers: int) -> list[str]:
     if any(argument.partition("=")[0] == "--tx" for argument in arguments.extra):
         return ["--dist=worksteal"]
-    return [] if workers in ("0", "1") else ["-n", workers, "--dist=worksteal"]
+    return ["-n", str(workers), "--dist=worksteal"] if workers > 1 else []
 
 
 class _OneLineErrors:

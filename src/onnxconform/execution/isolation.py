@@ -1,7 +1,6 @@
 """Running checks in a process of their own, which is replaced when it dies or hangs.
 
-The process is not forked from the caller's: a fork of a process that has used torch's threads can
-hang, and there is none with CUDA or on Windows. It is kept between checks, as it is slow to start.
+It is kept between checks, since the first export in a process is slow.
 """
 
 from __future__ import annotations
@@ -18,7 +17,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -26,17 +25,17 @@ from onnxconform.core.errors import UsageError, describe, printable
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.policy import RunPolicy
+from onnxconform.execution.processes import STARTUP_SECONDS, start_python
 from onnxconform.execution.streams import Supplier, Wanted
 from onnxconform.execution.task import Job
-from onnxconform.execution.worker import Assignment, Finished, Replaced
+from onnxconform.execution.worker import Assignment, Finished
 from onnxconform.verifier.workspace import Checkpoint, Progress
 
 T = TypeVar("T")
-_STARTUP_SECONDS = 600
 _LOG_LINES_SHOWN = 6
 _LAUNCH = (
-    "import sys, pathlib; home, modules, *sys.path = sys.argv[1:]; "
-    "from onnxconform.execution.worker import main; main(pathlib.Path(home), modules.split())"
+    "import sys, pathlib; home, *sys.path = sys.argv[1:]; "
+    f"from {Assignment.__module__} import main; main(pathlib.Path(home))"
 )
 
 
@@ -55,19 +54,18 @@ class WorkerLost(Exception):
 
 
 class _Worker:
-    def __init__(self, preloaded: Sequence[str]) -> None:
+    def __init__(self, modules: Iterable[str]) -> None:
         self.owner = os.getpid()
         self.home = Path(tempfile.mkdtemp(prefix="onnxconform-"))
         self._log = self.home / "log"
-        arguments = [str(self.home), " ".join(preloaded), *sys.path]
         with self._log.open("ab") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-W", "ignore", "-c", _LAUNCH, *arguments],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=self._environment(),
-                start_new_session=True,  # So that whatever it starts can be killed with it.
+            self.process = start_python(
+                _LAUNCH,
+                [str(self.home), *map(str, sys.path)],
+                modules=[Assignment.__module__, *modules],
+                environment=self._environment(),
+                stderr=log.fileno(),
+                new_session=True,  # So that whatever it starts can be killed with it.
             )
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read, args=[self.process.stdout], daemon=True)
@@ -78,7 +76,7 @@ class _Worker:
     ) -> Any:
         supplier = self._assign(task, policy, scratch)
         # The clock starts with the first activity; and again with a batch, diagnosis or checkpoint.
-        limit: float | None = _STARTUP_SECONDS
+        limit: float | None = STARTUP_SECONDS
         since, started = time.monotonic(), False
         while True:
             message = self._receive(limit, since)
@@ -158,11 +156,8 @@ class _Worker:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(timeout=5)
             self.kill()
-            raise WorkerLost(
-                Verdict.CRASH, _cause_of_death(self.process.returncode), self._last_words()
-            )
-        if isinstance(message, Replaced):
-            raise WorkerLost(Verdict.CRASH, _cause_of_death(message.code), self._last_words())
+            how = _cause_of_death(self.process.wait())
+            raise WorkerLost(Verdict.CRASH, how, self._last_words())
         return message
 
     def _last_words(self) -> str:
@@ -176,9 +171,9 @@ class _Worker:
 class Isolation:
     """Runs one job at a time, in a process that it starts when it has none."""
 
-    def __init__(self, preloaded: Sequence[str] = ()) -> None:
-        """With modules to preload, on Linux a crash costs a fork and no new import of them."""
-        self._preloaded = preloaded
+    def __init__(self) -> None:
+        self._modules: dict[str, None] = {}
+        """Those of all its jobs so far, so that a later process need not import them."""
         self._worker: _Worker | None = None
         self.is_fresh = True
         """Whether the next job is the first in its process."""
@@ -189,9 +184,10 @@ class Isolation:
     ) -> Iterator[T | WorkerLost]:
         """The job's outcome. Files that it reported stay until the block ends."""
         worker = self._worker
+        self._modules |= dict.fromkeys(job.modules)
         if worker is None or worker.owner != os.getpid() or worker.process.poll() is not None:
             self.stop()
-            worker = self._worker = _Worker(self._preloaded)
+            worker = self._worker = _Worker(self._modules)
         scratch = Path(tempfile.mkdtemp(dir=worker.home))
         reusable = False
         try:
@@ -199,7 +195,7 @@ class Isolation:
                 outcome = worker.run(job, policy, scratch, report)
                 reusable = True
             except WorkerLost as lost:
-                outcome, reusable = lost, worker.process.poll() is None
+                outcome = lost
             except UsageError:
                 reusable = True
                 raise

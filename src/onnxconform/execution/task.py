@@ -25,6 +25,11 @@ class Job(ABC, Generic[T]):
     @abstractmethod
     def run(self, policy: RunPolicy, workspace: Workspace) -> T: ...
 
+    @property
+    def modules(self) -> list[str]:
+        """Those of ours and of the stack that it is going to import."""
+        return [type(self).__module__]
+
     def pickler(self) -> Pickler:
         return Pickler()
 
@@ -92,6 +97,10 @@ class Wrapping(CaseTask):
 
     def process_state(self) -> contextlib.AbstractContextManager[object]:
         return self.task.process_state()
+
+    @property
+    def modules(self) -> list[str]:
+        return [*super().modules, *self.task.modules]
 
     def pickler(self) -> Pickler:
         return self.task.pickler()

@@ -15,7 +15,8 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -55,27 +56,19 @@ class Finished:
     outcome: Any
 
 
-@dataclass(frozen=True)
-class Replaced:
-    """The forked process has died with this exit code, and a new one has taken its place."""
-
-    code: int
-
-
-def main(home: Path, preloaded: Sequence[str]) -> None:
+def main(home: Path) -> None:
     tasks, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     with Path(os.devnull).open("rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)
     faulthandler.enable()
+    warnings.simplefilter("ignore")
     logging.disable()  # What is printed last is shown after a crash, and should be about it.
 
     def send(message: object) -> None:
         answers.write(pickle.dumps(message))
         answers.flush()
 
-    if preloaded and sys.platform == "linux":
-        _fork_again_and_again(preloaded, send)
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(tasks, inbox, home), daemon=True).start()
     while True:
@@ -88,16 +81,6 @@ def main(home: Path, preloaded: Sequence[str]) -> None:
             outcome = RuntimeError(f"the isolated check failed:\n{traceback.format_exc()}")
         faulthandler.cancel_dump_traceback_later()
         send(Finished(outcome))
-
-
-def _fork_again_and_again(modules: Sequence[str], send: Callable[[object], None]) -> None:
-    """Returns only in the children. This process runs nothing, so it stays safe to fork."""
-    for name in modules:
-        importlib.import_module(name)
-    _freeze_imports()
-    while child := os.fork():
-        _, status = os.waitpid(child, 0)
-        send(Replaced(os.waitstatus_to_exitcode(status)))
 
 
 def _listen(tasks: IO[bytes], inbox: queue.SimpleQueue[Any], home: Path) -> None:

@@ -22,6 +22,7 @@ BUILT_IN = {
     "torchscript": "onnxconform.exporters.torchscript:TorchScriptExporter",
     "dynamo": "onnxconform.exporters.dynamo:DynamoExporter",
 }
+DYNAMO_IMPORTS = "onnxconform.exporters.dynamo_imports"
 FEATURES = {
     "control_flow": "exports torch.cond and its kin",
     "folding": "obeys do_constant_folding",

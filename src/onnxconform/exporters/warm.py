@@ -32,6 +32,8 @@ from onnxconform.exporters.dispatcher import (
     kernel_state,
     operator_exists,
 )
+from onnxconform.exporters.dynamo import DynamoExporter
+from onnxconform.exporters.interface import DYNAMO_IMPORTS
 
 T = TypeVar("T")
 
@@ -72,6 +74,13 @@ class WarmPath(contextlib.ExitStack):
             gc.disable()
             self.callback(gc.enable)
         return self
+
+
+def modules_for(exporter: object) -> list[str]:
+    """What the exporter imports in its first export, as far as that is known from its name."""
+    kind = exporter if isinstance(exporter, type) else type(exporter)
+    is_dynamo = exporter == DynamoExporter.name or issubclass(kind, DynamoExporter)
+    return ["torch.onnx", *([DYNAMO_IMPORTS] if is_dynamo else [])]
 
 
 @functools.cache

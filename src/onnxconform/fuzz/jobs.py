@@ -21,6 +21,7 @@ from onnxconform.core.failure import Signature
 from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.task import Job
+from onnxconform.exporters.warm import modules_for
 from onnxconform.fuzz.bench import Bench, Losses, Setup
 from onnxconform.fuzz.causes import Cause, symptom_of
 from onnxconform.fuzz.generator import lone_statement, random_program
@@ -107,6 +108,10 @@ class BenchJob(Job[T]):
         torch.set_num_threads(1)  # The tensors are tiny, and each core has a worker.
         with as_for_a_check():
             return self.run_on(lambda: Bench(self.setup, self.losses, workspace))
+
+    @property
+    def modules(self) -> list[str]:
+        return [*super().modules, *modules_for(self.setup.options["exporter"])]
 
     def warm_up(self) -> None:
         warm_up_exporter(Options.parse(self.setup.options))

@@ -16,7 +16,6 @@ from onnxconform.fuzz.jobs import BenchJob
 from onnxconform.verifier.workspace import Activity, Checkpoint, Progress
 
 T = TypeVar("T")
-_PRELOADED = ("onnxconform.fuzz.jobs", "onnxconform.backends.onnxruntime", "torch.onnx")
 _SHARE_OF_THE_LIMIT, _LEAST_SECONDS = 0.2, 5
 _STRAY_CRASH = "a crash did not happen again; an earlier program may have corrupted the memory"
 
@@ -28,7 +27,7 @@ class Workers:
         # Shrinking a hang waits for it many times. What is left is confirmed with the whole limit.
         shorter = max(_SHARE_OF_THE_LIMIT * timeout, min(timeout, _LEAST_SECONDS))
         self._impatient = RunPolicy(timeout=shorter)
-        self._all = [Isolation(_PRELOADED) for _ in range(count)]
+        self._all = [Isolation() for _ in range(count)]
         self._idle: queue.LifoQueue[Isolation] = queue.LifoQueue()
         for isolation in self._all:
             self._idle.put(isolation)

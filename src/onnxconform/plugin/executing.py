@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ import pytest
 
 from onnxconform.api.marks import reason_to_skip
 from onnxconform.core.known import Scope, first_match
-from onnxconform.core.machine import usable_cores
+from onnxconform.core.machine import share_the_cores
 from onnxconform.core.result import ConformanceError, Result, message_in
 from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.isolation import stop_worker
@@ -48,8 +47,7 @@ class Executing:
             config.add_cleanup(functools.partial(shutil.rmtree, self._artifacts, True))
         workers = getattr(config, "workerinput", {}).get("workercount")
         if workers and not self._worker_input.get("remote"):
-            # Read by torch and onnxruntime in the process that runs this worker's checks.
-            os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // workers)))
+            share_the_cores(workers)
 
     def fixture(self, request: pytest.FixtureRequest) -> Iterator[Checks]:
         item, settings = request.node, self._settings
