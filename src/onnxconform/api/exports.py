@@ -17,8 +17,15 @@ from onnxconform.core.result import Result
 from onnxconform.core.sample import Sample
 from onnxconform.core.verdicts import RUNTIME_BLAMES
 from onnxconform.execution.policy import RunPolicy
+from onnxconform.exporters.dynamo import DynamoExporter
 from onnxconform.exporters.export import TorchExport
-from onnxconform.exporters.interface import default_opset_of, packages_of, resolve_exporter
+from onnxconform.exporters.interface import (
+    Exporter,
+    default_opset_of,
+    packages_of,
+    resolve_exporter,
+)
+from onnxconform.exporters.sharing import Group, SharedWork, shared_work
 from onnxconform.exporters.torchscript import TorchScriptExporter
 from onnxconform.exporters.warm import modules_for, start_up
 from onnxconform.probes.series import Probes
@@ -33,14 +40,15 @@ from onnxconform.verifier.comparators import Allclose, Comparator
 from onnxconform.verifier.contract import Interface
 from onnxconform.verifier.workspace import Workspace
 
+_OF_THE_TARGET = ("opset_version", "keep_initializers_as_inputs")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExportTask(ModelTask):
     comparator: type[Comparator] | None = Allclose
     """With None, the model is exported and checked, but not run."""
     warm: bool = True
-    sharing_group: str | None = None
-    """Tasks of one group that make identical requests share one export."""
+    sharing_group: Group | None = None
 
     def case(self, workspace: Workspace) -> Case:
         options = self.options
@@ -80,9 +88,9 @@ class ExportTask(ModelTask):
         probes = chosen_probes(
             options.probe, Probes(), reading_arguments(eager), comparator, example
         )
-        source = TorchExport(
-            eager, exporter, settings, flatten, bool(extras), self.warm, self._key(example)
-        )
+        shared = self._shared_work(exporter, example)
+        eager.remembered = shared.runs if shared else None
+        source = TorchExport(eager, exporter, settings, flatten, bool(extras), self.warm, shared)
         # To confirm a failure without shortcuts, a stream or calibration data would be read again.
         reads_data_once = self.is_streamed or (passes and options.accept is not None)
         return Case(
@@ -133,15 +141,18 @@ class ExportTask(ModelTask):
     def warm_up(self) -> None:
         warm_up_exporter(self.options)
 
-    def _key(self, example: Sample) -> str | None:
+    def _shared_work(self, exporter: Exporter, example: Sample) -> SharedWork | None:
+        group = self.sharing_group
+        # Another exporter may do anything to the model, or to torch, depending on the opset.
+        captures = group and group.spans_targets and self.warm and type(exporter) is DynamoExporter
+        return shared_work(group, self._digest(example) if group else None, captures=bool(captures))
+
+    def _digest(self, example: Sample) -> str | None:
         """All that the exporter is given; and the outputs, for state that pickling leaves out."""
-        if self.sharing_group is None:
-            return None
         names = (*sorted(EXPORT_ONLY), "input_names", "output_names", "training", "state_dict")
-        settings = [getattr(self.options, name) for name in names]
+        settings = [getattr(self.options, name) for name in names if name not in _OF_THE_TARGET]
         outputs = [(out.path, out.value.shape, out.value.tobytes()) for out in example.expected]
-        digest = fingerprint((self.model, self.args, self.kwargs, settings, outputs))
-        return digest and f"{self.sharing_group} {digest}"
+        return fingerprint((self.model, self.args, self.kwargs, settings, outputs))
 
 
 def warm_up_exporter(options: Options) -> None:

@@ -18,6 +18,7 @@ from onnxconform.core.shell import command_line
 from onnxconform.core.target import Target
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.runner import run_task
+from onnxconform.exporters.sharing import Group
 from onnxconform.plugin.matrix import Matrix
 from onnxconform.plugin.options import MATRIX_OPTIONS
 from onnxconform.reports.table import plain_table
@@ -45,7 +46,8 @@ def main(arguments: argparse.Namespace) -> int:
             options["providers"] = built["providers"]
         flags = (f"--{name}={value}" for name, value in cell.flags)
         parsed = Options.parse(options)
-        group = arguments.builder if matrix.shares_exports else None
+        shares = matrix.shares_exports or matrix.shares_captures(cell)
+        group = Group(arguments.builder, spans_targets=True) if shares else None
         task = ExportTask(
             model, args, kwargs, parsed, warm=not arguments.onnx_cold, sharing_group=group
         )

@@ -38,8 +38,11 @@ class Spreading:
             preload([DYNAMO_IMPORTS])
         # The targets of a case are best run by one worker, which shares work among them.
         cases = len({case_id(*test) for test in tests}) + len(session.items) - len(tests)
-        if self._xdist and cases > 1:
-            del config.option.tx[cases:]
+        if self._xdist is None:
+            return
+        config.option.tx = config.option.tx[:cases] if cases > 1 else []
+        config.option.numprocesses = len(config.option.tx)
+        if config.option.tx:
             config.pluginmanager.register(self._xdist, _XDIST)
             self._xdist.pytest_sessionstart(session)
 

@@ -28,7 +28,7 @@ from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.processes import STARTUP_SECONDS, start_python
 from onnxconform.execution.streams import Supplier, Wanted
 from onnxconform.execution.task import Job
-from onnxconform.execution.worker import Assignment, Finished
+from onnxconform.execution.worker import ACTIVITY_FILE, Assignment, Finished, last_activity
 from onnxconform.verifier.workspace import Checkpoint, Progress
 
 T = TypeVar("T")
@@ -75,20 +75,12 @@ class _Worker:
         self, task: Job[Any], policy: RunPolicy, scratch: Path, report: Callable[[Progress], None]
     ) -> Any:
         supplier = self._assign(task, policy, scratch)
-        # The clock starts with the first activity; and again with a batch, diagnosis or checkpoint.
-        limit: float | None = STARTUP_SECONDS
-        since, started = time.monotonic(), False
-        while True:
-            message = self._receive(limit, since)
-            if isinstance(message, Finished):
-                return message.outcome
-            if isinstance(message, Wanted):
-                self._send(supplier.answer(message))
-                since = time.monotonic()
-                continue
-            if not started or isinstance(message, Result | Checkpoint):
-                limit, since, started = policy.timeout, time.monotonic(), True
-            report(message)
+        try:
+            return self._outcome(supplier, policy, report)
+        except WorkerLost:
+            if activity := last_activity(self.home):
+                report(activity)
+            raise
 
     def kill(self) -> None:
         with contextlib.suppress(OSError):
@@ -106,6 +98,24 @@ class _Worker:
                 assert pipe is not None
                 pipe.close()
         shutil.rmtree(self.home, ignore_errors=True)
+
+    def _outcome(
+        self, supplier: Supplier, policy: RunPolicy, report: Callable[[Progress], None]
+    ) -> Any:
+        # The clock starts with the first activity; and again with a batch, diagnosis or checkpoint.
+        limit: float | None = STARTUP_SECONDS
+        since, started = time.monotonic(), False
+        while True:
+            message = self._receive(limit, since)
+            if isinstance(message, Finished):
+                return message.outcome
+            if isinstance(message, Wanted):
+                self._send(supplier.answer(message))
+                since = time.monotonic()
+                continue
+            if not started or isinstance(message, Result | Checkpoint):
+                limit, since, started = policy.timeout, time.monotonic(), True
+            report(message)
 
     def _environment(self) -> dict[str, str]:
         """With a temporary folder of its own, so that a crash leaves no file behind."""
@@ -130,6 +140,7 @@ class _Worker:
             self._environment(),
         )
         self._log.write_bytes(b"")
+        (self.home / ACTIVITY_FILE).write_bytes(b"")
         self._send(assignment)
         return Supplier(pickler.streams)
 
@@ -227,5 +238,5 @@ def _cause_of_death(code: int) -> str:
 
 def _conftest_files() -> dict[str, str]:
     """No model refers to these, but they are where pytest's users register things."""
-    modules = ((name, m) for name, m in list(sys.modules.items()) if name.endswith("conftest"))
+    modules = [(name, sys.modules[name]) for name in list(sys.modules) if name.endswith("conftest")]
     return {name: file for name, module in modules if (file := getattr(module, "__file__", None))}

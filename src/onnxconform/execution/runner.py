@@ -11,6 +11,7 @@ from pathlib import Path
 
 from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.known import Scope, first_match
+from onnxconform.core.machine import with_a_deep_stack
 from onnxconform.core.operators import Operators, merged
 from onnxconform.core.quiet import quiet
 from onnxconform.core.result import WITHOUT_THE_EXPORTERS_OPTIMIZER, Result
@@ -59,7 +60,7 @@ def run_task(task: Task, policy: RunPolicy) -> Result:
         with tempfile.TemporaryDirectory(prefix="onnxconform-", ignore_cleanup_errors=True) as home:
             workspace = Workspace(Path(home), latest, policy.artifacts is not None)
             with contextlib.nullcontext() if policy.debugging else quiet():
-                result = task.run(policy, workspace)
+                result = with_a_deep_stack(lambda: task.run(policy, workspace))
             return _concluded(task, policy, result, latest)
 
 

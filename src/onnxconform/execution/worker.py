@@ -23,17 +23,20 @@ from typing import IO, Any
 
 from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.loading import import_as
+from onnxconform.core.machine import with_a_deep_stack
 from onnxconform.core.result import Result
 from onnxconform.execution.pickling import loads
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.streams import Supplied, Wanted
 from onnxconform.execution.task import Job
-from onnxconform.verifier.workspace import Checkpoint, Workspace
+from onnxconform.verifier.workspace import Activity, Checkpoint, Workspace
 
 # The parent enforces the time limit. This much later, a worker that has lost it ends itself.
 _GRACE_SECONDS = 10
 # The dynamo exporter takes seconds to start, which a limit below this cannot spare.
 _TIGHT_SECONDS = 60
+ACTIVITY_FILE = "activity"
+"""In the worker's folder. A check begins dozens of activities, and only its last ever matters."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,13 @@ def main(home: Path) -> None:
     warnings.simplefilter("ignore")
     logging.disable()  # What is printed last is shown after a crash, and should be about it.
 
+    activity = (home / ACTIVITY_FILE).open("wb", buffering=0)
+
     def send(message: object) -> None:
+        if isinstance(message, Activity):
+            activity.seek(0)
+            activity.write(pickle.dumps(message))
+            return
         answers.write(pickle.dumps(message))
         answers.flush()
 
@@ -81,6 +90,12 @@ def main(home: Path) -> None:
             outcome = RuntimeError(f"the isolated check failed:\n{traceback.format_exc()}")
         faulthandler.cancel_dump_traceback_later()
         send(Finished(outcome))
+
+
+def last_activity(home: Path) -> Activity | None:
+    """Of a worker that has died."""
+    written = (home / ACTIVITY_FILE).read_bytes()
+    return pickle.loads(written) if written else None
 
 
 def _listen(tasks: IO[bytes], inbox: queue.SimpleQueue[Any], home: Path) -> None:
@@ -130,12 +145,14 @@ def _carry_out(
         nonlocal started
         if not started or isinstance(progress, Result | Checkpoint):  # As the parent's clock does.
             start_clock()
+        if not started and isinstance(progress, Activity):
+            send(Checkpoint())
         started = True
         send(noted(progress))
 
     workspace = Workspace(assignment.scratch, report, policy.artifacts is not None)
     try:
-        return noted(task.run(policy, workspace))
+        return noted(with_a_deep_stack(lambda: task.run(policy, workspace)))
     except UsageError as error:
         raise UsageError("; ".join([str(error), *notes])) from None
 

@@ -7,7 +7,6 @@ import copy
 import dataclasses
 import functools
 import tempfile
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,10 +20,12 @@ from onnxconform.core.frames import with_origin
 from onnxconform.core.sample import NamedValues
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.exporters import dynamo, torchscript
+from onnxconform.exporters.captures import SharingCapture
 from onnxconform.exporters.dispatcher import as_first_export
 from onnxconform.exporters.dynamo import DynamoExporter
 from onnxconform.exporters.interface import Exporter, ExportRequest, is_refusal
 from onnxconform.exporters.marking import Marking
+from onnxconform.exporters.sharing import SharedWork
 from onnxconform.exporters.torchscript import TorchScriptExporter
 from onnxconform.exporters.warm import WarmPath
 from onnxconform.graph.storage import StoredModel
@@ -36,9 +37,6 @@ from onnxconform.results.bundle import Recipe
 from onnxconform.verifier.source import Product, Source
 from onnxconform.verifier.workspace import Workspace
 
-_EXPORTS_KEPT = 4
-_shared: OrderedDict[str, Product] = OrderedDict()
-
 
 @dataclass(frozen=True)
 class TorchExport(Source):
@@ -49,8 +47,7 @@ class TorchExport(Source):
     flatten: bool
     has_extra_outputs: bool
     warm: bool = True
-    request_key: str | None = None
-    """Equal only for identical requests, of which then only the first is exported."""
+    shared: SharedWork | None = None
 
     @property
     def target(self) -> dict[str, Any]:
@@ -61,27 +58,28 @@ class TorchExport(Source):
         return None if keywords is None else Recipe(keywords, list(inputs.values()))
 
     def without_shortcuts(self) -> TorchExport:
-        return dataclasses.replace(self, warm=False, request_key=None)
+        return dataclasses.replace(self, warm=False, shared=None)
 
     def without_optimizer(self) -> TorchExport | None:
         if not self.settings["do_constant_folding"]:
             return None
         settings = {**self.settings, "do_constant_folding": False}
-        return dataclasses.replace(self, settings=settings, request_key=None)
+        return dataclasses.replace(self, settings=settings, shared=None)
 
     def produce(self, workspace: Workspace) -> Product:
-        if self.request_key is None:
+        shared = self.shared
+        if shared is None:
             return self._export(workspace)
-        if earlier := _shared.get(self.request_key):
+        target = self.settings["opset_version"], self.settings["keep_initializers_as_inputs"]
+        if shared.last_export and shared.last_export[0] == target:
+            earlier = shared.last_export[1]
             outcome = earlier.outcome
             if isinstance(outcome, StoredModel):
                 outcome = StoredModel.of(outcome.proto, workspace.scratch)
             return Product(outcome, earlier.notes, earlier.shortcut or "a shared export")
         new = self._export(workspace)
         if isinstance(new.outcome, Failure) or not new.outcome.data_files:
-            _shared[self.request_key] = new
-            if len(_shared) > _EXPORTS_KEPT:
-                _shared.popitem(last=False)
+            shared.last_export = target, new
         return new
 
     @functools.cached_property
@@ -102,16 +100,22 @@ class TorchExport(Source):
         optimizes = self.settings["do_constant_folding"]
         workspace.begin(f"the export by {self.exporter.name}", Blame.EXPORTER, optimizes=optimizes)
         outcome: StoredModel | Failure
+        capture = self.shared.capture if self.shared else None
         with (
             self._request(workspace.scratch) as request,
             exporting(self.exporter, warm=self.warm) as path,
+            SharingCapture(capture) as sharing,
             Marking() as marking,
         ):
             try:
                 outcome = StoredModel.of(self.exporter(request), workspace.scratch)
             except (Exception, SystemExit) as error:
                 outcome = export_failure(error)
-        notes = list(path.notes)
+        notes = [*path.notes, *sharing.notes]
+        if self.eager.remembered and not sharing.used:
+            self.eager.remembered.forget()  # So that they are never older than the graph.
+        if capture and marking.blocks:
+            capture.clear()  # The blocks are known only to the export that has run the model.
         if marking.blocks and isinstance(outcome, StoredModel):
             labelled = outcome.whole_copy()
             if marking.apply_to(labelled):
@@ -120,7 +124,8 @@ class TorchExport(Source):
                 notes.append(
                     "no node of the graph can be traced to a block of annotate or an anchor"
                 )
-        return Product(outcome, tuple(notes), "a warm export" if path.used else "")
+        shortcut = "a shared capture" if sharing.used else "a warm export" if path.used else ""
+        return Product(outcome, tuple(notes), shortcut)
 
     @contextlib.contextmanager
     def _request(self, scratch: Path) -> Iterator[ExportRequest]:

@@ -121,6 +121,8 @@ class _Internals:
         self._tables: _Memory[Table] = _Memory(4)
         self._splits: _Memory[tuple[Table, Table]] = _Memory(4)
         self._swaps: _Memory[KernelSwap] = _Memory(8)
+        self._composites: object = None
+        """From the making of a table, for its splitting, which follows at once."""
         # If torch has changed under any of these, let it raise here and not in an export.
         self._translation_state()
         composite_state()
@@ -132,6 +134,7 @@ class _Internals:
             on_use()
             return self._registry(*args, **kwargs)
 
+        self._composites = None
         stand_ins = (staticmethod(from_torchlib), self._table, self._split, self._override)
         for (owner, name), stand_in in zip(self._places, stand_ins, strict=True):
             yield mock.patch.object(owner, name, stand_in)
@@ -144,11 +147,13 @@ class _Internals:
         return registry
 
     def _table(self, onnx_registered_ops: set[Any]) -> Table:
-        basis = (set(onnx_registered_ops), composite_state())
+        self._composites = composite_state()
+        basis = (set(onnx_registered_ops), self._composites)
         return dict(self._tables.recall(basis, lambda: self._real_table(onnx_registered_ops)))
 
     def _split(self, decomp_table: Table) -> tuple[Table, Table]:
-        basis = (list(decomp_table), list(decomp_table.values()), composite_state())
+        state, self._composites = self._composites or composite_state(), None
+        basis = (list(decomp_table), list(decomp_table.values()), state)
         composite, python = self._splits.recall(basis, lambda: self._real_split(dict(decomp_table)))
         return dict(composite), dict(python)
 

@@ -28,9 +28,14 @@ def with_cells(items: Iterable[pytest.Item]) -> Iterator[tuple[pytest.Function, 
             yield item, cell
 
 
-def export_key(item: pytest.Function, target: Target) -> str:
+def export_key(item: pytest.Item, target: Target) -> str:
     """The same for tests that differ only in where the model runs."""
     return item.nodeid.replace(id_of(target), id_of(target.at_home))
+
+
+def capture_key(item: pytest.Item, target: Target) -> str:
+    """The same for all the tests of one case under one exporter."""
+    return item.nodeid.replace(id_of(target), target.exporter)
 
 
 def case_id(item: pytest.Function, cell: Cell) -> str:

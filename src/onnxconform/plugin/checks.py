@@ -21,11 +21,16 @@ from onnxconform.results.records import Record
 
 class Checks:
     def __init__(self, target: Target, defaults: Mapping[str, Any], policy: RunPolicy) -> None:
-        self.target = target
+        self._target, self._knows_its_target = target, False
         self.results: list[Result] = []
         self._defaults = dict(defaults)
         self._policy = policy
         self._last: tuple[Task, Options] | None = None
+
+    @property
+    def target(self) -> Target:
+        self._knows_its_target = True
+        return self._target
 
     @property
     def notes(self) -> list[str]:

@@ -12,7 +12,7 @@ from onnxconform.core.errors import UsageError
 from onnxconform.core.quiet import quiet
 from onnxconform.core.versions import installed
 from onnxconform.exporters.absent import NoExporter
-from onnxconform.plugin.cases import case_id, export_key, with_cells
+from onnxconform.plugin.cases import capture_key, case_id, export_key, with_cells
 from onnxconform.plugin.matrix import Cell, packages_of_all
 from onnxconform.plugin.settings import Settings
 from onnxconform.plugin.tiers import TIERS
@@ -53,7 +53,8 @@ class Collecting:
         for tier in TIERS:
             if tier not in self._settings.tiers:
                 items[:] = [item for item in items if not item.get_closest_marker(tier.key)]
-        self._note_and_group(items)
+        self._note_cases(items)
+        _put_sharers_together(items)
         yield
         selection = self._settings.selection
         unwanted = {i for i, c in with_cells(items) if selection.takes(case_id(i, c), c) is False}
@@ -79,17 +80,26 @@ class Collecting:
             self._config.hook.pytest_deselected(items=[item for item in items if item in others])
             items[:] = taken
 
-    def _note_and_group(self, items: list[pytest.Item]) -> None:
-        """Note each case before any is deselected, and put tests that share an export together."""
+    def _note_cases(self, items: list[pytest.Item]) -> None:
+        """Before any is deselected."""
         cases = set()
         for item, cell in with_cells(items):
             cases.add(case := case_id(item, cell))
             item.extra_keyword_matches.add(case)  # So that -k takes what a baseline says.
         self._config.stash[COLLECTED_CASES] = cases
         getattr(self._config, "workeroutput", {})[CASES_KEY] = sorted(cases)
-        keys: dict[object, object] = {
-            item: export_key(item, cell.target) for item, cell in with_cells(items)
-        }
-        first: dict[object, int] = {}
-        places = {item: first.setdefault(keys.get(item, item), n) for n, item in enumerate(items)}
-        items.sort(key=places.__getitem__)
+
+
+def _put_sharers_together(items: list[pytest.Item]) -> None:
+    first: dict[object, int] = {}
+    places: dict[pytest.Item, tuple[int, ...]] = {}
+    cells: dict[pytest.Item, Cell] = dict(with_cells(items))
+    for number, item in enumerate(items):
+        places[item] = (number,)
+        if own := cells.get(item):
+            of_the_case = first.setdefault(capture_key(item, own.target), number)
+            of_the_export = first.setdefault(export_key(item, own.target), number)
+            # A capture for a newer opset may serve an older one, but not the other way round.
+            newest_first = -own.target.opset if own.family == "dynamo" else 0
+            places[item] = (of_the_case, newest_first, of_the_export)
+    items.sort(key=places.__getitem__)

@@ -78,17 +78,16 @@ class Executing:
 
             opened = live_fixture(item, cell, defaults, policy)
         with opened as conform:
-            item.stash[RUNNING_TEST] = RunningTest(case, expectations, conform, policy.command)
+            item.stash[RUNNING_TEST] = RunningTest(
+                case, cell.target, expectations, conform, policy.command
+            )
             yield conform
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
         """A case that a resumed run has finished ends as it did, so it is counted like the rest."""
         test = pyfuncitem.stash.get(RUNNING_TEST, None)
-        if (
-            test is None
-            or (earlier := self._finished.get((test.case, test.conform.target))) is None
-        ):
+        if test is None or (earlier := self._finished.get((test.case, test.target))) is None:
             return None
         if earlier.verdict is Verdict.SKIPPED:
             pytest.skip(earlier.message)

@@ -16,6 +16,7 @@ from onnxconform.core.result import Result
 from onnxconform.core.target import Target
 from onnxconform.core.tolerance import Array
 from onnxconform.execution.policy import RunPolicy
+from onnxconform.exporters.sharing import Group
 from onnxconform.plugin.checks import Checks
 from onnxconform.verifier.comparators import Allclose, Comparator, ShapesOnly
 
@@ -30,11 +31,12 @@ class Conform(Checks):
         policy: RunPolicy,
         *,
         warm: bool,
-        sharing_group: str | None,
+        groups: tuple[Group | None, Group | None],
     ) -> None:
+        """`groups` are the tests that differ only in their backend, and those of the whole case."""
         super().__init__(target, defaults, policy)
         self._warm = warm
-        self._sharing_group = sharing_group
+        self._groups = groups
 
     def __call__(
         self,
@@ -118,6 +120,8 @@ class Conform(Checks):
         comparator: type[Comparator] | None,
     ) -> Result:
         __tracebackhide__ = True
+        # A test that has looked at its target may differ by it, in ways that no digest shows.
+        narrow, wide = self._groups
 
         def task(options: Options) -> ExportTask:
             return ExportTask(
@@ -127,7 +131,7 @@ class Conform(Checks):
                 options,
                 comparator=comparator,
                 warm=self._warm,
-                sharing_group=self._sharing_group,
+                sharing_group=narrow if self._knows_its_target else wide or narrow,
             )
 
         return self.run(task, given)

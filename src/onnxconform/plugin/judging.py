@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import pytest
 
@@ -13,6 +14,7 @@ from onnxconform.core.errors import headline
 from onnxconform.core.known import Scope, first_match
 from onnxconform.core.operators import Operators, is_torch_operator, merged
 from onnxconform.core.result import ConformanceError, Result
+from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.plugin.cases import case_id, repeat_arguments, repeat_command, with_cells
 from onnxconform.plugin.checks import Checks
@@ -27,6 +29,7 @@ from onnxconform.results.records import Record
 @dataclass
 class RunningTest:
     case: str
+    target: Target
     expectations: list[Expectation]
     conform: Checks
     repeat: str
@@ -44,7 +47,7 @@ class RunningTest:
             if any(result is each for each in self.conform.results):
                 return result  # The check has been through the known failures already.
         elif isinstance(error, AssertionError | pytest.fail.Exception):
-            blame = Blame.UNKNOWN if self.conform.target.passes else Blame.EXPORTER
+            blame = Blame.UNKNOWN if self.target.passes else Blame.EXPORTER
             result = Result(Verdict.WRONG_STRUCTURE, blame, str(error))
         else:
             return None
@@ -86,7 +89,12 @@ class Judging:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
+        if call.excinfo and RUNNING_TEST in item.stash and call.excinfo.type is ConformanceError:
+            # Its traceback is never shown, and takes pytest longer than a small check takes.
+            with mock.patch.object(item, "repr_failure", lambda info: str(info.value)):
+                report = yield
+        else:
+            report = yield
         for function, cell in with_cells([item]):
             test = item.stash.get(RUNNING_TEST, None)
             error = call.excinfo.value if call.excinfo else None

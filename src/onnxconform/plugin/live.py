@@ -9,7 +9,8 @@ from typing import Any
 import pytest
 
 from onnxconform.execution.policy import RunPolicy
-from onnxconform.plugin.cases import case_id, export_key
+from onnxconform.exporters.sharing import Group
+from onnxconform.plugin.cases import capture_key, case_id, export_key
 from onnxconform.plugin.fixture import Conform
 from onnxconform.plugin.harvester import Harvester
 from onnxconform.plugin.matrix import Cell
@@ -23,10 +24,11 @@ def live_fixture(
     item: pytest.Function, cell: Cell, defaults: Mapping[str, Any], policy: RunPolicy
 ) -> Iterator[Conform]:
     settings = Settings.of(item.config)
-    shares_exports = settings.matrix.for_class(item.cls).shares_exports
-    group = export_key(item, cell.target) if shares_exports else None
+    matrix = settings.matrix.for_class(item.cls)
+    narrow = Group(export_key(item, cell.target)) if matrix.shares_exports else None
+    wide = Group(capture_key(item, cell.target), True) if matrix.shares_captures(cell) else None
     kind = Harvester if settings.corpus_to_write else Conform
-    conform = kind(cell.target, defaults, policy, warm=not settings.cold, sharing_group=group)
+    conform = kind(cell.target, defaults, policy, warm=not settings.cold, groups=(narrow, wide))
     with contextlib.ExitStack() as stack:
         if isinstance(conform, Harvester):
             assert settings.corpus_to_write is not None

@@ -119,6 +119,11 @@ class Matrix:
     def shares_exports(self) -> bool:
         return len(self.backends) * len(self.providers) > 1
 
+    def shares_captures(self, cell: Cell) -> bool:
+        """Whether the cell is one of several dynamo exports of each case."""
+        exports = len(self._opsets_of(cell.exporter)) * len(self.initializers)
+        return cell.family == "dynamo" and exports > 1
+
     def cells(self) -> list[Cell]:
         pass_names, runs_on = self._pass_names(), self._runs_on()
         cells = {}

@@ -1,4 +1,4 @@
-"""Handing tests to xdist's workers so that one export serves all the backends of a case."""
+"""Handing tests to xdist's workers so that the targets of a case can share their work."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import re
 from xdist.scheduler import LoadScopeScheduling
 
 # In a target's label, the backend and the provider each follow an @.
-_WHERE_IT_RUNS = re.compile(r"(-opset\d+(?:-inputs)?)(?:@[\w.:/]+)+")
+_AFTER_THE_EXPORTER = re.compile(r"-opset\d+(?:-inputs)?(?:@[\w.:/]+)*")
 
 
 class ByExport(LoadScopeScheduling):  # type: ignore[misc]
     def _split_scope(self, nodeid: str) -> str:
-        return _WHERE_IT_RUNS.sub(r"\1", nodeid)
+        return _AFTER_THE_EXPORTER.sub("", nodeid)

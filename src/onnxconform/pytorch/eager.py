@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from onnxconform.pytorch.observer import Observer
 from onnxconform.pytorch.operators import operators_called
 from onnxconform.pytorch.outlining import Outliner, outline_of
 from onnxconform.pytorch.perturbing import Perturber
+from onnxconform.pytorch.remembering import RememberedRuns
 from onnxconform.pytorch.repeats import RepeatedTests
 from onnxconform.pytorch.running import Copies, Tensors, call_model
 from onnxconform.pytorch.scripts import AtTheDispatcher
@@ -81,6 +82,7 @@ class Eager(Reference):
         self.input_names = list(input_names)
         self.compared_outputs: Sequence[int] | None = None
         """Their positions, in the order of the graph's; None for all."""
+        self.remembered: RememberedRuns | None = None
         self.copies = Copies(model, example, input_names, training=training)
         self._observer = Observer(self.copies, self.input_names, self.compared)
 
@@ -136,7 +138,7 @@ class Eager(Reference):
         return seen
 
     def observe(self, inputs: NamedValues) -> Observation:
-        return self._observer.observe(inputs)
+        return self._recalled("run", inputs, lambda: self._observer.observe(inputs))
 
     def observe_lines(self, inputs: NamedValues) -> Observation:
         return self._observer.observe(inputs, lines=True)
@@ -171,9 +173,13 @@ class Eager(Reference):
     def outline(self, inputs: NamedValues, *, lines: bool = False) -> Observation:
         if self._observer.why_unwatched:
             return Observation()
-        pairs = zip(self.input_names, self.example.tensors, strict=True)
-        tensors = [outline_of(inputs[name], like) for name, like in pairs]
-        return self._observer.observe(self.inputs_of(tensors), watchers=[Outliner()], lines=lines)
+
+        def observe() -> Observation:
+            pairs = zip(self.input_names, self.example.tensors, strict=True)
+            outlines = self.inputs_of([outline_of(inputs[name], like) for name, like in pairs])
+            return self._observer.observe(outlines, watchers=[Outliner()], lines=lines)
+
+        return observe() if lines else self._recalled("outline", inputs, observe)
 
     def irregularities(self, inputs: NamedValues) -> set[str]:
         watcher = Irregularities()
@@ -183,7 +189,12 @@ class Eager(Reference):
         return watcher.seen
 
     def operators(self, inputs: NamedValues, notes: list[str]) -> Operators:
-        return operators_called(self.copies, inputs, notes)
+        kept = self.remembered or RememberedRuns()
+        if kept.operators is None:
+            problems: list[str] = []
+            kept.operators = operators_called(self.copies, inputs, problems), problems
+        notes += kept.operators[1]
+        return kept.operators[0]
 
     def trace(self, inputs: NamedValues) -> Trace | None:
         if is_scripted(self.copies.model):
@@ -210,6 +221,11 @@ class Eager(Reference):
             with self.copies.fresh(self.inputs_of(self.example.tensors)) as (model, call):
                 call_model(model.eval(), call)
             self.copies.replace_model(model)
+
+    def _recalled(
+        self, kind: str, inputs: NamedValues, observe: Callable[[], Observation]
+    ) -> Observation:
+        return self.remembered.recall(kind, inputs, observe) if self.remembered else observe()
 
     def _run(
         self, inputs: NamedValues, *, seed: int = 0, watcher: Watcher | None = None

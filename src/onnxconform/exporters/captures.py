@@ -1,0 +1,114 @@
+"""Sharing one capture and decomposition among the dynamo exports of a model at several targets.
+
+Those two steps are three quarters of a warm export. They know nothing of the opset but which
+operators have a translation in it, and nothing of the style of initializers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+
+_CORE = "torch.onnx._internal.exporter._core"
+_DECOMPOSE = "_prepare_exported_program_for_export"
+
+
+@dataclass
+class Capture:
+    """What an export of one model has come to, for its later exports. At first it is empty."""
+
+    program: Any = None
+    decomposed: Any = None
+    error: Exception | None = None
+    """What one of the two steps raised."""
+    translated: frozenset[object] | None = None
+    """The operators that had a translation, and so were not decomposed."""
+
+    def serves(self, translated: frozenset[object]) -> bool:
+        """Whether both steps would come out the same with these translations."""
+        if self.translated is None:
+            return False
+        if self.program is None or translated == self.translated:
+            return True
+        # An operator that was not to be decomposed is in one of the graphs, if it came up at all.
+        return (
+            self.error is None
+            and translated < self.translated
+            and (self.translated - translated).isdisjoint(self._operators())
+        )
+
+    def clear(self) -> None:
+        vars(self).update(vars(Capture()))
+
+    def _operators(self) -> set[object]:
+        modules = (m for p in (self.program, self.decomposed) for m in p.graph_module.modules())
+        graphs = (module.graph for module in modules if isinstance(module, torch.fx.GraphModule))
+        return {node.target for graph in graphs for node in graph.nodes}
+
+
+class SharingCapture(contextlib.ExitStack):
+    """A context in which a dynamo export starts from this capture if it can, and else fills it."""
+
+    def __init__(self, capture: Capture | None) -> None:
+        super().__init__()
+        self._is_on, self._capture = capture is not None, capture or Capture()
+        self.used = False
+        self.notes: list[str] = []
+
+    def __enter__(self) -> SharingCapture:
+        super().__enter__()
+        if not self._is_on:
+            return self
+        core = _core()
+        if isinstance(core, str):
+            self.notes.append(f"exports are slow: no capture is shared, since {core}")
+            return self
+        for name, stand_in in (("export", self._export), (_DECOMPOSE, self._decompose)):
+            patched = functools.partial(stand_in, getattr(core, name))
+            self.enter_context(mock.patch.object(core, name, patched))
+        return self
+
+    def _export(self, real: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        capture = self._capture
+        translated = frozenset(each[0].fx_target for each in kwargs["registry"].functions.values())
+        if capture.serves(translated):
+            self.used = True
+            if capture.error:
+                raise capture.error
+            return real(capture.program, *args, **kwargs)
+        capture.clear()
+        try:
+            return real(model, *args, **kwargs)
+        except Exception as error:
+            capture.error = error if capture.decomposed is None else None
+            raise
+        finally:
+            capture.translated = translated if capture.error or capture.decomposed else None
+
+    def _decompose(self, real: Callable[..., Any], program: Any, *, registry: Any) -> Any:
+        if not self.used:
+            self._capture.program = program
+            self._capture.decomposed = real(program, registry=registry)
+        return self._capture.decomposed
+
+
+@functools.cache
+def _core() -> Any:
+    """The exporter's module, or why it is not the one that this was written for."""
+    try:
+        core = importlib.import_module(_CORE)
+        if list(inspect.signature(getattr(core, _DECOMPOSE)).parameters)[1:] != ["registry"]:
+            raise TypeError(f"{_DECOMPOSE} takes other parameters")
+        if inspect.signature(core.export).parameters["registry"].kind.name != "KEYWORD_ONLY":
+            raise TypeError("export takes other parameters")
+    except Exception as error:
+        return f"it does not recognise torch {torch.__version__} ({error})"
+    return core
