@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,23 +12,40 @@ from onnx.reference import ReferenceEvaluator
 
 from onnxconform.backends.providers import require_cpu
 from onnxconform.backends.request import BackendRequest, Feeds, Runner
+from onnxconform.core.spilling import LARGEST_IN_MEMORY
 from onnxconform.graph.reading import nodes, operator_of
+from onnxconform.graph.slicing import last_used
 from onnxconform.graph.storage import StoredModel
+from onnxconform.graph.values import flat_arrays
 
 
 def load(request: BackendRequest) -> Runner:
     require_cpu(request.providers, "reference")
     stored = StoredModel(request.model, request.path)
-    evaluator = ReferenceEvaluator(stored.whole_copy() if stored.data_files else stored.proto)
+    whole = stored.whole_copy() if stored.data_files else stored.proto
+    evaluator = ReferenceEvaluator(whole)
 
     def run(feeds: Feeds) -> Sequence[Any]:
+        is_large = any(x.nbytes > LARGEST_IN_MEMORY for x in flat_arrays(feeds.values()))
+        chosen = ReferenceEvaluator(_forgetful(whole)) if is_large else evaluator
         with np.errstate(all="ignore"):
-            return list(evaluator.run(None, feeds))
+            return list(chosen.run(None, feeds))
 
     return run
 
 
 load.obeys_optimize = False  # type: ignore[attr-defined]
+
+
+def _forgetful(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The evaluator keeps every value to the end, so each is overwritten after its last use."""
+    changed = copy.deepcopy(model)
+    del changed.graph.node[:]
+    nothing = onnx.numpy_helper.from_array(np.zeros(0))
+    for node, spent in zip(model.graph.node, last_used(model.graph), strict=True):
+        erasers = (onnx.helper.make_node("Constant", [], [name], value=nothing) for name in spent)
+        changed.graph.node.extend([node, *erasers])
+    return changed
 
 
 def blind_spot(model: onnx.ModelProto) -> str | None:

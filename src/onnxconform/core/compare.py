@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from onnxconform.core.tolerance import Array, Tolerance, is_inexact, widen
-
-# Values are widened a block at a time, so that a huge output needs little more memory.
-BLOCK = 1 << 20
+from onnxconform.core.tolerance import BLOCK, Array, Tolerance, in_blocks, is_inexact, widen
 
 
 @dataclass(frozen=True)
@@ -47,16 +45,36 @@ class Output:
 
 @dataclass(frozen=True)
 class Miss:
-    """The elements of one output that are out of tolerance."""
+    """The elements in one block of an output that are out of tolerance."""
 
     output_index: int
-    where: Array
-    """Flat indices."""
-    expected: Array
-    actual: Array
+    start: int
+    """The flat index of the block."""
+    expected_block: Array
+    actual_block: Array
+    is_missed: Array
+
+    @property
+    def count(self) -> int:
+        return int(np.count_nonzero(self.is_missed))
+
+    @property
+    def where(self) -> Array:
+        """Flat indices in the whole output."""
+        return self.start + np.flatnonzero(self.is_missed)
+
+    @property
+    def expected(self) -> Array:
+        return np.asarray(self.expected_block[self.is_missed])
+
+    @property
+    def actual(self) -> Array:
+        return np.asarray(self.actual_block[self.is_missed])
 
     def only(self, keep: Array) -> Miss:
-        return Miss(self.output_index, self.where[keep], self.expected[keep], self.actual[keep])
+        is_missed = self.is_missed.copy()
+        is_missed[self.is_missed] = keep
+        return replace(self, is_missed=is_missed)
 
 
 @dataclass(frozen=True)
@@ -80,16 +98,9 @@ def compare(
     actual = in_expected_form(expected, actual)
     if difference := next(filter(None, map(other_form, expected, actual)), None):
         return difference
-    misses = []
+    misses: list[Miss] = []
     for index, (output, got) in enumerate(zip(expected, actual, strict=True)):
-        wanted, got = output.value.reshape(-1), got.reshape(-1)
-        if (wanted == got).all():  # Many are, and this takes a fraction of the time.
-            continue
-        where = _out_of_bounds(wanted, got, *output.bounds(tolerance))
-        if (counted := output.counts) is not None:
-            where = where[counted.flat[where]]
-        if where.size:
-            misses.append(Miss(index, where, wanted[where], got[where]))
+        misses += _misses_in(index, output, got, tolerance)
     return describe_misses(expected, misses, tolerance) if misses else None
 
 
@@ -102,7 +113,12 @@ def other_form(output: Output, got: Array) -> Difference | None:
 
 
 def count_of(misses: Sequence[Miss]) -> int:
-    return sum(miss.where.size for miss in misses)
+    return sum(miss.count for miss in misses)
+
+
+def by_output(misses: Sequence[Miss]) -> dict[int, list[Miss]]:
+    groups = itertools.groupby(misses, key=lambda miss: miss.output_index)
+    return {index: list(group) for index, group in groups}
 
 
 def agree(first: Sequence[Array], second: Sequence[Array]) -> bool:
@@ -113,11 +129,11 @@ def agree(first: Sequence[Array], second: Sequence[Array]) -> bool:
 def describe_misses(
     expected: Sequence[Output], misses: Sequence[Miss], tolerance: Tolerance
 ) -> Difference:
-    first, *others = misses
-    output = expected[first.output_index]
-    lines = _describe_miss(output, first, tolerance)
+    (first, own), *others = by_output(misses).items()
+    output = expected[first]
+    lines = _describe_output(output, own, tolerance)
     if others:
-        lines.append("also differing: " + ", ".join(expected[m.output_index].path for m in others))
+        lines.append("also differing: " + ", ".join(expected[index].path for index, _ in others))
     return Difference("values", output.path, "\n  ".join(lines), tuple(misses))
 
 
@@ -152,42 +168,64 @@ def _other_shape(output: Output, got: Array) -> str | None:
     return None if got.shape == wanted else f"shape differs: got {got.shape}, expected {wanted}"
 
 
+def _misses_in(index: int, output: Output, got: Array, tolerance: Tolerance) -> Iterator[Miss]:
+    bounds, counts = None, output.counts
+    for start, (expected, actual) in zip(itertools.count(0, BLOCK), in_blocks(output.value, got)):
+        if (expected == actual).all():  # Many are, and this takes a fraction of the time.
+            continue
+        bounds = bounds or output.bounds(tolerance)
+        is_missed = _out_of_bounds(expected, actual, *bounds)
+        if counts is not None:
+            is_missed &= counts.flat[start : start + BLOCK]
+        if is_missed.any():
+            yield Miss(index, start, expected, actual, is_missed)
+
+
 def _out_of_bounds(expected: Array, actual: Array, rtol: float, atol: float) -> Array:
     if not is_inexact(expected):
-        return np.flatnonzero(expected != actual)
-    close = np.empty(expected.size, dtype=bool)
+        return np.asarray(expected != actual)
+    wanted, got = widen(expected), widen(actual)
     with np.errstate(all="ignore"):
-        for start in range(0, expected.size, BLOCK):
-            block = slice(start, start + BLOCK)
-            wanted, got = widen(expected[block]), widen(actual[block])
-            within = np.isfinite(wanted) & (np.abs(got - wanted) <= atol + rtol * np.abs(wanted))
-            close[block] = within | (got == wanted) | (np.isnan(got) & np.isnan(wanted))
-    return np.flatnonzero(~close)
+        within = np.isfinite(wanted) & (np.abs(got - wanted) <= atol + rtol * np.abs(wanted))
+    return np.asarray(~(within | (got == wanted) | (np.isnan(got) & np.isnan(wanted))))
 
 
-def _describe_miss(output: Output, miss: Miss, tolerance: Tolerance) -> list[str]:
+class _Worst(NamedTuple):
+    """The worst element of a miss, and the least tolerances at which all of it would pass."""
+
+    miss: Miss
+    position: int
+    atol: float
+    rtol: float
+    is_finite: bool
+
+    @classmethod
+    def of(cls, miss: Miss, rtol: float, atol: float) -> _Worst:
+        wanted, got = widen(miss.expected), widen(miss.actual)
+        finite = np.isfinite(wanted) & np.isfinite(got)
+        with np.errstate(all="ignore"):
+            errors = np.where(finite, np.abs(got - wanted), np.inf)
+            least_atol = errors - rtol * np.abs(np.where(finite, wanted, 0))
+            least_rtol = float(np.max((errors - atol) / np.abs(wanted)))
+        position = int(least_atol.argmax())
+        return cls(miss, position, least_atol[position], least_rtol, bool(finite.all()))
+
+
+def _describe_output(output: Output, misses: Sequence[Miss], tolerance: Tolerance) -> list[str]:
+    lines = [f"{output.path}: {count_of(misses)} of {output.value.size} values differ"]
     if output.value.dtype == object:
-        count = f"{output.path}: {miss.where.size} of {output.value.size} values differ"
-        return [count, f"first: got {miss.actual[0]!r}, expected {miss.expected[0]!r}"]
-    wanted, got = widen(miss.expected), widen(miss.actual)
+        return [*lines, f"first: got {misses[0].actual[0]!r}, expected {misses[0].expected[0]!r}"]
     rtol, atol = output.bounds(tolerance)
-    finite = np.isfinite(wanted) & np.isfinite(got)
-    with np.errstate(all="ignore"):
-        errors = np.where(finite, np.abs(got - wanted), np.inf)
-        least_atol = errors - rtol * np.abs(np.where(finite, wanted, 0))
-        least_rtol = float(np.max((errors - atol) / np.abs(wanted)))
-    worst = int(least_atol.argmax())
+    by_block = [_Worst.of(miss, rtol, atol) for miss in misses]
+    miss, worst, least_atol, _, is_finite = max(by_block, key=lambda each: each.atol)
     index = [int(i) for i in np.unravel_index(miss.where[worst], output.value.shape)]
-    lines = [
-        f"{output.path}: {miss.where.size} of {output.value.size} values differ",
-        f"worst at {index}: got {miss.actual[worst]!s}, expected {miss.expected[worst]!s}",
-    ]
+    lines.append(f"worst at {index}: got {miss.actual[worst]!s}, expected {miss.expected[worst]!s}")
     if not is_inexact(output.value):
         return [*lines, f"{output.value.dtype} must match exactly"]
-    if not finite.all():
+    if not is_finite:
         return [*lines, "NaN and infinities must be in the same places, whatever the tolerance"]
-    remedy = f"atol={_rounded_up(least_atol[worst])}"
-    if np.isfinite(least_rtol):
+    remedy = f"atol={_rounded_up(least_atol)}"
+    if np.isfinite(least_rtol := np.max([each.rtol for each in by_block])):
         remedy += f" or rtol={_rounded_up(least_rtol)}"
     return [*lines, f"tolerance is rtol={rtol:.3g}, atol={atol:.3g}; it would pass with {remedy}"]
 

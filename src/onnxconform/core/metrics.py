@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxconform.core.compare import BLOCK, Output
-from onnxconform.core.tolerance import Array, is_inexact, widen
+from onnxconform.core.compare import Output
+from onnxconform.core.tolerance import BLOCK, Array, is_inexact, widen
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,8 @@ _DEFAULT_RTOL = {
     "bfloat16": 3e-2,
 }
 _RTOL_PER_ATOL = 100
+# Values are widened a block at a time, so that a huge output needs little more memory.
+BLOCK = 1 << 18
 
 
 def is_inexact(array: Array) -> bool:
@@ -46,10 +48,19 @@ def widen(array: Array) -> Array:
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
+def in_blocks(*arrays: Array) -> Iterator[list[Array]]:
+    """Flat parts of arrays of one size. Even empty ones have one part."""
+    flat = [array.reshape(-1) for array in arrays]
+    for start in range(0, flat[0].size or 1, BLOCK):
+        yield [array[start : start + BLOCK] for array in flat]
+
+
 def largest_magnitude(array: Array) -> float:
     """The largest finite magnitude in a floating-point array, else 0."""
     if not is_inexact(array):
         return 0.0
+    if array.size > BLOCK:
+        return max(largest_magnitude(block) for [block] in in_blocks(array))
     magnitudes = np.abs(array if array.dtype.kind in "fc" else array.astype(np.float32))
     return float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
 
@@ -59,7 +70,7 @@ def largest_error(expected: Array, actual: Array) -> float:
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype) or not is_inexact(expected):
         return 0.0
     with np.errstate(all="ignore"):
-        return largest_magnitude(np.asarray(expected - actual))
+        return max(largest_magnitude(one - other) for one, other in in_blocks(expected, actual))
 
 
 @dataclass(frozen=True)

@@ -249,7 +249,7 @@ class _Diagnosis:
         try:
             verification.of_sample(sample)
         except Failure as failure:
-            outcome = failure
+            outcome = failure.with_traceback(None)  # Its frames hold the session.
         except UsageError as error:
             outcome = Failure(Verdict.NO_KERNEL, Stage.LOAD, str(error))
         if self._failure.kind != "values" or (outcome and outcome.kind != "values"):

@@ -11,7 +11,14 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from onnxconform.core.tolerance import Array, default_rtol, is_inexact, largest_magnitude, widen
+from onnxconform.core.tolerance import (
+    Array,
+    default_rtol,
+    in_blocks,
+    is_inexact,
+    largest_magnitude,
+    widen,
+)
 from onnxconform.verifier.trace import Trace, TracedValue
 
 # Two values this far apart, as a share of the largest element, are unrelated.
@@ -130,12 +137,16 @@ def distance(first: Array, second: Array) -> float:
         return math.inf
     if not is_inexact(first):
         return 0.0 if np.array_equal(first, second) else math.inf
-    first, second = widen(first), widen(second)
+    scale = _scale(first)
+    return max(_distance(widen(x), widen(y), scale) for x, y in in_blocks(first, second))
+
+
+def _distance(first: Array, second: Array, scale: float) -> float:
     finite = np.isfinite(first) & np.isfinite(second)
     if not np.array_equal(first[~finite], second[~finite], equal_nan=True):
         return math.inf
     with np.errstate(all="ignore"):
-        gaps = np.abs(first - second) / np.maximum(np.abs(first), _scale(first))
+        gaps = np.abs(first - second) / np.maximum(np.abs(first), scale)
     return float(np.max(gaps, initial=0, where=finite))
 
 
@@ -157,7 +168,7 @@ def _noise(array: Array) -> float:
 
 def _scale(array: Array) -> float:
     with np.errstate(all="ignore"):
-        return largest_magnitude(array[array.real > MASKED]) or 1
+        return max(largest_magnitude(x[x.real > MASKED]) for [x] in in_blocks(array)) or 1
 
 
 def _form(array: Array) -> object:

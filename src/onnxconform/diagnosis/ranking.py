@@ -10,12 +10,14 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Container, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from onnxconform.core.layers import LayerError
 from onnxconform.core.metrics import decibels
 from onnxconform.core.sample import NamedValues
+from onnxconform.core.spilling import Kept
 from onnxconform.core.tolerance import Array, widen
 from onnxconform.diagnosis.twins import LayerResult, Twin, is_ordinary, paired, twins_in
 from onnxconform.graph.origins import label_of
@@ -25,6 +27,7 @@ from onnxconform.verifier.trace import Trace, TracedValue
 # Behind a layer that is far off, values can be paired only once its result has been replaced.
 # A pair that was made before that is a guess, which a later round may correct.
 _ROUNDS = 3
+_MOST_MEASURED = 1 << 22
 _LARGEST_BESIDE_THE_MEDIAN = 4
 
 
@@ -74,12 +77,12 @@ def _run(
         if (digest := _digest(array)) in seen or array.dtype.kind == "c":
             return None
         seen.add(digest)
-        results[count] = LayerResult(layer, array)
+        results[count] = LayerResult(layer, Kept(array))
         twin = pairs.get(count)
         if twin is None or twin.array.size != array.size:
             return None
         own = twin.array.reshape(array.shape).astype(array.dtype)
-        own = np.where(is_ordinary(array) & np.isfinite(own), own, array)
+        np.copyto(own, array, where=~(is_ordinary(array) & np.isfinite(own)))
         seen.add(_digest(own))
         return own
 
@@ -100,15 +103,24 @@ def _fused_layer(number: int, results: Mapping[int, LayerResult], pairs: Contain
 
 def _error(expected: Array, actual: Array, mask: Array | None) -> tuple[float, float]:
     """The SQNR and the largest error."""
-    wanted, got = widen(expected), widen(actual).reshape(expected.shape)
+    some, actual = _thinning(expected), actual.reshape(expected.shape)
+    wanted, got = widen(expected[some]), widen(actual[some])
     counts = is_ordinary(wanted)
-    if mask is not None and wanted.shape[: mask.ndim] == mask.shape:
-        counts[~mask] = False
+    if mask is not None and expected.shape[: mask.ndim] == mask.shape:
+        counts[~mask[some[: mask.ndim]]] = False
     with np.errstate(all="ignore"):
         signal, error = np.where(counts, wanted, 0), np.where(counts, got - wanted, 0)
     if not np.isfinite(error).all():
         return -math.inf, math.inf
     return _sqnr(_by_channel(signal), _by_channel(error)), float(np.abs(error).max())
+
+
+def _thinning(array: Array) -> tuple[Any, ...]:
+    """An index that takes all of it, or of a huge one evenly spaced slices of the longest axis."""
+    if array.size <= _MOST_MEASURED:
+        return (...,)
+    longest, step = np.argmax(array.shape), -(-array.size // _MOST_MEASURED)
+    return tuple(slice(None, None, step if axis == longest else 1) for axis in range(array.ndim))
 
 
 def _sqnr(signal: Array, error: Array) -> float:
@@ -135,7 +147,7 @@ def _by_channel(array: Array) -> Array:
 
 
 def _digest(array: Array) -> bytes:
-    return hashlib.sha1(array.tobytes(), usedforsecurity=False).digest()
+    return hashlib.sha1(array.ravel().view(np.uint8).data, usedforsecurity=False).digest()
 
 
 def _node(twin: Twin) -> str:

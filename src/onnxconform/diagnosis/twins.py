@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxconform.core.spilling import Kept
 from onnxconform.core.tolerance import Array, is_inexact, widen
 from onnxconform.diagnosis.counterparts import MASKED
 from onnxconform.verifier.references import Layer
@@ -22,27 +23,35 @@ class LayerResult(NamedTuple):
     """One that the reference has computed."""
 
     layer: Layer
-    array: Array
+    kept: Kept
+
+    @property
+    def array(self) -> Array:
+        return self.kept.array
 
 
 class Twin(NamedTuple):
     """A value of the graph, as real numbers."""
 
-    array: Array
+    kept: Kept
     value: TracedValue
     requantizes: TracedValue | None = None
     """The value of which it is only the quantized form."""
 
+    @property
+    def array(self) -> Array:
+        return self.kept.array
+
 
 def twins_in(graph: Trace) -> Iterator[Twin]:
     for value in graph.values:
-        node, array = value.node, value.array
-        if not value.is_data or array is None:
+        if not value.is_data or (kept := value.kept) is None:
             continue
+        node, array = value.node, kept.array
         if is_inexact(array) and array.dtype.kind != "c":
             is_dequantized = node is not None and node.op_type == "DequantizeLinear"
             yield Twin(
-                array, value, _before_quantization(value.parents[0]) if is_dequantized else None
+                kept, value, _before_quantization(value.parents[0]) if is_dequantized else None
             )
         if node is not None and node.op_type.startswith(("QLinear", "QGemm")):
             yield from _dequantized_operands(value)
@@ -62,7 +71,7 @@ def _dequantized_operands(value: TracedValue) -> Iterator[Twin]:
             continue
         if not is_inexact(codes) and step.size == offset.size == 1:
             real = (codes.astype(np.float32) - offset.item()) * step.item()
-            yield Twin(real, operand, _before_quantization(operand))
+            yield Twin(Kept(real), operand, _before_quantization(operand))
 
 
 def paired(results: Mapping[int, LayerResult], twins: Sequence[Twin]) -> dict[int, Twin]:

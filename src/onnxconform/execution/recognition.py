@@ -110,8 +110,12 @@ def _agrees_with_one_or_other(first: Failure, second: Failure) -> bool:
     """Whether each element that differs from the wrong graph's is the right one."""
     if not first.kind == second.kind == "values" or not second.misses:
         return False
-    wrong = {miss.output_index: _where_a_number_is_due(miss) for miss in first.misses}
-    return not any(np.isin(m.where, wrong.get(m.output_index, ())).any() for m in second.misses)
+    wrong = {(miss.output_index, miss.start): miss for miss in first.misses}
+    return not any(
+        np.isin(miss.where, _where_a_number_is_due(also)).any()
+        for miss in second.misses
+        if (also := wrong.get((miss.output_index, miss.start)))
+    )
 
 
 def _where_a_number_is_due(miss: Miss) -> Array:

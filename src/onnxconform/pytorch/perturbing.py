@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from onnxconform.core.tolerance import BLOCK
 from onnxconform.pytorch.arrays import from_numpy, to_numpy
 from onnxconform.pytorch.half_precision import in_float32
 from onnxconform.pytorch.watching import Watcher, argument, operands
@@ -87,19 +88,24 @@ class Perturber(Watcher):
         elif plain in _ARITHMETIC:
             y.copy_(from_numpy(self._nudge(to_numpy(y)), y))
         elif given is not None:
-            self._approximate(y, given, plain)
+            for parts in _in_blocks(y, given.expand_as(y)):
+                self._approximate(*parts, plain)
         elif (plain in _SUMS or _LINEAR.fullmatch(plain)) and not _is_in_place(name, kwargs):
             self._has_accumulated = True
             if plain in _SUMS and first and self._nudge.attempt % 4 < 2:
                 _add_in_order(y, first[0], argument(args, kwargs, 1, "dim"), plain)
             magnitudes = func(*map(_magnitudes, args), **kwargs)
-            self._accumulate(y, magnitudes, _terms(plain, first, y))
+            for parts in _in_blocks(y, magnitudes):
+                self._accumulate(*parts, _terms(plain, first, y))
         elif _COMPOSITE.fullmatch(plain):
-            size = y.abs() if plain == "softmax" else y.abs() + _typical(y)
-            self._move(y, _ULPS * _eps(y) * size * self._noise(y))
+            least = 0 if plain == "softmax" else _typical(y)
+            for part, _ in _in_blocks(y, y):
+                self._move(part, _ULPS * _eps(y) * (part.abs() + least) * self._noise(part))
         elif _RESAMPLING.fullmatch(plain) and first:  # A coordinate is off by a share of its axis.
             length = max(first[0].shape[2:], default=1)
-            self._move(y, _eps(y) * max(length, _ULPS) * _typical(y) * self._noise(y))
+            error = _eps(y) * max(length, _ULPS) * _typical(y)
+            for part, _ in _in_blocks(y, y):
+                self._move(part, error * self._noise(part))
         elif _RECURRENT.fullmatch(plain):  # A gate is off by a share of 1, times a state.
             largest = max(float(x.abs().max()) for x in operands(args) if _is_movable(x))
             for state in filter(_is_movable, results):
@@ -108,7 +114,7 @@ class Perturber(Watcher):
 
     def _approximate(self, y: torch.Tensor, x: torch.Tensor, name: str) -> None:
         """Equal arguments keep equal results, and results that every runtime gets exactly stay."""
-        x = x.expand_as(y).to(_wide(y))
+        x = x.to(_wide(y))
         noise = torch.from_numpy(np.asarray(self._nudge.noise(to_numpy(x)))).to(y.device)
         size = y.abs().clamp(min=1) if name in _SATURATING else y.abs()
         if name in _GATED:
@@ -156,6 +162,16 @@ class Perturber(Watcher):
         uniform = torch.rand(like.shape, generator=self._generator, dtype=torch.float32)
         noise: torch.Tensor = self._sign * (2 * uniform - 1).to(like.device)
         return noise
+
+
+def _in_blocks(y: torch.Tensor, x: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Views of both. Moving a whole result at once would take several times its memory."""
+    if y.numel() <= BLOCK or x.shape != y.shape:
+        yield y, x
+        return
+    longest = int(np.argmax(y.shape))
+    for halves in zip(y.chunk(2, longest), x.chunk(2, longest), strict=True):
+        yield from _in_blocks(*halves)
 
 
 def _is_movable(y: torch.Tensor) -> bool:

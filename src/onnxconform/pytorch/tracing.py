@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from onnxconform.core.spilling import Kept
+from onnxconform.core.tolerance import in_blocks
 from onnxconform.pytorch.arrays import to_numpy
 from onnxconform.pytorch.decoding import DecodingStep
 from onnxconform.pytorch.tree import tensors_in
@@ -77,7 +79,7 @@ class SubmoduleTracer(Watcher):
             if value is None:
                 # A copy, since a later in-place operator may write to the tensor.
                 parents = tuple(origins or by_default)
-                value = TracedValue(array.copy(), parents, None, submodule, passed_to)
+                value = TracedValue(Kept(array.copy()), parents, None, submodule, passed_to)
                 self.trace.values.append(value)
             self._origins[tensor] = {value: None}
             recorded.append(value)
@@ -101,5 +103,6 @@ def hookable_submodules(model: torch.nn.Module) -> Iterator[tuple[Submodule, tor
 
 def _holds(value: TracedValue, array: Any) -> bool:
     known = value.array
-    same_form = known is not None and (known.dtype, known.shape) == (array.dtype, array.shape)
-    return same_form and known is not None and known.tobytes() == array.tobytes()
+    if known is None or (known.dtype, known.shape) != (array.dtype, array.shape):
+        return False
+    return all(one.tobytes() == other.tobytes() for one, other in in_blocks(known, array))

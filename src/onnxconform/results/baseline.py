@@ -13,7 +13,8 @@ from typing import Any
 from onnxconform.core.errors import UsageError, unknown_name
 from onnxconform.core.files import read_text
 from onnxconform.core.versions import installed
-from onnxconform.results.entry import FUZZ_CASES, Entry, EntryError, case_pattern
+from onnxconform.results.case_sets import CaseSet
+from onnxconform.results.entry import FUZZ_CASES, Entry, EntryError
 from onnxconform.results.formats import require_readable_format
 
 _SHIPPED = Path(__file__).with_name("baselines")
@@ -62,14 +63,31 @@ class Baseline:
         """Those of `recorded_with` that are installed."""
         return [versions for versions in self.recorded_with if installed(*versions) == versions]
 
+    def entries_for(self, case: str) -> list[Entry]:
+        """Those that name it, in their order."""
+        numbers = {n for each in self._written.matching(case) for n in self._numbers[each]}
+        return [self.entries[n] for n in sorted(numbers) if not self.entries[n].excepts(case)]
+
     def unmatched(self, cases: Collection[str]) -> Iterator[tuple[Entry, str]]:
         """What is written under `cases` in an entry and names none of these."""
+        matched = {written for case in cases for written in self._written.matching(case)}
         for entry in self.entries:
             for written in entry.cases:
-                if written in cases or written.startswith(("!", FUZZ_CASES)):
-                    continue
-                if not any(map(re.compile(case_pattern(written)).fullmatch, cases)):
+                if written not in matched and not written.startswith(("!", FUZZ_CASES)):
                     yield entry, written
+
+    @functools.cached_property
+    def _numbers(self) -> dict[str, list[int]]:
+        """For each id as it is written, the entries that have it."""
+        numbers: dict[str, list[int]] = {}
+        for number, entry in enumerate(self.entries):
+            for written in (each for each in entry.cases if not each.startswith("!")):
+                numbers.setdefault(written, []).append(number)
+        return numbers
+
+    @functools.cached_property
+    def _written(self) -> CaseSet:
+        return CaseSet(self._numbers)
 
 
 @functools.cache

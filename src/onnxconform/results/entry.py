@@ -17,6 +17,7 @@ from onnxconform.core.known import KnownFailure
 from onnxconform.core.target import INITIALIZER_STYLES, Target, parse_opsets
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.core.versions import installed
+from onnxconform.results.case_sets import CaseSet
 
 E = TypeVar("E", bound=StrEnum)
 
@@ -90,10 +91,18 @@ class Entry:
         return cls(cases, targets, failure, reason, _versions(table), strict, place)
 
     def names(self, case: str) -> bool:
-        return bool(_compiled(self.cases)[0].fullmatch(case)) and not self.excepts(case)
+        return case in self._wanted and not self.excepts(case)
 
     def excepts(self, case: str) -> bool:
-        return bool(_compiled(self.cases)[1].fullmatch(case))
+        return case in self._excepted
+
+    @functools.cached_property
+    def _wanted(self) -> CaseSet:
+        return CaseSet(case for case in self.cases if not case.startswith("!"))
+
+    @functools.cached_property
+    def _excepted(self) -> CaseSet:
+        return CaseSet(case[1:] for case in self.cases if case.startswith("!"))
 
     def covers(self, target: Target) -> bool:
         return all(getattr(target, field) in values for field, values in self.targets.items())
@@ -123,19 +132,6 @@ class Entry:
 
     def applies_to(self, case: str, target: Target) -> bool:
         return self.names(case) and self.covers(target) and self.fits_installed_versions
-
-
-def case_pattern(written: str) -> str:
-    """As a regular expression. Brackets are not special, since case ids are full of them."""
-    return ".*".join(map(re.escape, written.split("*")))
-
-
-@functools.cache
-def _compiled(cases: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    wanted = [case for case in cases if not case.startswith("!")]
-    excepted = [case[1:] for case in cases if case.startswith("!")]
-    first, second = (re.compile("|".join(map(case_pattern, some))) for some in (wanted, excepted))
-    return first, second
 
 
 def _text(table: Mapping[str, Any], key: str) -> str:

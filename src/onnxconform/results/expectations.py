@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -89,28 +88,16 @@ def _own(
     case: str, target: Target, baselines: Sequence[Baseline], scope: Scope
 ) -> Iterator[Expectation]:
     for baseline in baselines:
-        for entry in baseline.entries:
+        for entry in baseline.entries_for(case):
             if entry.applies_to(case, target):
                 yield Expectation(entry, scope, baseline, entry.strict and scope is Scope.TARGET)
                 if entry.is_inherited_by(target):
                     yield Expectation(entry, Scope.GRAPH, baseline)
 
 
-@functools.cache
-def _shipped_for_class(name: str) -> list[tuple[Baseline, Entry]]:
-    """Trying all entries on each case would take longer than to run a stored one."""
-
-    def may_name(written: str) -> bool:
-        start, star, _ = written.partition("::")[0].partition("*")
-        return name.startswith(start) if star else name == start
-
-    entries = ((baseline, entry) for baseline in shipped_baselines() for entry in baseline.entries)
-    return [(baseline, entry) for baseline, entry in entries if any(map(may_name, entry.cases))]
-
-
 def _shipped(case: str, target: Target, family: str) -> Iterator[Expectation]:
     plain = dataclasses.replace(target, exporter=family, passes=())
-    for baseline, entry in _shipped_for_class(case.partition("::")[0]):
+    for baseline, entry in ((b, e) for b in shipped_baselines() for e in b.entries_for(case)):
         recorded_on = plain.at_home if entry.blames_the_graph else plain
         if not entry.applies_to(case, recorded_on):
             continue

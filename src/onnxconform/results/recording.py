@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,13 +22,15 @@ from onnxconform.core.target import Target, format_opsets
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.core.versions import STACK, installed
 from onnxconform.results.baseline import Baseline
-from onnxconform.results.entry import FUZZ_CASES, TARGET_KEYS, Entry, case_pattern
+from onnxconform.results.case_sets import CaseSet
+from onnxconform.results.entry import FUZZ_CASES, TARGET_KEYS, Entry
 from onnxconform.results.formats import FORMAT
 from onnxconform.results.layout import entry_text, split
 from onnxconform.results.patterns import pattern_for
 from onnxconform.results.records import Record
 
 UNEXPLAINED = "Not explained yet: say here what is wrong."
+_MOST_DELETIONS = 100
 _NEW_FILE = "# Known failures. Say in each entry's reason what is wrong.\n"
 
 Box = dict[str, frozenset[Any]]
@@ -82,17 +83,17 @@ def record_baseline(
         record
         for record in itertools.chain(*by_case.values())
         if record.failed and not record.known
-        if not any(_explains(entry, record) for entry in baseline.entries)
+        if not any(_explains(entry, record) for entry in baseline.entries_for(record.case))
     }
+    covered, collected = _named_by_entry(baseline, by_case), _named_by_entry(baseline, cases)
     texts = []
     added, removed = len(unexplained), 0
     for entry, block in zip(baseline.entries, blocks, strict=True):
         table = block.table
-        group, stale = _revised(entry, table, by_case, unexplained)
+        group, stale = _revised(entry, table, {c: by_case[c] for c in covered[entry]}, unexplained)
         removed += stale
-        texts.append(
-            block.text(_rewritten(entry, table, group, cases) if group.targets else [table])
-        )
+        tables = _rewritten(entry, table, group, collected[entry]) if group.targets else [table]
+        texts.append(block.text(tables))
     texts += [entry_text(table) for group in _grouped(unexplained) for table in _tables(group)]
     head.setdefault("format", FORMAT)
     _set_versions(head, baseline, packages, only_these=bool(removed))
@@ -129,6 +130,14 @@ def _set_versions(
     document["recorded_with"] = listed.multiline(True)
 
 
+def _named_by_entry(baseline: Baseline, cases: Iterable[str]) -> Mapping[Entry, list[str]]:
+    named: defaultdict[Entry, list[str]] = defaultdict(list)
+    for case in cases:
+        for entry in baseline.entries_for(case):
+            named[entry].append(case)
+    return named
+
+
 def _explains(entry: Entry, record: Record) -> bool:
     return entry.applies_to(record.case, record.target) and _fails_as(entry, record)
 
@@ -146,7 +155,7 @@ def _revised(
     group = _Group({key: value for key, value in table.unwrap().items() if key != "cases"})
     lost = 0
     revisable = entry.strict and entry.fits_installed_versions
-    for case in filter(entry.names, by_case) if revisable else ():
+    for case in by_case if revisable else ():
         records = [r for r in by_case[case] if r.target.passes in entry.targets["passes"]]
         # How a wrong graph fails on another backend says nothing against its entry.
         records = [r for r in records if not (r.failed and entry.is_inherited_by(r.target))]
@@ -174,14 +183,13 @@ def _listed_targets(entry: Entry, seen: Sequence[Target]) -> set[Target]:
 def _rewritten(entry: Entry, table: Table, group: _Group, cases: Collection[str]) -> list[Table]:
     """The entry without the group's cases, then entries for what is left of those."""
     moved = group.targets.keys()
-    patterns = [written for written in entry.cases if "*" in written and written[0] != "!"]
-    others = [case for case in cases if case not in moved and entry.names(case)]
-    spent = {p for p in patterns if _matches_any(p, moved) and not _matches_any(p, others)}
-    live = [pattern for pattern in patterns if pattern not in spent]
-    staying = [written for written in entry.cases if written not in {*moved, *spent}]
+    patterns = CaseSet(written for written in entry.cases if "*" in written and written[0] != "!")
+    spent = {pattern for case in moved for pattern in patterns.matching(case)}
+    spent -= {pattern for case in cases if case not in moved for pattern in patterns.matching(case)}
+    staying = [written for written in entry.cases if written not in moved and written not in spent]
     new = list(_tables(group))
     if any(not written.startswith("!") for written in staying):
-        exceptions = [f"!{c}" for c in sorted(moved) if any(_matches_any(p, [c]) for p in live)]
+        exceptions = [f"!{case}" for case in sorted(moved) if {*patterns.matching(case)} - spent]
         _set_cases(table, [*staying, *exceptions])
         return [table, *new]
     if not new:
@@ -196,20 +204,25 @@ def _rewritten(entry: Entry, table: Table, group: _Group, cases: Collection[str]
     return [table, *new[1:]]
 
 
-def _matches_any(written: str, cases: Iterable[str]) -> bool:
-    return any(map(re.compile(case_pattern(written)).fullmatch, cases))
-
-
 def _set_cases(table: Any, cases: Sequence[str]) -> None:
     """Item by item, so that comments inside the list stay."""
     if isinstance(table["cases"], str):
         table["cases"] = _case_list(cases)
         return
-    listed = table["cases"]
+    listed, wanted = table["cases"], set(cases)
+    # Each deletion goes through the whole list, so a long one without comments is written anew.
+    if len(set(listed) - wanted) > _MOST_DELETIONS and not _has_comments(listed):
+        table["cases"] = _case_list(cases)
+        return
     for index in reversed(range(len(listed))):
-        if listed[index] not in cases:
+        if listed[index] not in wanted:
             del listed[index]
-    listed.extend([case for case in cases if case not in listed])
+    present = set(listed)
+    listed.extend([case for case in cases if case not in present])
+
+
+def _has_comments(listed: Any) -> bool:
+    return bool(listed.as_string().count("#") > sum(case.count("#") for case in listed))
 
 
 def _grouped(records: Iterable[Record]) -> list[_Group]:

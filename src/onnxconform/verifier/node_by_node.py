@@ -11,11 +11,13 @@ from onnx import helper, numpy_helper
 
 from onnxconform.backends.interface import Backend, Session
 from onnxconform.backends.request import Feeds
+from onnxconform.core.spilling import LARGEST_IN_MEMORY
 from onnxconform.core.tolerance import is_inexact
 from onnxconform.graph.ordering import in_order
 from onnxconform.graph.origins import label_of, module_path
 from onnxconform.graph.reading import values_read
 from onnxconform.graph.single_node import declared_like
+from onnxconform.graph.slicing import last_used
 from onnxconform.graph.storage import StoredModel
 from onnxconform.verifier.references import INPUTS, Layer, LayerVisitor
 
@@ -31,7 +33,7 @@ class NodeByNode:
         graph = self._model.graph
         values: dict[str, Any] = {w.name: numpy_helper.to_array(w) for w in graph.initializer}
         values |= {name: _visited(INPUTS, x, visit) for name, x in feeds.items()}
-        data = set(feeds)
+        data, spent = set(feeds), last_used(graph)
         for position, node in enumerate(graph.node):
             read = {name: values[name] for name in values_read(node) if name in values}
             if position not in self._sessions:
@@ -44,6 +46,10 @@ class NodeByNode:
                 data.update(names)
                 results = [_visited(layer, x, visit) for x in results]
             values |= zip(names, results, strict=True)
+            if any(getattr(x, "nbytes", 0) > LARGEST_IN_MEMORY for x in results):
+                del self._sessions[position]  # It keeps the memory of its results.
+            for name in spent[position]:
+                del values[name]
 
     def _load(self, node: onnx.NodeProto, read: Feeds) -> Session:
         inputs = [_declared(name, x) for name, x in read.items()]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from onnxconform.core.compare import Miss, count_of
+from onnxconform.core.compare import Miss, by_output, count_of
 from onnxconform.core.sample import Sample
 from onnxconform.core.tolerance import Array, Tolerance, largest_magnitude
 from onnxconform.verifier.spread import distance
@@ -18,24 +18,24 @@ def outside_padding(sample: Sample, misses: Sequence[Miss]) -> list[Miss]:
     for miss in misses:
         shape = sample.expected[miss.output_index].value.shape
         for hidden in sample.padding:
-            if (axes := _axes_of(hidden, shape)) and miss.where.size:
+            if (axes := _axes_of(hidden, shape)) and miss.count:
                 index = np.unravel_index(miss.where, shape)
                 miss = miss.only(~hidden[tuple(index[axis] for axis in axes)])
         kept.append(miss)
-    return [miss for miss in kept if miss.where.size]
+    return [miss for miss in kept if miss.count]
 
 
 def differs_in_padding(sample: Sample, misses: Sequence[Miss]) -> bool:
     """By enough to be worth a note: rounding seldom reaches `rtol` of an output's largest value."""
-    large = [_large(miss, sample) for miss in misses] if sample.padding else []
+    large = list(_large(misses, sample)) if sample.padding else []
     return count_of(outside_padding(sample, large)) < count_of(large)
 
 
-def _large(miss: Miss, sample: Sample) -> Miss:
-    expected = sample.expected[miss.output_index].value
-    rtol, _ = Tolerance().bounds(expected)
-    errors = distance(miss.actual, miss.expected)
-    return miss.only(~(errors <= rtol * largest_magnitude(expected)))
+def _large(misses: Sequence[Miss], sample: Sample) -> Iterator[Miss]:
+    for index, own in by_output(misses).items():
+        expected = sample.expected[index].value
+        limit = Tolerance().bounds(expected)[0] * largest_magnitude(expected)
+        yield from (miss.only(~(distance(miss.actual, miss.expected) <= limit)) for miss in own)
 
 
 def _axes_of(mask: Array, shape: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
 
-from onnxconform.core.compare import Miss, compare, count_of
+from onnxconform.core.compare import Miss, by_output, compare, count_of
 from onnxconform.core.observation import Observation
 from onnxconform.core.sample import Sample
-from onnxconform.core.tolerance import Array, Tolerance, default_rtol, is_inexact, widen
+from onnxconform.core.spilling import Kept
+from onnxconform.core.tolerance import Array, Tolerance, default_rtol, in_blocks, is_inexact, widen
 from onnxconform.graph.reading import scalar_constants
 from onnxconform.verifier.nudging import Nudge, at_threshold
 from onnxconform.verifier.references import Reference
@@ -26,6 +28,7 @@ _NUDGES_BEFORE_GIVING_UP = 6
 ORDERS, _ORDERS_BEFORE_GIVING_UP = 16, 3
 _MANY = 16
 _SEEDS = (1, 2)
+_ENOUGH_FOR_A_MEDIAN = 1 << 21
 
 
 def thresholds_of(model: onnx.ModelProto) -> list[float]:
@@ -50,7 +53,7 @@ class Rounding:
         self._tolerance = tolerance
         self._thresholds = thresholds_of(model)
         self._plain: Observation | None = None
-        self._exact: list[Array] = []
+        self._exact: list[Kept] = []
         """The outputs in float64, if the reference can run in it."""
         self._spreads: list[Spread] = []
         self._nudges = 0
@@ -85,9 +88,9 @@ class Rounding:
     ) -> list[Miss]:
         """Those of the misses that rounding does not explain."""
         plain = self._begin(sample)
-        if plain is None or (plain.is_quantized and any(_is_shift(sample, m) for m in misses)):
+        if plain is None or (plain.is_quantized and _has_a_shift(sample, misses)):
             return list(misses)
-        beyond_float64 = _nonempty([_beyond_float64(sample, self._exact, m) for m in misses])
+        beyond_float64 = _nonempty(_beyond_float64(sample, self._exact, misses))
         hopeless = max(_MANY, count_of(misses) // 10)
         left = beyond_float64
         is_jumpy = plain.has_data_dependent_shapes  # One more row shifts all the later ones.
@@ -122,7 +125,9 @@ class Rounding:
     def _begin(self, sample: Sample) -> Observation | None:
         """The plain run; None if the reference is random, since that would pass for rounding."""
         if self._plain is None and self._reference.repeats(sample, _SEEDS):
-            self._plain = sample.observation or self._reference.observe(sample.inputs)
+            seen = sample.observation or self._reference.observe(sample.inputs)
+            # They are the expected ones, of which a second copy may be large.
+            self._plain = replace(seen, outputs=seen.outputs and list(sample.expected))
             is_open = self._has_open_orders
             if is_open is None:
                 is_open = self._reference.run_with_ties(sample.inputs, 0) is not None
@@ -133,7 +138,7 @@ class Rounding:
                 )
                 for out in sample.expected
             ]
-            self._exact = self._in_float64(sample, self._plain)
+            self._exact = list(map(Kept, self._in_float64(sample, self._plain)))
         return self._plain
 
     def _in_float64(self, sample: Sample, plain: Observation) -> list[Array]:
@@ -160,14 +165,17 @@ class Rounding:
         """The number of nudged runs that the spreads hold: as it is, and after each further one."""
         yield self._nudges
         while self._nudges < _MOST_NUDGES:
-            widens = self._nudges % 4 > 1 and not self._is_at_a_threshold(sample, widest=2)
-            nudge = Nudge(self._nudges, self._thresholds, widens)
-            self._nudges += 1
-            observe = functools.partial(self._reference.observe_nudged, nudge=nudge)
-            seen = observed_from_the_start(sample.inputs, (nudge.attempt, widens), observe)
-            for spread, array in zip(self._spreads, _outputs_along(plain, seen), strict=False):
-                spread.add(array)
+            self._nudge(sample, plain)
             yield self._nudges
+
+    def _nudge(self, sample: Sample, plain: Observation) -> None:
+        widens = self._nudges % 4 > 1 and not self._is_at_a_threshold(sample, widest=2)
+        nudge = Nudge(self._nudges, self._thresholds, widens)
+        self._nudges += 1
+        observe = functools.partial(self._reference.observe_nudged, nudge=nudge)
+        seen = observed_from_the_start(sample.inputs, (nudge.attempt, widens), observe)
+        for spread, array in zip(self._spreads, _outputs_along(plain, seen), strict=False):
+            spread.add(array)
 
 
 def _outputs_along(plain: Observation, varied: Observation) -> list[Array]:
@@ -180,9 +188,8 @@ def _outputs_along(plain: Observation, varied: Observation) -> list[Array]:
 def _beyond(
     spreads: Sequence[Spread], actual: Sequence[Array], misses: Sequence[Miss]
 ) -> list[Miss]:
-    return _nonempty(
-        [spreads[m.output_index].unexplained(m, actual[m.output_index]) for m in misses]
-    )
+    groups = by_output(misses).items()
+    return _nonempty(m for n, own in groups for m in spreads[n].unexplained(own, actual[n]))
 
 
 def _is_left_by_chance(left: Sequence[Miss], misses: Sequence[Miss]) -> bool:
@@ -191,30 +198,47 @@ def _is_left_by_chance(left: Sequence[Miss], misses: Sequence[Miss]) -> bool:
     return are_finite and count_of(left) * (_MOST_NUDGES + 1) <= count_of(misses)
 
 
-def _beyond_float64(sample: Sample, in_float64: Sequence[Array], miss: Miss) -> Miss:
-    usual = sample.expected[miss.output_index].value
-    if not in_float64 or in_float64[miss.output_index].shape != usual.shape:
-        return miss
-    exact = in_float64[miss.output_index].reshape(-1)
-    if not is_inexact(usual):
-        return miss.only(exact[miss.where] != miss.actual)
-    own_error = np.nan_to_num(distance(exact, usual), nan=0)
-    # It may be exact at one element by luck, so its error elsewhere counts too; but never for
-    # more than an ordinary element's tolerance, or a huge or unstable one would excuse the rest.
-    ordinary = np.median(np.abs(np.nan_to_num(widen(usual), nan=0, posinf=0, neginf=0)))
-    elsewhere = min(_FLOAT64_FACTOR * own_error.max(), default_rtol(usual) * ordinary)
-    allowed = np.maximum(_FLOAT64_FACTOR * own_error[miss.where], elsewhere)
-    return miss.only(~(distance(exact[miss.where], miss.actual) <= allowed))
+def _beyond_float64(
+    sample: Sample, in_float64: Sequence[Kept], misses: Sequence[Miss]
+) -> Iterator[Miss]:
+    for index, own in by_output(misses).items():
+        usual = sample.expected[index].value
+        if not in_float64 or (exact := in_float64[index].array).shape != usual.shape:
+            yield from own
+            continue
+        elsewhere = _error_elsewhere(exact, usual) if is_inexact(usual) else None
+        for miss in own:
+            right = exact.flat[miss.where]
+            if elsewhere is None:
+                yield miss.only(right != miss.actual)
+                continue
+            own_error = np.nan_to_num(distance(right, miss.expected), nan=0)
+            allowed = np.maximum(_FLOAT64_FACTOR * own_error, elsewhere)
+            yield miss.only(~(distance(right, miss.actual) <= allowed))
 
 
-def _is_shift(sample: Sample, miss: Miss) -> bool:
+def _error_elsewhere(exact: Array, usual: Array) -> float:
+    """The reference may be exact at one element by luck, so its error at the others counts too.
+
+    But never for more than an ordinary element's tolerance, or a huge or unstable one would excuse
+    the rest.
+    """
+    largest = max(np.fmax.reduce(distance(*parts), initial=0) for parts in in_blocks(exact, usual))
+    some = usual.flat[:: usual.size // _ENOUGH_FOR_A_MEDIAN + 1]
+    ordinary = np.median(np.abs(np.nan_to_num(widen(some), nan=0, posinf=0, neginf=0)))
+    return float(min(_FLOAT64_FACTOR * largest, default_rtol(usual) * ordinary))
+
+
+def _has_a_shift(sample: Sample, misses: Sequence[Miss]) -> bool:
     """Most values off to one side: in a quantized model, a wrong zero point and not rounding."""
-    size = sample.expected[miss.output_index].value.size
-    is_every_value = miss.where.size == size and len(np.unique(widen(miss.expected))) > 2
-    if miss.where.size < max(_MANY, size // 2) and not is_every_value:
-        return False
-    return len(np.unique(widen(miss.actual) > widen(miss.expected))) == 1
+    for index, own in by_output(misses).items():
+        size, count = sample.expected[index].value.size, count_of(own)
+        is_every_value = count == size and len(np.unique(widen(own[0].expected))) > 2
+        sides = {side for m in own for side in np.unique(widen(m.actual) > widen(m.expected))}
+        if (count >= max(_MANY, size // 2) or is_every_value) and len(sides) == 1:
+            return True
+    return False
 
 
-def _nonempty(misses: Sequence[Miss]) -> list[Miss]:
-    return [miss for miss in misses if miss.where.size]
+def _nonempty(misses: Iterable[Miss]) -> list[Miss]:
+    return [miss for miss in misses if miss.count]

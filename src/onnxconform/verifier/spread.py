@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from onnxconform.core.compare import Miss, agree
-from onnxconform.core.tolerance import Array, Tolerance, is_inexact, widen
+from onnxconform.core.tolerance import Array, Tolerance, default_rtol, in_blocks, is_inexact, widen
 
 # ONNX may be this many times as far from the reference as the furthest of the runs is.
 _FACTOR = 2
@@ -28,28 +29,35 @@ class Spread:
         if run.shape != expected.shape:
             self._reshaped.append(run)
             return
-        moves = distance(run, expected)
-        self._moves = moves if self._moves is None else np.fmax(moves, self._moves)
-        run = run.astype(expected.dtype)
+        if self._moves is None:
+            is_narrow = is_inexact(expected) and expected.itemsize <= 4
+            self._moves = np.full(expected.size, np.nan, np.float32 if is_narrow else np.float64)
+        with np.errstate(over="ignore"):
+            for moves, *parts in in_blocks(self._moves, run, expected):
+                np.fmax(distance(*parts), moves, out=moves)
+        run = run.astype(expected.dtype, copy=False)
         if self._kept_its_values and not agree([expected], [run]):
             self._was_rearranged = True
             self._kept_its_values = _same_values(expected, run)
 
-    def unexplained(self, miss: Miss, actual: Array) -> Miss:
+    def unexplained(self, misses: Sequence[Miss], actual: Array) -> list[Miss]:
+        """`misses` are of this output."""
         if self._reshaped and self.explains_rows(actual):
-            return miss.only(np.zeros(miss.where.size, bool))
+            return []
         only_rearranges = self._was_rearranged and self._kept_its_values
         if self._moves is None or (only_rearranges and not _same_values(self._expected, actual)):
-            return miss
-        moves = self._moves[miss.where]
-        if self._has_open_orders:  # A few runs cannot put every candidate in every open place.
-            moves = np.where(
-                moves > Tolerance().bounds(self._expected)[0] * np.abs(widen(miss.expected)),
-                np.nanmax(self._moves, initial=0),
-                moves,
-            )
-        allowed = _FACTOR * moves
-        return miss.only(~((distance(miss.actual, miss.expected) <= allowed) & (allowed > 0)))
+            return list(misses)
+        furthest = np.fmax.reduce(self._moves, initial=0)
+        rtol = default_rtol(self._expected) if is_inexact(self._expected) else 0
+        left = []
+        for miss in misses:
+            moves = widen(self._moves[miss.where])
+            if self._has_open_orders:  # A few runs cannot put every candidate in every open place.
+                moves = np.where(moves > rtol * np.abs(widen(miss.expected)), furthest, moves)
+            allowed = _FACTOR * moves
+            is_within = (distance(miss.actual, miss.expected) <= allowed) & (allowed > 0)
+            left.append(miss.only(~is_within))
+        return left
 
     def explains_rows(self, actual: Array) -> bool:
         """Whether it has each row that all the runs have, and only rows that some run has."""

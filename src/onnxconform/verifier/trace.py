@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,12 +10,15 @@ import onnx
 
 from onnxconform.backends.interface import Backend
 from onnxconform.backends.request import Feeds
+from onnxconform.core.spilling import LARGEST_IN_MEMORY, Kept
 from onnxconform.core.tolerance import Array
 from onnxconform.graph.reading import operator_of, values_read
-from onnxconform.graph.slicing import with_outputs
+from onnxconform.graph.slicing import inferred_bytes, with_outputs
 from onnxconform.graph.storage import StoredModel
+from onnxconform.graph.values import flat_arrays
 
 _READ_ONLY_THE_SHAPE = ("Shape", "Size")
+_MOST_BYTES_AT_ONCE = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Submodule:
 
 @dataclass(frozen=True, eq=False)
 class TracedValue:
-    array: Array | None
+    kept: Kept | None
     """None for a sequence."""
     parents: tuple[TracedValue, ...] = ()
     """The nearest traced values that it depends on."""
@@ -49,6 +52,10 @@ class TracedValue:
     """The submodules that were given it and returned it as it was."""
 
     @property
+    def array(self) -> Array | None:
+        return self.kept.array if self.kept else None
+
+    @property
     def is_computed(self) -> bool:
         return self.node is not None or self.submodule is not None
 
@@ -63,11 +70,12 @@ class Trace:
 def trace_of_graph(model: StoredModel, backend: Backend, feeds: Feeds) -> Trace:
     """Run the graph as it is, with every value as an output. It writes a file beside `model`."""
     graph = model.proto.graph
-    names = [name for node in graph.node for name in node.output if name]
-    computed = backend.unoptimized.load(with_outputs(model, names)).outputs(feeds)
-    arrays = dict(zip(names, map(_tensor, computed), strict=True))
+    arrays: dict[str, Kept | None] = {}
+    for names in _portions(model.proto, feeds):
+        run = backend.unoptimized.load(with_outputs(model, names)).outputs
+        arrays |= zip(names, map(_tensor, run(feeds)), strict=True)
     values = {
-        weight.name: TracedValue(onnx.numpy_helper.to_array(weight), is_data=False)
+        weight.name: TracedValue(Kept(onnx.numpy_helper.to_array(weight)), is_data=False)
         for weight in graph.initializer
         if not weight.external_data
     }
@@ -84,8 +92,24 @@ def trace_of_graph(model: StoredModel, backend: Backend, feeds: Feeds) -> Trace:
     return Trace(list(values.values()), [values[o.name] for o in graph.output if o.name in values])
 
 
-def _tensor(value: object) -> Array | None:
-    return value if isinstance(value, np.ndarray) else None
+def _portions(model: onnx.ModelProto, feeds: Feeds) -> Iterator[list[str]]:
+    """The names of the computed values, with no more large ones at once than memory should hold."""
+    sizes = inferred_bytes(model)
+    usual = max((array.nbytes for array in flat_arrays(feeds.values())), default=0)
+    portion: list[str] = []
+    held = 0
+    for name in (name for node in model.graph.node for name in node.output if name):
+        if (size := sizes.get(name, usual)) > LARGEST_IN_MEMORY:
+            if held and held + size > _MOST_BYTES_AT_ONCE:
+                yield portion
+                portion, held = [], 0
+            held += size
+        portion.append(name)
+    yield portion
+
+
+def _tensor(value: object) -> Kept | None:
+    return Kept(value) if isinstance(value, np.ndarray) else None
 
 
 def _reads_data(node: onnx.NodeProto, read: Sequence[TracedValue]) -> bool:

@@ -90,7 +90,7 @@ def verify_case(
         )
         verification.of_all_inputs()
     except Failure as failure:
-        outcome.failure = failure
+        outcome.failure = failure.with_traceback(None)  # Its frames hold the session.
     if verification:
         outcome.outputs = verification.first_outputs
         outcome.coverage = verification.survey.conclude(passed=outcome.failure is None)

@@ -1,0 +1,169 @@
+"""Whether failing scales as passing does: a diagnosis, a recording, and a large wrong output.
+
+    python benchmarks/failing.py [diagnosis] [recording] [memory]
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from torch import nn
+
+import onnxconform as oc
+from onnxconform.backends.onnxruntime import OnnxRuntimeSession
+from onnxconform.core.target import Target
+from onnxconform.results.recording import record_baseline
+from onnxconform.results.records import Record
+
+WIDTH, NODES_A_BLOCK = 16, 4
+LARGE = (25_000, 1_000)
+
+
+def quickest(work: Callable[[], object], times: int = 3) -> float:
+    def seconds() -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return min(seconds() for _ in range(times))
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(WIDTH, WIDTH) / 4)
+        self.gain = nn.Parameter(torch.randn(WIDTH) / 30)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + torch.tanh(x @ self.weight) * self.gain
+
+
+def graph_of(blocks: nn.Sequential) -> onnx.ModelProto:
+    """Built directly, since an exporter takes minutes for so many nodes."""
+    nodes, weights = [], []
+    for n, block in enumerate(blocks):
+        for name, weight in block.named_parameters():
+            weights.append(numpy_helper.from_array(weight.detach().numpy(), f"{name}{n}"))
+        nodes += [
+            helper.make_node("MatMul", [f"x{n}", f"weight{n}"], [f"a{n}"]),
+            helper.make_node("Tanh", [f"a{n}"], [f"b{n}"], f"tanh{n}"),
+            helper.make_node("Mul", [f"b{n}", f"gain{n}"], [f"c{n}"]),
+            helper.make_node("Add", [f"x{n}", f"c{n}"], [f"x{n + 1}"]),
+        ]
+    x, y = ([helper.make_tensor_value_info(f"x{n}", 1, (4, WIDTH))] for n in (0, len(blocks)))
+    graph = helper.make_graph(nodes, "blocks", x, y, weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
+
+
+def with_a_sigmoid(model: onnx.ModelProto, name: str | None = None) -> onnx.ModelProto:
+    """In the place of the Tanh of that name, or else of the middle one."""
+    changed = onnx.ModelProto.FromString(model.SerializeToString())
+    tanhs = [node for node in changed.graph.node if node.op_type == "Tanh"]
+    for node in [n for n in tanhs if n.name == name] if name else [tanhs[len(tanhs) // 2]]:
+        node.op_type = "Sigmoid"
+    return changed
+
+
+def diagnosis_seconds(nodes: int) -> dict[str, float]:
+    torch.manual_seed(0)
+    blocks = nn.Sequential(*(Block() for _ in range(nodes // NODES_A_BLOCK)))
+    right, x, middle = graph_of(blocks), torch.randn(4, WIDTH), len(blocks) // 2
+    wrong = with_a_sigmoid(right)
+
+    def backend(request: oc.BackendRequest) -> OnnxRuntimeSession:
+        path = request.path.with_suffix(".changed")
+        onnx.save(with_a_sigmoid(request.model, f"tanh{middle}"), path)
+        return OnnxRuntimeSession(dataclasses.replace(request, path=path))
+
+    checks = {
+        "a graph against PyTorch": (
+            lambda **options: oc.verify(wrong, blocks, x, **options),
+            f"submodule {middle} ",
+        ),
+        "a graph against another": (
+            lambda **options: oc.compare(right, wrong, {"x0": x.numpy()}, **options),
+            f"tanh{middle}",
+        ),
+        "a runtime": (
+            lambda **options: oc.verify(right, blocks, x, backend=backend, **options),
+            f"tanh{middle}",
+        ),
+    }
+    seconds = {}
+    for name, (check, place) in checks.items():
+        result = check(probe=False)
+        assert place in result.location, result
+        whole = quickest(lambda check=check: check(probe=False), 2)
+        seconds[name] = whole - quickest(lambda check=check: check(probe=False, diagnose=False), 2)
+    return seconds
+
+
+def diagnosis() -> None:
+    print("seconds to blame and locate one wrong node, of 1,000 and of 10,000")
+    small, large = diagnosis_seconds(1_000), diagnosis_seconds(10_000)
+    for name in small:
+        print(f"  {name:26} {small[name]:6.2f} {large[name]:6.2f}  {large[name] / small[name]:.1f}")
+
+
+def recording_seconds(count: int, tests: int) -> float:
+    """To record that many failures anew, then again, and then when half of them are mended."""
+    target, verdict = Target("dynamo", 20), oc.Verdict.MISMATCH
+    cases = [f"TestMine::test_{n % tests}[{n}]" for n in range(count)]
+    failed = [Record(c, target, verdict, oc.Blame.EXPORTER, message="values differ") for c in cases]
+    mended = [*failed[::2], *(Record(case, target, oc.Verdict.PASS) for case in cases[1::2])]
+
+    def record() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            runs = (failed, failed, mended)
+            changes = [record_baseline(Path(folder, "known.toml"), run, cases) for run in runs]
+        assert changes == [(count, 0), (0, 0), (0, count // 2)], changes
+
+    return quickest(record, 2)
+
+
+def recording() -> None:
+    print("seconds to record 2,000 and 20,000 failures, again, and with half of them mended")
+    for name, tests in (("an entry for each", sys.maxsize), ("all in one entry", 1)):
+        small, large = (recording_seconds(count, tests) for count in (2_000, 20_000))
+        print(f"  {name:26} {small:6.2f} {large:6.2f}  {large / small:.1f}")
+
+
+def peak_memory(layers: int, is_wrong: bool, probe: bool) -> float:
+    """In MiB."""
+    model = nn.Sequential(*(nn.Tanh() for _ in range(layers)))
+    options = {"exporter": "torchscript", "passes": [with_a_sigmoid] * is_wrong, "probe": probe}
+    result = oc.check(model, torch.randn(LARGE), **options)
+    assert f"submodule {layers // 2} " in result.location if is_wrong else result.ok, result
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+
+
+def memory() -> None:
+    print("peak MiB of a process that checks an output of 100 MB, right and wrong")
+    for layers, probe in ((1, True), (1, False), (8, False)):
+        peaks = []
+        for is_wrong in (False, True):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                peaks.append(process.submit(peak_memory, layers, is_wrong, probe).result())
+        name = f"{layers} layers, probe={probe}"
+        print(f"  {name:26} {peaks[0]:6.0f} {peaks[1]:6.0f}  {peaks[1] / peaks[0]:.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (diagnosis, recording, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="|".join(parts))
+    for name in parser.parse_args().parts or parts:
+        parts[name]()
