@@ -1,6 +1,6 @@
 """Whether failing scales as passing does: a diagnosis, a recording, and a large wrong output.
 
-    python benchmarks/failing.py [diagnosis] [recording] [memory]
+python benchmarks/failing.py [diagnosis] [recording] [memory]
 """
 
 from __future__ import annotations

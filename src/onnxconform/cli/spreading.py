@@ -11,7 +11,7 @@ import pytest
 from execnet.gateway_base import MainThreadOnlyExecModel
 
 from onnxconform.execution.processes import Process, preload, start_python
-from onnxconform.exporters.interface import DYNAMO_IMPORTS
+from onnxconform.exporters.interface import DYNAMO_PRELOAD
 from onnxconform.plugin.cases import case_id, with_cells
 
 _XDIST = "dsession"
@@ -35,7 +35,7 @@ class Spreading:
         if config.option.collectonly or config.option.onnx_list or session.testsfailed:
             return
         if any(cell.family == "dynamo" and not cell.stored for _, cell in tests):
-            preload([DYNAMO_IMPORTS])
+            preload([DYNAMO_PRELOAD])
         # The targets of a case are best run by one worker, which shares work among them.
         cases = len({case_id(*test) for test in tests}) + len(session.items) - len(tests)
         if self._xdist is None:

@@ -19,6 +19,7 @@ from onnxconform.core.tolerance import (
     largest_magnitude,
     widen,
 )
+from onnxconform.diagnosis.shortlist import Shortlist
 from onnxconform.verifier.trace import Trace, TracedValue
 
 # Two values this far apart, as a share of the largest element, are unrelated.
@@ -45,10 +46,12 @@ class Counterparts:
         """`output_error` is the `distance` of the wrong output from the right one."""
         self._own = own
         self._output_error = output_error
-        self._others: defaultdict[object, list[TracedValue]] = defaultdict(list)
-        for value in other.values:
-            if value.array is not None:
-                self._others[_form(value.array)].append(value)
+        self._others = _by_form(other)
+        self._progress = {
+            value: number / len(group)
+            for group in _by_form(own).values()
+            for number, value in enumerate(group)
+        }
         self._sketches = functools.cache(self._sketches_of)
         self.nearest = functools.cache(self._nearest)
 
@@ -104,21 +107,22 @@ class Counterparts:
 
     def _nearest(self, value: TracedValue) -> Nearest:
         array = value.array
-        if array is None or not (others := self._others.get(_form(array))):
+        if array is None or not (alike := self._others.get(_form(array))):
             return Nearest(None)
         # A few elements of each give a least distance, which rules most of them out at once.
-        sketch = _sketch(array)
+        sketch, (sketches, shortlist) = _sketch(array), self._sketches(_form(array))
+        rows = shortlist.rows_for(sketch, self._progress.get(value, 0))
         with np.errstate(all="ignore"):
-            gaps = np.abs(self._sketches(_form(array)) - sketch)
+            gaps = np.abs(sketches[rows] - sketch)
             gaps = (
                 gaps / np.maximum(np.abs(sketch), _scale(array)) if is_inexact(array) else gaps > 0
             )
         least = gaps.max(axis=1, initial=0)
-        best = Nearest(others[int(least.argmin())])
+        best = Nearest(alike[rows[least.argmin()]])
         for position in np.argsort(least, kind="stable"):
             if least[position] >= min(best.distance, _UNRELATED):
                 break
-            candidate = others[position]
+            candidate = alike[rows[position]]
             assert candidate.array is not None
             if (apart := distance(array, candidate.array)) < best.distance:
                 best = Nearest(candidate, apart)
@@ -126,9 +130,10 @@ class Counterparts:
                 break
         return best
 
-    def _sketches_of(self, form: object) -> Array:
+    def _sketches_of(self, form: object) -> tuple[Array, Shortlist]:
         arrays = (value.array for value in self._others[form])
-        return np.stack([_sketch(array) for array in arrays if array is not None])
+        sketches = np.stack([_sketch(array) for array in arrays if array is not None])
+        return sketches, Shortlist(sketches)
 
 
 def distance(first: Array, second: Array) -> float:
@@ -158,6 +163,14 @@ def behind(value: TracedValue, among: Iterable[TracedValue]) -> list[TracedValue
             found.append(candidate)
             wanted.update(candidate.parents)
     return found[::-1]
+
+
+def _by_form(trace: Trace) -> dict[object, list[TracedValue]]:
+    groups: defaultdict[object, list[TracedValue]] = defaultdict(list)
+    for value in trace.values:
+        if value.array is not None:
+            groups[_form(value.array)].append(value)
+    return groups
 
 
 def _noise(array: Array) -> float:

@@ -90,11 +90,14 @@ class _SubmoduleSearch:
         self._in_eager = in_eager
         self._wrong = wrong
         """The graph's suspects."""
+        self._is_wrong = set(wrong).__contains__
 
     def place(self, unmet: list[TracedValue]) -> str:
         """`unmet` are eager's suspects. The last is the output, even if the graph has its value."""
         unmet = [value for value in unmet if not self._in_eager.has_counterpart(value)]
-        unmet = [value for value in unmet if not self._is_only_rearranged(value, unmet)]
+        near_misses = filter(self._in_eager.is_near_miss, unmet)
+        feeding = {parent for value in near_misses for parent in value.parents}
+        unmet = [v for v in unmet if v not in feeding or not self._is_only_rearranged(v)]
         culprit = _first_cause(unmet, self._in_eager.is_near_miss)
         if place := self._idle_only_in_eager(culprit.parents if culprit else self._eager.outputs):
             return place
@@ -118,17 +121,14 @@ class _SubmoduleSearch:
     def _idle_only_in_eager(self, values: Sequence[TracedValue]) -> str:
         """A submodule that returns its input as it is, where the graph goes wrong in its name."""
         for submodule in (submodule for value in values for submodule in value.returned_by):
-            if wrong := [value for value in self._named_after(submodule) if value in self._wrong]:
+            if wrong := list(filter(self._is_wrong, self._named_after(submodule))):
                 return _describe(str(submodule), wrong)
         return ""
 
-    def _is_only_rearranged(self, value: TracedValue, unmet: Sequence[TracedValue]) -> bool:
+    def _is_only_rearranged(self, value: TracedValue) -> bool:
         """An argument that the graph holds in another layout, or a mask that it words otherwise."""
         array = value.array
         if not value.passed_to or array is None or self._in_eager.is_near_miss(value):
-            return False
-        results = (later for later in unmet if value in later.parents)
-        if not any(map(self._in_eager.is_near_miss, results)):
             return False
         ordered = np.sort(array, axis=None)
         alike = (v.array for v in self._graph.values if v.array is not None)
@@ -143,7 +143,7 @@ class _SubmoduleSearch:
         twin = self._in_eager.nearest(culprit).value
         if twin in self._wrong and self._in_eager.is_near_miss(culprit):
             return behind(twin, self._wrong)
-        if named := [value for value in self._named_after(owner) if value in self._wrong]:
+        if named := list(filter(self._is_wrong, self._named_after(owner))):
             return named
         taken = {self._in_eager.nearest(parent).value for parent in culprit.parents}
         start = next((value for value in self._wrong if taken.intersection(value.parents)), None)

@@ -93,7 +93,7 @@ def _run(
 def _fused_layer(number: int, results: Mapping[int, LayerResult], pairs: Container[int]) -> Layer:
     """Where the graph has one value for a layer with weights and what follows it, that layer."""
     size = results[number].array.size
-    for earlier in (n for n in sorted(results, reverse=True) if n <= number):
+    for earlier in filter(results.__contains__, range(number, 0, -1)):
         if (earlier != number and earlier in pairs) or results[earlier].array.size != size:
             break
         if results[earlier].layer.has_weights:

@@ -11,6 +11,7 @@ import numpy as np
 from onnxconform.core.spilling import Kept
 from onnxconform.core.tolerance import Array, is_inexact, widen
 from onnxconform.diagnosis.counterparts import MASKED
+from onnxconform.diagnosis.shortlist import Shortlist
 from onnxconform.verifier.references import Layer
 from onnxconform.verifier.trace import Trace, TracedValue
 
@@ -83,22 +84,33 @@ def paired(results: Mapping[int, LayerResult], twins: Sequence[Twin]) -> dict[in
     numbers: defaultdict[int, list[int]] = defaultdict(list)
     for number, result in results.items():
         numbers[result.array.size].append(number)
-    sketches = {
-        size: np.stack([_sketch(results[number].array) for number in group])
-        for size, group in numbers.items()
-    }
-    claims: defaultdict[int, list[tuple[float, Twin]]] = defaultdict(list)
+    by_size: defaultdict[int, list[Twin]] = defaultdict(list)
     for twin in twins:
-        if twin.array.size in sketches:
+        by_size[twin.array.size].append(twin)
+    claims: defaultdict[int, list[tuple[float, Twin]]] = defaultdict(list)
+    for size, group in numbers.items():
+        sketches = _ordinary(np.stack([_sketch(results[number].array) for number in group]))
+        shortlist = Shortlist(sketches)
+        for place, twin in enumerate(by_size[size]):
             sketch = _sketch(twin.array)
-            others = np.where(np.isfinite(sketch), sketches[twin.array.size], 0)  # It overflowed.
-            others, sketch = (np.where(is_ordinary(x), x, 0) for x in (others, sketch))
-            lengths = np.maximum(np.linalg.norm(others, axis=1), np.linalg.norm(sketch))
-            with np.errstate(all="ignore"):
-                apart = np.nan_to_num(np.linalg.norm(others - sketch, axis=1) / lengths, nan=1)
+            rows = shortlist.rows_for(_ordinary(sketch), place / len(by_size[size]))
+            apart = _distances(sketches[rows], sketch)
             if apart.min() < _UNRELATED:
-                claims[numbers[twin.array.size][apart.argmin()]].append((apart.min(), twin))
+                claims[group[rows[apart.argmin()]]].append((apart.min(), twin))
     return {number: _chosen(results[number].layer, each) for number, each in claims.items()}
+
+
+def _distances(others: Array, sketch: Array) -> Array:
+    """Each as a share of the longer of the two."""
+    others[:, ~np.isfinite(sketch)] = 0  # It overflowed.
+    sketch = _ordinary(sketch)
+    lengths = np.maximum(np.linalg.norm(others, axis=1), np.linalg.norm(sketch))
+    with np.errstate(all="ignore"):
+        return np.asarray(np.nan_to_num(np.linalg.norm(others - sketch, axis=1) / lengths, nan=1))
+
+
+def _ordinary(array: Array) -> Array:
+    return np.where(is_ordinary(array), array, 0)
 
 
 def _chosen(layer: Layer, claimants: Sequence[tuple[float, Twin]]) -> Twin:

@@ -31,10 +31,12 @@ class Capture:
     """What one of the two steps raised."""
     translated: frozenset[object] | None = None
     """The operators that had a translation, and so were not decomposed."""
+    converted: tuple[int, Any] | None = None
+    """The last opset, and the program in ONNX. The style of initializers is up to saving it."""
 
     def serves(self, translated: frozenset[object]) -> bool:
         """Whether both steps would come out the same with these translations."""
-        if self.translated is None:
+        if self.translated is None or (self.decomposed is None and self.error is None):
             return False
         if self.program is None or translated == self.translated:
             return True
@@ -79,19 +81,22 @@ class SharingCapture(contextlib.ExitStack):
     def _export(self, real: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
         capture = self._capture
         translated = frozenset(each[0].fx_target for each in kwargs["registry"].functions.values())
-        if capture.serves(translated):
-            self.used = True
-            if capture.error:
-                raise capture.error
-            return real(capture.program, *args, **kwargs)
-        capture.clear()
+        opset = kwargs.get("opset_version")  # Older versions convert to it afterwards, in place.
+        self.used = capture.serves(translated)
+        if not self.used:
+            capture.clear()
+            capture.translated = translated
+        elif capture.error:
+            raise capture.error
+        elif capture.converted and capture.converted[0] == opset:
+            return capture.converted[1]
         try:
-            return real(model, *args, **kwargs)
+            converted = real(capture.program if self.used else model, *args, **kwargs)
         except Exception as error:
             capture.error = error if capture.decomposed is None else None
             raise
-        finally:
-            capture.translated = translated if capture.error or capture.decomposed else None
+        capture.converted = None if opset is None else (opset, converted)
+        return converted
 
     def _decompose(self, real: Callable[..., Any], program: Any, *, registry: Any) -> Any:
         if not self.used:

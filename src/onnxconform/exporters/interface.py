@@ -22,7 +22,7 @@ BUILT_IN = {
     "torchscript": "onnxconform.exporters.torchscript:TorchScriptExporter",
     "dynamo": "onnxconform.exporters.dynamo:DynamoExporter",
 }
-DYNAMO_IMPORTS = "onnxconform.exporters.dynamo_imports"
+DYNAMO_PRELOAD = "onnxconform.exporters.preloaded"
 FEATURES = {
     "control_flow": "exports torch.cond and its kin",
     "folding": "obeys do_constant_folding",

@@ -5,8 +5,6 @@ registry of translations, the decompositions, and the kernels that are swapped i
 hundred operators and out again. While a `WarmPath` is entered, the torch functions that build
 these answer from memory. Each answer came from torch's own function, is handed out as a copy, and
 is dropped as soon as anything that it was computed from changes.
-
-This is the only module that touches the exporter's internals.
 """
 
 from __future__ import annotations
@@ -24,6 +22,7 @@ from unittest import mock
 
 import torch
 
+from onnxconform.core.target import USUAL_OPSET
 from onnxconform.exporters.dispatcher import (
     KernelSwap,
     Table,
@@ -33,7 +32,8 @@ from onnxconform.exporters.dispatcher import (
     operator_exists,
 )
 from onnxconform.exporters.dynamo import DynamoExporter
-from onnxconform.exporters.interface import DYNAMO_IMPORTS
+from onnxconform.exporters.interface import DYNAMO_PRELOAD
+from onnxconform.exporters.omissions import omissions
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ class WarmPath(contextlib.ExitStack):
         if isinstance(internals, str):
             self.notes.append(f"exports are slow: the warm path is off, since {internals}")
             return self
-        for patch in internals.patches(on_use=lambda: setattr(self, "used", True)):
+        for patch in (*internals.patches(on_use=lambda: setattr(self, "used", True)), *omissions()):
             self.enter_context(patch)
         if gc.isenabled():  # An export makes enough objects to set off a walk over all of torch's.
             gc.disable()
@@ -80,7 +80,7 @@ def modules_for(exporter: object) -> list[str]:
     """What the exporter imports in its first export, as far as that is known from its name."""
     kind = exporter if isinstance(exporter, type) else type(exporter)
     is_dynamo = exporter == DynamoExporter.name or issubclass(kind, DynamoExporter)
-    return ["torch.onnx", *([DYNAMO_IMPORTS] if is_dynamo else [])]
+    return ["torch.onnx", *([DYNAMO_PRELOAD] if is_dynamo else [])]
 
 
 @functools.cache
@@ -88,6 +88,11 @@ def start_up() -> None:
     """Pay now for the imports and tables that the first dynamo export would."""
     with contextlib.suppress(Exception), as_first_export(), WarmPath(dynamo_expected=True):
         torch.onnx.export(torch.nn.ReLU(), (torch.ones(1),), dynamo=True, verbose=False)
+
+
+def build_registry() -> None:
+    if not isinstance(internals := _internals(), str):
+        internals.registry(opset_version=USUAL_OPSET)
 
 
 class _Memory(Generic[T]):
@@ -117,6 +122,8 @@ class _Internals:
         self._real_registry, self._real_table, self._real_split, self._real_override = real
         self._own_translations = importlib.import_module(_OWN_TRANSLATIONS).get_torchlib_ops
         self._torchlib = importlib.import_module(_TORCHLIB).default_registry
+        self._onnxscript_apis = importlib.import_module(_REPLACED[0][0]).onnxscript_apis
+        self._listings: _Memory[list[Any]] = _Memory(1)
         self._registries: _Memory[Any] = _Memory(8)
         self._tables: _Memory[Table] = _Memory(4)
         self._splits: _Memory[tuple[Table, Table]] = _Memory(4)
@@ -132,16 +139,23 @@ class _Internals:
     def patches(self, on_use: Callable[[], None]) -> Iterator[Any]:
         def from_torchlib(*args: Any, **kwargs: Any) -> Any:
             on_use()
-            return self._registry(*args, **kwargs)
+            return self.registry(*args, **kwargs)
 
         self._composites = None
         stand_ins = (staticmethod(from_torchlib), self._table, self._split, self._override)
         for (owner, name), stand_in in zip(self._places, stand_ins, strict=True):
             yield mock.patch.object(owner, name, stand_in)
 
-    def _registry(self, *args: Any, **kwargs: Any) -> Any:
-        basis = (args, kwargs, self._translation_state())
-        kept = self._registries.recall(basis, lambda: self._real_registry(*args, **kwargs))
+    def registry(self, *args: Any, **kwargs: Any) -> Any:
+        state, apis = self._translation_state(), self._onnxscript_apis
+
+        def build() -> Any:
+            # Listing torchlib parses the source of each function, and is the same at any opset.
+            listed = self._listings.recall(state, apis.get_torchlib_ops)
+            with mock.patch.object(apis, "get_torchlib_ops", listed.copy):
+                return self._real_registry(*args, **kwargs)
+
+        kept = self._registries.recall((args, kwargs, state), build)
         registry = copy.copy(kept)  # Custom translations are added to it.
         registry.functions = {op: list(functions) for op, functions in kept.functions.items()}
         return registry

@@ -109,6 +109,10 @@ class _NamespaceOf:
 class _Fingerprinter(TorchPickler):
     """By value where pickle would write an address or a serial number. It cannot be loaded."""
 
+    def persistent_id(self, value: object) -> str | None:
+        """Pickle writes two equal strings otherwise than it writes one string twice."""
+        return sys.intern(value) if type(value) is str else None
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             digest = hashlib.blake2b(to_numpy(value).tobytes()).digest()

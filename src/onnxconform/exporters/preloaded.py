@@ -1,7 +1,9 @@
-"""Importing this imports what the first dynamo export would, which takes seconds."""
+"""For the fork server. Importing it does the set-up of a first dynamo export, and runs no model."""
 
 import contextlib
 import importlib
+
+from onnxconform.exporters.warm import build_registry
 
 for _name in (
     "torch._dynamo",
@@ -14,3 +16,4 @@ for _name in (
 ):
     with contextlib.suppress(ModuleNotFoundError):  # Then this version's export needs no such one.
         importlib.import_module(_name)
+build_registry()
