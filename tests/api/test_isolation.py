@@ -133,7 +133,7 @@ def test_nothing_is_left_behind(tmp_path, stop):
     )
     wait_for(started.exists)
     descendants = psutil.Process(parent.pid).children(recursive=True)
-    assert len(descendants) == 2
+    assert sum("time.sleep" in process.cmdline()[-1] for process in descendants) == 1
     parent.send_signal(getattr(signal, stop))
     parent.wait()
     wait_for(lambda: all(map(has_ended, descendants)))

@@ -27,7 +27,8 @@ class Shortlist:
         if self._count <= 4 * _REACH:
             return np.arange(self._count)
         similar = self._around(int(np.searchsorted(self._sums, self._sum(sketch))))
-        return np.union1d(self._by_sum[similar], self._around(int(progress * self._count)))
+        as_far_in = self._around(int(progress * self._count))
+        return np.sort(np.concatenate([self._by_sum[similar], as_far_in]))
 
     def _around(self, middle: int) -> Array:
         return np.arange(max(middle - _REACH, 0), min(middle + _REACH, self._count))
