@@ -1,6 +1,6 @@
-"""How fast `check` is beside the loops that it replaces, how it scales, and whether it leaks.
+"""How fast `check` and `compare` are beside the tools that they replace, and whether they leak.
 
-    python benchmarks/speed.py [dynamo] [torchscript] [workers] [memory]
+    python benchmarks/speed.py [dynamo] [torchscript] [polygraphy] [memory]
 
 Each side runs in a process of its own, on the same models, and is timed after its first call.
 """
@@ -14,8 +14,8 @@ import io
 import itertools
 import logging
 import multiprocessing
-import subprocess
-import sys
+import statistics
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -110,21 +110,42 @@ def torchscript() -> None:
     print(f"  check takes {probing / plain:.2f} times the plain loop's time with probes")
 
 
-def workers() -> None:
-    topics = (
-        "TestIndexing or TestShapes or TestReductions or TestMath or TestArithmetic or TestTypes"
-    )
-    print(f"onnxconform run --exporter dynamo -k '{topics}'")
-    seconds = []
-    for count in (1, 2):
-        command = ["run", "--exporter", "dynamo", "-k", topics, "-n", str(count)]
-        start = time.perf_counter()
-        subprocess.run(
-            [sys.executable, "-m", "onnxconform", *command], check=True, capture_output=True
-        )
-        seconds.append(time.perf_counter() - start)
-        print(f"  -n {count}: {seconds[-1]:.0f} s")
-    print(f"  two workers are {seconds[0] / seconds[1]:.2f} times as fast as one")
+def polygraphy() -> None:
+    from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx
+    from polygraphy.comparator import Comparator, CompareFunc
+    from polygraphy.logger import G_LOGGER
+
+    G_LOGGER.module_severity = G_LOGGER.ERROR
+    print("a transformer encoder of 4 layers against its optimized copy: medians of 9, in turns")
+    layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    model, x = torch.nn.TransformerEncoder(layer, 4).eval(), torch.randn(4, 128, 256)
+    with tempfile.TemporaryDirectory() as folder:
+        files = [f"{folder}/{name}.onnx" for name in ("plain", "optimized")]
+        for file, optimize in zip(files, (False, True), strict=True):
+            options = {"optimize": optimize, "external_data": False, "verbose": False}
+            torch.onnx.export(model, (x,), file, input_names=["x"], **options)
+        inputs = {"x": x.numpy()}
+
+        def theirs() -> bool:
+            runners = [OnnxrtRunner(SessionFromOnnx(file, providers=["cpu"])) for file in files]
+            runs = Comparator.run(runners, data_loader=[inputs])
+            simple = CompareFunc.simple(**TOLERANCE)
+            return bool(Comparator.compare_accuracy(runs, compare_func=simple))
+
+        def seconds(side: Callable[[], bool]) -> float:
+            start = time.perf_counter()
+            assert side()
+            return time.perf_counter() - start
+
+        sides = {
+            "Polygraphy": theirs,
+            "compare, probe=False": lambda: oc.compare(*files, inputs, probe=False).ok,
+            "compare": lambda: oc.compare(*files, inputs).ok,
+        }
+        rounds = [list(map(seconds, sides.values())) for _ in range(9)]
+    medians = list(map(statistics.median, zip(*rounds, strict=True)))
+    for label, median in zip(sides, medians, strict=True):
+        print(f"  {label:24} {median * 1000:7.0f} ms  {median / medians[0]:.2f}")
 
 
 def memory() -> None:
@@ -136,13 +157,13 @@ def memory() -> None:
     for total, count in ((200, 200), (2000, 1800)):
         for (model, x), exporter in itertools.islice(checks, count):
             oc.run_model_test(model, x, exporter=exporter, isolate=True)
-        resident.append(max(child.memory_info().rss for child in psutil.Process().children()))
+        resident.append(max(child.memory_info().rss for child in psutil.Process().children(True)))
         print(f"  after {total} checks: {resident[-1] / 2**20:.0f} MiB")
     print(f"  it grew by {resident[1] / resident[0] - 1:.1%}")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (dynamo, torchscript, workers, memory)}
+    parts = {part.__name__: part for part in (dynamo, torchscript, polygraphy, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))
     for name in parser.parse_args().parts or parts:

@@ -9,17 +9,17 @@ Linux or macOS, and exits with 1 if a ratio is above 1.2.
 from __future__ import annotations
 
 import multiprocessing
-import resource
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import onnx
+import psutil
 import torch
 from torch import nn
 
 import onnxconform as oc
-from onnxconform.execution.isolation import stop_worker
 
 FEW, MANY, LIMIT = 100, 1000, 1.2
 SHAPE = (2048, 128)
@@ -46,10 +46,14 @@ def peak_memory(batches: int, options: dict[str, Any]) -> int:
     result = oc.check(model, torch.randn(SHAPE), **options)
     assert result.coverage.inputs == batches + 1, result
     assert result.ok != ("passes" in options), result
-    stop_worker()
-    processes = [resource.RUSAGE_SELF] + [resource.RUSAGE_CHILDREN] * ("isolate" in options)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return sum(resource.getrusage(process).ru_maxrss for process in processes) * unit
+    # The worker's parent is the fork server, so `getrusage` here would not count it.
+    others = max(map(_peak, psutil.Process().children(recursive=True)), default=0)
+    return _peak(psutil.Process()) + others
+
+
+def _peak(process: psutil.Process) -> int:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def main() -> int:

@@ -1,6 +1,7 @@
-"""An exporter that exports warm and cold, and logs whether the two models are the same."""
+"""Exporters and a pass that log whether the shortcuts change a model."""
 
 import copy
+import hashlib
 import os
 import re
 import tempfile
@@ -21,6 +22,20 @@ def comparable(model):
         for entry in node.metadata_props:
             entry.value = re.sub(r"<eval_with_key>\.\d+", "", entry.value)
     return model
+
+
+def log_digest(model):
+    """A pass that changes nothing."""
+    digest = hashlib.sha256(comparable(model).SerializeToString()).hexdigest()
+    with Path(os.environ["BOTH_WAYS_LOG"]).open("a") as log:
+        print(os.environ["PYTEST_CURRENT_TEST"], digest, sep="\t", file=log)
+    return model
+
+
+class Unshared(oc.DynamoExporter):
+    """A subclass shares no capture."""
+
+    name = "dynamo"
 
 
 class BothWays(oc.DynamoExporter):

@@ -36,3 +36,50 @@ def test_warm_and_cold_exports_of_the_suite_are_identical(tmp_path, selection, a
     cases = {case for _, case in findings}
     print(f"{len(findings)} exports of {len(cases)} cases are identical")
     assert len(cases) >= at_least
+
+
+def digests(log, *options):
+    """By test, those of the models that it exports."""
+    subprocess.run(
+        [sys.executable, "-m", "onnxconform", "run", "--pass=both_ways:log_digest", *options],
+        env=os.environ | {"BOTH_WAYS_LOG": str(log)},
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+    )
+    found = {}
+    for test, digest in (line.split("\t") for line in log.read_text().splitlines()):
+        found.setdefault(test, []).append(digest)
+    return found
+
+
+MATRIX_SAMPLE = (
+    "test_rms_norm or test_bounds_from_another_input or test_default_state and gru"
+    " or test_activation[ and gelu"
+)
+
+
+@pytest.mark.parametrize(
+    ("selection", "other_way", "at_least"),
+    [
+        pytest.param(
+            ["--opset=18,20,23", "-n1", "-k", MATRIX_SAMPLE],
+            ["--exporter=dynamo", "--cold"],
+            24,
+            id="sample",
+        ),
+        # Cold, this would take hours. The test above ties warm exports to cold ones.
+        pytest.param(
+            ["--opset=18-23", "--shard=1/11"],
+            ["--exporter=both_ways:Unshared"],
+            1200,
+            id="more",
+            marks=pytest.mark.extended,
+        ),
+    ],
+)
+def test_a_shared_capture_gives_each_target_its_own_graph(tmp_path, selection, other_way, at_least):
+    options = ["--initializers=both", *selection]
+    shared = digests(tmp_path / "shared", "--exporter=dynamo", *options)
+    assert shared == digests(tmp_path / "alone", *other_way, *options)
+    print(f"{len(shared)} tests export the same")
+    assert len(shared) >= at_least

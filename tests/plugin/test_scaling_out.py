@@ -57,6 +57,12 @@ def test_four_shards_merged_equal_the_whole_run(project):
     assert Run.read(shards[1:]).gaps == [f"shard 1/4 is missing from the run of {shards[1]}"]
 
 
+def test_the_targets_of_a_case_stay_in_one_shard(project):
+    project.makepyfile("def test_a(conform): pass\ndef test_b(conform): pass")
+    run = project.runpytest_inprocess(TS, "--onnx-opset=9-12", "--onnx-shard=2/2", "--co", "-q")
+    assert [line.count("test_b") for line in run.outlines if "::" in line] == [1] * 4
+
+
 def test_a_shard_does_not_depend_on_the_order_of_collection(project):
     project.makepyfile(test_mine=TESTS)
 

@@ -187,3 +187,17 @@ def test_a_package_under_test_joins_the_versions_that_were_recorded(tmp_path):
     record_baseline(path, [failure], CASES, ["onnx"])
     record_baseline(path, [failure], CASES, ["onnx", "rich"])
     assert list(map(list, Baseline.read(path).recorded_with)) == [["onnx", "rich"]]
+
+
+@pytest.mark.parametrize("comment", ["", "  # the first"])
+def test_many_cases_leave_one_entry_at_once(tmp_path, comment):
+    path, target = tmp_path / "known.toml", Target("x", 9)
+    cases = [f"T::a[#{n}]" for n in range(300)]
+    failed = [Record(case, target, Verdict.EXPORT_ERROR, message="no") for case in cases]
+    record_baseline(path, failed, cases)
+    path.write_text(path.read_text().replace('"T::a[#0]",', f'"T::a[#0]",{comment}'))
+    mended = [Record(case, target, Verdict.PASS) for case in cases[1::2]]
+    assert record_baseline(path, mended, cases) == (0, 150)
+    [entry] = Baseline.read(path).entries
+    assert sorted(entry.cases) == sorted(cases[::2])
+    assert f'"T::a[#0]",{comment}\n' in path.read_text()

@@ -10,11 +10,8 @@ from unittest import mock
 
 
 def omissions() -> Iterator[contextlib.AbstractContextManager[Any]]:
-    """Together they save a seventh of a small export. What a torch does not have is passed over."""
-    # Python code is otherwise generated after each edit of a graph, also if it is never run.
-    if lazily := _found("torch.fx._lazy_graph_module", "_use_lazy_graph_module"):
-        yield lazily(True)
-    # Twelve fake tensors are made for the state of a generator that only this setting uses.
+    """What a version of torch does not have is passed over."""
+    # A tenth of a small export goes into the state of a generator that only this setting uses.
     uses_philox = _found("torch._functorch.config", "functionalize_rng_ops") is not False
     if not uses_philox and _found("torch._functorch.aot_autograd", "PhiloxStateTracker"):
         yield mock.patch("torch._functorch.aot_autograd.PhiloxStateTracker", contextlib.nullcontext)

@@ -29,11 +29,17 @@ class Shard:
     def take(
         self, items: list[pytest.Item], keys: Mapping[pytest.Item, Key]
     ) -> tuple[list[pytest.Item], Plan]:
-        """Exports are dealt out in turn, target by target, so slow topics are spread evenly."""
+        """Cases are dealt out in turn, so slow topics are spread evenly and work can be shared."""
         # A test that does not use `conform` has no key, but still belongs to exactly one shard.
-        units = {item: ("", item.nodeid) for item in items}
-        units |= {item: (str(target.at_home), case) for item, (case, target) in keys.items()}
-        own = set(sorted(set(units.values()))[self.number - 1 :: self.count])
+        units = {item: ("", item.nodeid, "") for item in items}
+        units |= {item: (t.exporter, case, str(t.at_home)) for item, (case, t) in keys.items()}
+        cases = sorted({unit[:2] for unit in units.values()})
+        hands = {case: number % self.count for number, case in enumerate(cases)}
+        dealt = sorted(set(units.values()), key=lambda unit: (hands[unit[:2]], unit))
+        # A case is split where that evens out the shares.
+        each, spare = divmod(len(dealt), self.count)
+        start, end = (n * each + min(n, spare) for n in (self.number - 1, self.number))
+        own = set(dealt[start:end])
         taken = [item for item in items if units[item] in own]
         everything = "\n".join(sorted({f"{case} {target}" for case, target in keys.values()}))
         selection = hashlib.sha256(everything.encode(errors="replace")).hexdigest()[:16]
