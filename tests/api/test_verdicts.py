@@ -174,3 +174,10 @@ def test_the_request_is_flat_and_names_its_parameters():
     assert request.dynamic_axes == {"mask": {0: "mask_axis0"}, "batch_ids": {0: "n"}}
     assert request.export_options == {"verbose": False}
     assert isinstance(request.model(*request.args), tuple)
+
+
+def test_an_export_option_cannot_swap_the_exporter(exporter):
+    other = {"dynamo": exporter != "dynamo"}
+    result = oc.check(torch.exp, torch.ones(2), exporter=exporter, export_options=other)
+    assert result.verdict == "export_error"
+    assert "multiple values for keyword argument 'dynamo'" in result.message

@@ -42,7 +42,8 @@ def digests(log, *options):
     """By test, those of the models that it exports."""
     subprocess.run(
         [sys.executable, "-m", "onnxconform", "run", "--pass=both_ways:log_digest", *options],
-        env=os.environ | {"BOTH_WAYS_LOG": str(log)},
+        # onnxscript numbers the values of a loop in the order of a set.
+        env=os.environ | {"BOTH_WAYS_LOG": str(log), "PYTHONHASHSEED": "0"},
         cwd=Path(__file__).parents[1],
         capture_output=True,
     )

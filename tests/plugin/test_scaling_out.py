@@ -117,6 +117,8 @@ def test_only_the_same_run_is_resumed(project):
     assert results.read_text() == before
     results.write_text(before.replace('"torch": "', '"torch": "0.', 1))
     project.runpytest_inprocess(*options, "-k", "late").stderr.fnmatch_lines(["*with torch 0.*"])
+    results.write_text(before.replace('"torch": "', '"removed": "1", "torch": "', 1))
+    project.runpytest_inprocess(*options, "-k", "late").stderr.fnmatch_lines(["*with removed 1*"])
 
 
 @pytest.mark.parametrize(

@@ -32,8 +32,7 @@ class DynamoExporter(Exporter):
 
 def keywords(request: ExportRequest) -> dict[str, Any]:
     """Those of `torch.onnx.export`."""
-    return {
-        "dynamo": True,
+    options = {
         "kwargs": request.kwargs,
         "opset_version": request.opset_version,
         "input_names": request.input_names,
@@ -45,6 +44,7 @@ def keywords(request: ExportRequest) -> dict[str, Any]:
         "verbose": False,
         **request.export_options,
     }
+    return dict(dynamo=True, **options)  # It raises if an option would choose the other exporter.
 
 
 def _dynamic_options(request: ExportRequest) -> dict[str, Any]:

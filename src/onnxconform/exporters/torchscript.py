@@ -44,8 +44,7 @@ class TorchScriptExporter(Exporter):
 
 def keywords(request: ExportRequest, call: Call) -> dict[str, Any]:
     """Those of `torch.onnx.export`."""
-    return {
-        "dynamo": False,
+    options = {
         # With None, a last argument that is a dict would be taken for the keyword arguments.
         "kwargs": call.kwargs if call.args or call.kwargs else None,
         "opset_version": request.opset_version,
@@ -57,6 +56,7 @@ def keywords(request: ExportRequest, call: Call) -> dict[str, Any]:
         **({"training": torch.onnx.TrainingMode.TRAINING} if request.training else {}),
         **request.export_options,
     }
+    return dict(dynamo=False, **options)  # It raises if an option would choose the other exporter.
 
 
 def _input_names(request: ExportRequest, call: Call) -> list[str]:

@@ -138,8 +138,8 @@ def read_to_resume(path: Path, versions: Mapping[str, str]) -> ResultsFile | Non
     if earlier.plan is None:
         raise UsageError(f"{path} does not say which cases it was to hold, so it cannot be resumed")
     then = earlier.header["versions"]
-    now = then | installed(*then) | _environment(versions)["versions"]
-    if changed := [f"{name} {then[name]}" for name in then if then[name] != now[name]]:
+    now = installed(*then) | _environment(versions)["versions"]
+    if changed := [f"{name} {then[name]}" for name in then if then[name] != now.get(name)]:
         raise UsageError(f"{path} was made with {', '.join(changed)}, and cannot be resumed here")
     return earlier
 
