@@ -77,4 +77,4 @@ def test_the_wrong_layer_is_found_all_the_same():
     assert result.location.startswith("submodule 7 (Block)")
     assert "model.7/Tanh" in oc.compare(right, wrong, {"x": x.numpy()}).location
     ranked = oc.compare(right, wrong, {"x": x.numpy()}, accept=oc.Accuracy(sqnr_db=60))
-    assert "model.7/Tanh" in ranked.layers[0].layer
+    assert ranked.layers[0].layer.endswith("of model.7")

@@ -105,7 +105,9 @@ def test_a_server_that_an_import_has_spoilt_starts_its_children_afresh(tmp_path,
     (tmp_path / "mine.py").write_text(f"from onnxconform.execution import fork_server\n{module}")
     program = """
 from onnxconform.execution.processes import start_python
-code = "import sys; print('onnxconform' in sys.modules, sys.argv[1], input()); sys.exit(3)"
+code = "import atexit, sys;"
+code += "atexit.register(print, 'onnxconform' in sys.modules, sys.argv[1], input())"
+code += "; sys.exit(3)"
 child = start_python(code, ["argument"], modules=["mine"])
 child.stdin.write(b"line\\n")
 child.stdin.close()

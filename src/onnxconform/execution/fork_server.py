@@ -7,6 +7,7 @@ user's ever runs here.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import gc
@@ -147,7 +148,11 @@ def _become(descriptors: Descriptors, *, afresh: bool) -> int:
     # The old object may hold what was read ahead from the old file.
     sys.stdin = io.TextIOWrapper(io.BufferedReader(io.FileIO(0, closefd=False)))
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
-    exec(launch.code, {"__name__": "__main__"})
+    atexit._clear()  # Those belong to the process that the server was forked from.
+    try:
+        exec(launch.code, {"__name__": "__main__"})
+    finally:
+        atexit._run_exitfuncs()
     return 0
 
 
