@@ -12,9 +12,10 @@ import resource
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import onnx
 import torch
@@ -24,20 +25,13 @@ from torch import nn
 import onnxconform as oc
 from onnxconform.backends.onnxruntime import OnnxRuntimeSession
 from onnxconform.core.target import Target
+from onnxconform.diagnosis.blame import diagnose
+from onnxconform.execution import pipeline
 from onnxconform.results.recording import record_baseline
 from onnxconform.results.records import Record
 
 WIDTH, NODES_A_BLOCK = 16, 4
 LARGE = (25_000, 1_000)
-
-
-def quickest(work: Callable[[], object], times: int = 3) -> float:
-    def seconds() -> float:
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
-
-    return min(seconds() for _ in range(times))
 
 
 class Block(nn.Module):
@@ -88,30 +82,28 @@ def diagnosis_seconds(nodes: int) -> dict[str, float]:
         return OnnxRuntimeSession(dataclasses.replace(request, path=path))
 
     checks = {
-        "a graph against PyTorch": (
-            lambda **options: oc.verify(wrong, blocks, x, **options),
-            f"submodule {middle} ",
-        ),
-        "a graph against another": (
-            lambda **options: oc.compare(right, wrong, {"x0": x.numpy()}, **options),
-            f"tanh{middle}",
-        ),
-        "a runtime": (
-            lambda **options: oc.verify(right, blocks, x, backend=backend, **options),
-            f"tanh{middle}",
-        ),
+        "a graph against PyTorch": lambda: oc.verify(wrong, blocks, x, probe=False),
+        "a graph against another": lambda: oc.compare(right, wrong, {"x0": x.numpy()}, probe=False),
+        "a runtime": lambda: oc.verify(right, blocks, x, backend=backend, probe=False),
     }
     seconds = {}
-    for name, (check, place) in checks.items():
-        result = check(probe=False)
-        assert place in result.location, result
-        whole = quickest(lambda check=check: check(probe=False), 2)
-        seconds[name] = whole - quickest(lambda check=check: check(probe=False, diagnose=False), 2)
+
+    def timed(*arguments: Any) -> oc.Result:
+        start = time.perf_counter()
+        result = diagnose(*arguments)
+        seconds[name] = time.perf_counter() - start
+        return result
+
+    with mock.patch.object(pipeline, "diagnose", timed):
+        for name, check in checks.items():
+            location = check().location
+            assert f"submodule {middle} " in location or f"tanh{middle}" in location, location
     return seconds
 
 
 def diagnosis() -> None:
     print("seconds to blame and locate one wrong node, of 1,000 and of 10,000")
+    diagnosis_seconds(100)  # For the imports.
     small, large = diagnosis_seconds(1_000), diagnosis_seconds(10_000)
     for name in small:
         print(f"  {name:26} {small[name]:6.2f} {large[name]:6.2f}  {large[name] / small[name]:.1f}")
@@ -124,13 +116,12 @@ def recording_seconds(count: int, tests: int) -> float:
     failed = [Record(c, target, verdict, oc.Blame.EXPORTER, message="values differ") for c in cases]
     mended = [*failed[::2], *(Record(case, target, oc.Verdict.PASS) for case in cases[1::2])]
 
-    def record() -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            runs = (failed, failed, mended)
-            changes = [record_baseline(Path(folder, "known.toml"), run, cases) for run in runs]
-        assert changes == [(count, 0), (0, 0), (0, count // 2)], changes
-
-    return quickest(record, 2)
+    with tempfile.TemporaryDirectory() as folder:
+        start, runs = time.perf_counter(), (failed, failed, mended)
+        changes = [record_baseline(Path(folder, "known.toml"), run, cases) for run in runs]
+        seconds = time.perf_counter() - start
+    assert changes == [(count, 0), (0, 0), (0, count // 2)], changes
+    return seconds
 
 
 def recording() -> None:
