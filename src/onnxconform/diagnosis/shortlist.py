@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxconform.core.tolerance import Array
 
-_REACH = 128
+_REACH = 64
 # Beside a masked score of attention, no other element would count.
 _LARGEST = 1e4
 
