@@ -86,19 +86,19 @@ def diagnosis_seconds(nodes: int) -> dict[str, float]:
         "a graph against another": lambda: oc.compare(right, wrong, {"x0": x.numpy()}, probe=False),
         "a runtime": lambda: oc.verify(right, blocks, x, backend=backend, probe=False),
     }
-    seconds = {}
+    seconds = []
 
     def timed(*arguments: Any) -> oc.Result:
         start = time.perf_counter()
         result = diagnose(*arguments)
-        seconds[name] = time.perf_counter() - start
+        seconds.append(time.perf_counter() - start)
         return result
 
     with mock.patch.object(pipeline, "diagnose", timed):
-        for name, check in checks.items():
+        for check in checks.values():
             location = check().location
             assert f"submodule {middle} " in location or f"tanh{middle}" in location, location
-    return seconds
+    return dict(zip(checks, seconds, strict=True))
 
 
 def diagnosis() -> None:
