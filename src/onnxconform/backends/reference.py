@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,10 +25,11 @@ def load(request: BackendRequest) -> Runner:
     stored = StoredModel(request.model, request.path)
     whole = stored.whole_copy() if stored.data_files else stored.proto
     evaluator = ReferenceEvaluator(whole)
+    forgetful = functools.cache(lambda: ReferenceEvaluator(_forgetful(whole)))
 
     def run(feeds: Feeds) -> Sequence[Any]:
         is_large = any(x.nbytes > LARGEST_IN_MEMORY for x in flat_arrays(feeds.values()))
-        chosen = ReferenceEvaluator(_forgetful(whole)) if is_large else evaluator
+        chosen = forgetful() if is_large else evaluator
         with np.errstate(all="ignore"):
             return list(chosen.run(None, feeds))
 

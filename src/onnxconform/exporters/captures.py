@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +15,8 @@ from typing import Any
 from unittest import mock
 
 import torch
+
+from onnxconform.exporters.warm import place_of
 
 _CORE = "torch.onnx._internal.exporter._core"
 _DECOMPOSE = "_prepare_exported_program_for_export"
@@ -29,14 +30,14 @@ class Capture:
     decomposed: Any = None
     error: Exception | None = None
     """What one of the two steps raised."""
-    translated: frozenset[object] | None = None
+    translated: frozenset[object] = frozenset()
     """The operators that had a translation, and so were not decomposed."""
     converted: tuple[int, Any] | None = None
     """The last opset, and the program in ONNX. The style of initializers is up to saving it."""
 
     def serves(self, translated: frozenset[object]) -> bool:
         """Whether both steps would come out the same with these translations."""
-        if self.translated is None or (self.decomposed is None and self.error is None):
+        if self.decomposed is None and self.error is None:
             return False
         if self.program is None or translated == self.translated:
             return True
@@ -109,9 +110,7 @@ class SharingCapture(contextlib.ExitStack):
 def _core() -> Any:
     """The exporter's module, or why it is not the one that this was written for."""
     try:
-        core = importlib.import_module(_CORE)
-        if list(inspect.signature(getattr(core, _DECOMPOSE)).parameters)[1:] != ["registry"]:
-            raise TypeError(f"{_DECOMPOSE} takes other parameters")
+        core, _ = place_of(_CORE, _DECOMPOSE, ["exported_program", "registry"])
         if inspect.signature(core.export).parameters["registry"].kind.name != "KEYWORD_ONLY":
             raise TypeError("export takes other parameters")
     except Exception as error:

@@ -117,7 +117,7 @@ class _Internals:
     def __init__(self) -> None:
         importlib.import_module(f"{_EXPORTER}._core")
         importlib.import_module("onnxscript.function_libs.torch_lib.ops")  # It fills torchlib.
-        self._places = [_find(module, path, parameters) for module, path, parameters in _REPLACED]
+        self._places = [place_of(*function) for function in _REPLACED]
         real = [getattr(owner, name) for owner, name in self._places]
         self._real_registry, self._real_table, self._real_split, self._real_override = real
         self._own_translations = importlib.import_module(_OWN_TRANSLATIONS).get_torchlib_ops
@@ -186,7 +186,8 @@ class _Internals:
         return own, torchlib, list(map(operator_exists, foreign))
 
 
-def _find(module: str, path: str, parameters: list[str]) -> tuple[Any, str]:
+def place_of(module: str, path: str, parameters: list[str]) -> tuple[Any, str]:
+    """The owner and the name of one of torch's functions. It raises unless that is as expected."""
     *outer, name = path.split(".")
     owner = functools.reduce(getattr, outer, importlib.import_module(module))
     if list(inspect.signature(getattr(owner, name)).parameters) != parameters:

@@ -81,9 +81,9 @@ class Reporting:
             "worksteal",
         ):
             return None
-        from onnxconform.plugin.scheduling import ByExport
+        from onnxconform.plugin.scheduling import ByCase
 
-        return ByExport(config, log)
+        return ByCase(config, log)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:

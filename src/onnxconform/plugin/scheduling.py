@@ -6,10 +6,10 @@ import re
 
 from xdist.scheduler import LoadScopeScheduling
 
-# In a target's label, the backend and the provider each follow an @.
+# In a target's label: the opset, the style, then the backend and the provider after an @ each.
 _AFTER_THE_EXPORTER = re.compile(r"-opset\d+(?:-inputs)?(?:@[\w.:/]+)*")
 
 
-class ByExport(LoadScopeScheduling):  # type: ignore[misc]
+class ByCase(LoadScopeScheduling):  # type: ignore[misc]
     def _split_scope(self, nodeid: str) -> str:
         return _AFTER_THE_EXPORTER.sub("", nodeid)

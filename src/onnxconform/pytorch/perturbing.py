@@ -88,23 +88,23 @@ class Perturber(Watcher):
         elif plain in _ARITHMETIC:
             y.copy_(from_numpy(self._nudge(to_numpy(y)), y))
         elif given is not None:
-            for parts in _in_blocks(y, given.expand_as(y)):
-                self._approximate(*parts, plain)
+            for part, x in _in_blocks(y, given.expand_as(y)):
+                self._approximate(part, x, plain)
         elif (plain in _SUMS or _LINEAR.fullmatch(plain)) and not _is_in_place(name, kwargs):
             self._has_accumulated = True
             if plain in _SUMS and first and self._nudge.attempt % 4 < 2:
                 _add_in_order(y, first[0], argument(args, kwargs, 1, "dim"), plain)
             magnitudes = func(*map(_magnitudes, args), **kwargs)
-            for parts in _in_blocks(y, magnitudes):
-                self._accumulate(*parts, _terms(plain, first, y))
+            for part, x in _in_blocks(y, magnitudes):
+                self._accumulate(part, x, _terms(plain, first, y))
         elif _COMPOSITE.fullmatch(plain):
             least = 0 if plain == "softmax" else _typical(y)
-            for part, _ in _in_blocks(y, y):
+            for [part] in _in_blocks(y):
                 self._move(part, _ULPS * _eps(y) * (part.abs() + least) * self._noise(part))
         elif _RESAMPLING.fullmatch(plain) and first:  # A coordinate is off by a share of its axis.
             length = max(first[0].shape[2:], default=1)
             error = _eps(y) * max(length, _ULPS) * _typical(y)
-            for part, _ in _in_blocks(y, y):
+            for [part] in _in_blocks(y):
                 self._move(part, error * self._noise(part))
         elif _RECURRENT.fullmatch(plain):  # A gate is off by a share of 1, times a state.
             largest = max(float(x.abs().max()) for x in operands(args) if _is_movable(x))
@@ -164,13 +164,13 @@ class Perturber(Watcher):
         return noise
 
 
-def _in_blocks(y: torch.Tensor, x: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Views of both. Moving a whole result at once would take several times its memory."""
-    if y.numel() <= BLOCK or x.shape != y.shape:
-        yield y, x
+def _in_blocks(y: torch.Tensor, *others: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Views of each. Moving a whole result at once would take several times its memory."""
+    if y.numel() <= BLOCK or any(x.shape != y.shape for x in others):
+        yield y, *others
         return
     longest = int(np.argmax(y.shape))
-    for halves in zip(y.chunk(2, longest), x.chunk(2, longest), strict=True):
+    for halves in zip(*(x.chunk(2, longest) for x in (y, *others)), strict=True):
         yield from _in_blocks(*halves)
 
 
