@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -7,6 +8,8 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:  # Threads that wait for a busy core spin for a long time.
+    torch.set_num_threads(1)
 
 LIST_CASES = """
 import importlib.machinery, importlib.util, sys, pytest, torch

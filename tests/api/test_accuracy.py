@@ -139,8 +139,7 @@ def test_the_limit_is_for_the_pool_and_not_for_each_input(tmp_path):
 
 def test_generated_values_are_not_held_to_it(mlp, batches):
     result = converted(mlp, batches, "static", accept=LOOSE)
-    assert result.ok
-    assert "so none was held to accept" in result.notes[0]
+    assert (result.ok, result.notes) == (True, ())
     far_out = {"input": batches[0].numpy() * 200}
     [[actual]] = lossy.run(result.model, [far_out])
     assert lossy.metrics_by_hand([mlp(batches[0] * 200).detach()], [actual])["cosine"] < 0.99
@@ -179,7 +178,7 @@ def test_a_probe_on_which_the_allowed_error_adds_a_row_is_dropped_with_a_note():
 
 
 def test_a_decision_that_went_untested_is_said():
-    result = check(lambda x: x if x.sum() > 0 else -x, torch.ones(2), accept=LOOSE)
+    result = check(lambda x: -x if x.sin().sum() > 5 else x, torch.ones(2), accept=LOOSE)
     assert len(result.coverage.untested) == 1
 
 
@@ -198,12 +197,15 @@ def test_an_output_that_a_dict_does_not_name_keeps_the_element_wise_test_and_its
 
 
 def test_a_tolerance_that_is_left_with_no_output_is_said_to_be_unused():
-    assert "rtol and atol went unused" in two_outputs(accept=LOOSE, rtol=0.1).notes[1]
+    assert "rtol and atol went unused" in two_outputs(accept=LOOSE, rtol=0.1).notes[0]
     assert "went unused" not in str(two_outputs(accept={0: LOOSE}, rtol=0.1, probe=False))
 
 
 def test_a_function_gets_each_outputs_arrays():
-    assert two_outputs(accept=lambda expected, actual: abs(expected - actual).max() < 0.02).ok
+    def is_near(expected, actual):
+        return abs(expected - actual).max() < 0.02
+
+    assert two_outputs(accept=is_near, probe=False).ok
     result = two_outputs(accept=lambda expected, actual: (expected == actual).all())
     assert result.message.startswith('out["scaled"]: values differ too much: accept returned False')
 
@@ -325,6 +327,7 @@ def test_verify_from_the_command_with_a_pass_and_a_mask(tmp_path, capsys):
     onnx.save(parsed(graph), tmp_path / "model.onnx")
     command = ["verify", str(tmp_path / "model.onnx"), f"{tmp_path / 'masked.py'}:build"]
     command += ["--pass=onnxruntime.quantization:quantize_dynamic", "--accept=max_abs=0"]
+    command.append("--no-probe")
     assert main(command) == 1
     assert main([*command, "--where=mask"]) == 0
     assert main([*command, "--where=masc"]) == 2

@@ -40,9 +40,10 @@ def test_generated_inputs_tell_two_models_apart():
     assert "export" not in result.details
 
 
-def test_given_inputs_are_the_only_ones_unless_probes_are_asked_for():
-    assert oc.compare(unary("Relu"), unary("Abs"), {"x": X}).outputs[0].tolist() == X.tolist()
-    assert not oc.compare(unary("Relu"), unary("Abs"), {"x": X}, probe=True).ok
+def test_given_inputs_are_probed_unless_that_is_turned_off():
+    alone = oc.compare(unary("Relu"), unary("Abs"), {"x": X}, probe=False)
+    assert alone.outputs[0].tolist() == X.tolist()
+    assert not oc.compare(unary("Relu"), unary("Abs"), {"x": X}).ok
     assert not oc.compare(unary("Relu"), unary("Abs"), X, probe=lambda rng: {"x": -X}).ok
 
 
@@ -90,12 +91,11 @@ def test_dynamic_axes_are_probed():
     assert "(n=10)" in oc.compare(mean, parsed(graph, count=np.float32(7))).message
 
 
-def test_a_size_that_the_candidate_fixes_is_used_and_noted():
-    result = oc.compare(unary("Relu"), unary("Relu", shape="5, 3"))
+def test_a_size_that_the_candidate_may_fix_is_used():
+    result = oc.compare(unary("Relu"), unary("Relu", shape="5, 3"), sizes={"n": [5]})
     assert (result.ok, result.outputs[0].shape) == (True, (5, 3))
-    assert "takes only the size 5" in result.notes[0]
     with pytest.raises(oc.UsageError, match=r"declared with shape \[5, 3\], but has \[1, 3\]"):
-        oc.compare(unary("Relu"), unary("Relu", shape="5, 3"), X)
+        oc.compare(unary("Relu"), unary("Relu", shape="5, 3"), X, sizes={"n": [5]})
 
 
 def test_sizes_grow_until_the_reference_takes_them():
@@ -104,14 +104,12 @@ def test_sizes_grow_until_the_reference_takes_them():
     assert oc.compare(model, model).outputs[0].shape == (2, 1, 13, 13)
 
 
-def test_outputs_go_by_name_and_one_that_is_lacking_is_noted():
+def test_outputs_go_by_name():
     both = parsed("g (float[2] x) => (float[2] a, float[2] b) { a = Neg(x) b = Abs(x) }")
     swapped = parsed("g (float[2] x) => (float[2] b, float[2] a) { a = Neg(x) b = Abs(x) }")
     one = parsed("g (float[2] x) => (float[2] b) { b = Abs(x) }")
     assert without_coverage(oc.compare(both, swapped)) == "pass"
-    assert (
-        without_coverage(oc.compare(both, one)) == "pass\nnote: the candidate has no output for a"
-    )
+    assert without_coverage(oc.compare(both, one, outputs=["b"])) == "pass"
     with pytest.raises(oc.UsageError, match=r"candidate has \(a: .*reference has \(b: "):
         oc.compare(one, both)
 
@@ -132,11 +130,12 @@ def test_ids_stay_within_their_table_and_cover_it():
         ("p", "flags = Cast<to=9>(p) y = Where(flags, one, one)"),
     ],
 )
-def test_masks_are_ones_and_then_padding(name, use):
+def test_masks_are_padded_on_either_side(name, use):
     model = parsed(f"g (int64[b, t] {name}) => (float[b, t] y) {{ {use} }}", one=np.float32(1))
     rows = [row.tolist() for feeds in feeds_seen(model) for row in feeds[name]]
-    assert all(row[0] == 1 and set(row) <= {0, 1} and row == sorted(row)[::-1] for row in rows)
-    assert any(0 in row for row in rows)
+    assert all(1 in row and set(row) <= {0, 1} for row in rows)
+    assert all(sorted(row) in (row, row[::-1]) for row in rows)
+    assert {(1, 0), (0, 1)} <= {(row[0], row[-1]) for row in rows}
 
 
 def test_an_index_that_is_computed_from_an_input_is_kept_small():
@@ -179,7 +178,7 @@ def test_a_random_reference_gets_the_blame():
 def test_rounding_is_excused_also_where_only_weights_can_be_nudged():
     rng = np.random.default_rng(0)
     table, weights = rng.standard_normal((1, 600)) * 100, rng.standard_normal((600, 120))
-    stored = {"table": table, "w": weights, "exact": table @ weights}
+    stored = {"table": table, "w": weights, "exact": table @ weights - np.eye(1, 120)}
     stored = {name: x.astype(np.float32) for name, x in stored.items()}
     graph = """g (int64[1] i) => (float[1, 120] y) {
         row = Gather(table, i) x = Gather<axis=1>(row, order) v = Gather(w, order)

@@ -55,7 +55,7 @@ def test_the_failure_shows_the_input_and_how_to_narrow_the_probes():
     message = traced(branch, torch.ones(2)).message
     assert "the input was generated (the example negated)" in message
     assert "x: (2,) = [-1., -1.]" in message
-    assert 'probe="shapes"' in message
+    assert "values={'x': (low, high) or 'fixed'}" in message
 
 
 def test_shapes_only():
@@ -146,7 +146,7 @@ def test_a_probe_goes_past_a_number_that_the_model_compares_a_size_with(model):
     result = traced(model, randn(5, 2), dynamic_axes={"x": {0: "n"}})
     assert (result.verdict, result.blame) == ("mismatch", "exporter")
     assert "(n=65)" in result.message
-    assert "give it a range" in result.message
+    assert "sizes={'n': (least, most)}" in result.message
     assert (
         without_coverage(traced(model, randn(5, 2), dynamic_shapes=({0: Dim("n", max=64)},)))
         == "pass"

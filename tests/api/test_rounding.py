@@ -79,14 +79,14 @@ def test_a_given_tolerance_does_not_grow_for_a_probe_that_changes_a_decision():
     assert "atol=0.01;" in result.message
 
 
-def test_a_tolerance_that_has_grown_is_still_a_limit_and_is_kept_in_the_bundle(tmp_path):
+def test_a_given_tolerance_is_kept_in_the_bundle_of_a_probe(tmp_path):
     def clip(model):
         model.graph.initializer.append(numpy_helper.from_array(np.float32(100), "most"))
         return broken.append_node(model, "Min", "most")
 
     result = traced(torch.abs, tensor([-2.0, 1.0]), passes=[clip], atol=0.01, artifacts=tmp_path)
-    assert "atol=1;" in result.message
-    assert "atol=1;" in replay(result.bundle, None, None).message
+    assert "atol=0.01;" in result.message
+    assert "atol=0.01;" in replay(result.bundle, None, None).message
 
 
 def test_one_wrong_value_of_the_example_is_not_lost_among_many_that_rounding_moves():

@@ -227,7 +227,7 @@ def test_steps_of_one_file_against_another(key):
 
     def compared(gain):
         inputs = {"state": np.ones(3, np.float32)}
-        options = {"steps": 9, "feedback": lambda _, out: {"state": out[key]}}
+        options = {"steps": 9, "feedback": lambda _, out: {"state": out[key]}, "probe": False}
         return oc.compare(with_gain(1), with_gain(gain), inputs, **options)
 
     assert compared(1).coverage.inputs == 9

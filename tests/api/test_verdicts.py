@@ -109,8 +109,9 @@ def test_a_missing_kernel_is_the_runtimes():
 
 def test_strict_shape_inference_alone_does_not_fail_a_model():
     def misdeclares_a_shape(model):
-        model.graph.output[0].type.tensor_type.shape.dim[0].dim_value = 7
-        return model
+        inner = model.graph.node[0].output[0]
+        model.graph.value_info.append(onnx.helper.make_tensor_value_info(inner, 1, [7]))
+        return broken.append_node(model, "Identity")
 
     result = oc.check(torch.relu, randn(3), exporter="torchscript", passes=[misdeclares_a_shape])
     assert result.ok

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from onnxconform.api.keywords import Options
+from onnxconform.comparison.accuracy import Accepting
+from onnxconform.comparison.comparators import Allclose
 from onnxconform.core.accuracy import Accuracy, Criterion
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError, unknown_name
 from onnxconform.core.naming import ByOutput
-from onnxconform.verifier.acceptance import Accepting
-from onnxconform.verifier.comparators import Allclose
-
-_NO_NEW_VALUES = "probes with other values may leave a calibrated range, so none was held to accept"
 
 
 def chosen_comparator(
@@ -20,16 +18,20 @@ def chosen_comparator(
 ) -> Allclose:
     if options.accept is None:
         return Allclose(options.tolerance)
-    if options.probe not in (False, "shapes"):
-        notes.append(_NO_NEW_VALUES)
     if isinstance(options.accept, Mapping):
         criteria = _by_position(options.accept, outputs, graph_names)
     else:
-        applied = ((n, _applied(options.accept, output)) for n, output in enumerate(outputs))
+        applied = (
+            (n, _applied(options.accept, output))
+            for n, output in enumerate(outputs)
+            if output.is_compared
+        )
         criteria = {position: criterion for position, criterion in applied if criterion}
         if not criteria:
-            raise _says_nothing(options.accept, outputs[0])
-    if options.tolerance.binding and len(criteria) == len(outputs):
+            raise _says_nothing(options.accept, next(out for out in outputs if out.is_compared))
+    if options.tolerance.binding and all(
+        n in criteria for n, out in enumerate(outputs) if out.is_compared
+    ):
         notes.append("rtol and atol went unused, since accept applies to every output")
     return Accepting(options.tolerance, criteria)
 
@@ -49,7 +51,7 @@ def _by_position(
         if (applied := _applied(criterion, output)) is None:
             raise _says_nothing(criterion, output)
         criteria[position] = applied
-    return criteria
+    return {position: each for position, each in criteria.items() if outputs[position].is_compared}
 
 
 def _applied(criterion: Criterion, output: Output) -> Criterion | None:

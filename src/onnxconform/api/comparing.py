@@ -11,12 +11,14 @@ from typing import Unpack
 import numpy as np
 
 from onnxconform.api.accepting import chosen_comparator
+from onnxconform.api.domains import as_far_as_needed, require_fit
 from onnxconform.api.given_inputs import GivenInputs, is_a_data_set
 from onnxconform.api.keywords import CompareOptions, Options
-from onnxconform.api.opening import REMEDY_FOR_SIZE, interface_of, name_for, open_model
+from onnxconform.api.opening import interface_of, name_for, open_model
 from onnxconform.api.pairing import CANDIDATE, REFERENCE, Pairing
 from onnxconform.api.probing import chosen_probes
 from onnxconform.api.reproducing import CheckTask
+from onnxconform.comparison.masks import by_leading_axes
 from onnxconform.core.errors import UsageError, headline
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.result import Result
@@ -24,13 +26,13 @@ from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.execution.runner import run_task
 from onnxconform.execution.streams import Stream
 from onnxconform.graph.storage import ModelSource
+from onnxconform.probes.defaults import Defaults
+from onnxconform.probes.domain import Domain
 from onnxconform.probes.generation import ASK_FOR_INPUTS, Generated, InputGenerator
-from onnxconform.probes.series import Probes
-from onnxconform.verifier.axes import declared_axes
+from onnxconform.verifier.axes import fixed_sizes
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.graph_steps import GraphSteps
-from onnxconform.verifier.inputs import Given, Inputs
-from onnxconform.verifier.masking import by_leading_axes
+from onnxconform.verifier.inputs import Given
 from onnxconform.verifier.onnx_reference import OnnxModel
 from onnxconform.verifier.source import OnnxFile
 from onnxconform.verifier.workspace import Workspace
@@ -70,8 +72,6 @@ class CompareTask(CheckTask):
         inputs: GivenInputs | None,
         options: Mapping[str, object],
     ) -> CompareTask:
-        if options.get("probe") is None:
-            options = {**options, "probe": inputs is None}
         if is_a_data_set(inputs):
             inputs = Stream("inputs", inputs)
         return cls(reference, candidate, inputs, Options.parse(options, CompareOptions))
@@ -89,12 +89,22 @@ class CompareTask(CheckTask):
         right = open_model(self.reference, REFERENCE, workspace.scratch)
         tested = open_model(self.candidate, CANDIDATE, workspace.scratch)
         passes, backend = options.resolved_passes(), options.resolved_backend()
-        pairing = Pairing(right.proto, tested.proto, options.expects_less_precision)
+        pairing = Pairing(
+            right.proto, tested.proto, options.expects_less_precision, options.outputs
+        )
         notes = pairing.notes
-        reference = OnnxModel(right, backend, workspace.scratch, pairing.outputs, pairing.own_names)
+        reference = OnnxModel(
+            right,
+            backend,
+            workspace.scratch,
+            pairing.outputs,
+            pairing.own_names,
+            ignored=pairing.selection.ignored,
+        )
+        own_domain, domain = pairing.domains(options.domain)
 
         workspace.report(reference.activity)
-        given, draws = self._given(reference, pairing)
+        given = self._given(reference, pairing, own_domain)
         example = given.given[0]
         if options.steps > 1:
             sample_for = functools.partial(_given_sample, reference)
@@ -102,13 +112,23 @@ class CompareTask(CheckTask):
                 options.steps, options.feedback, pairing.as_arguments, pairing.read, sample_for
             )
             given = dataclasses.replace(given, later_steps=steps)
-        axes = declared_axes(tested.proto, example.inputs)
-        contract = interface_of(tested.proto, example, axes, pairing.halves)
-        contract.require_fit(tested.proto, example)
+        require_fit(domain, example.inputs)
+        axes = as_far_as_needed(pairing.axes(example.inputs), domain)
+        contract = dataclasses.replace(
+            interface_of(tested.proto, example, axes, pairing.halves),
+            sequences=pairing.sequences,
+            remedy_for_frozen_axis="if that is meant, pass sizes={sizes}",
+        )
+        if not any(
+            axis.required and (axis.input_name, axis.axis) in fixed_sizes(tested.proto)
+            for axis in axes
+        ):
+            contract.require_fit(tested.proto, example)
         output_names = [value.name for value in tested.proto.graph.output]
         comparator = chosen_comparator(options, example.expected, output_names, notes)
-        usual = Probes(remedy_for_size=REMEDY_FOR_SIZE)
-        probes = chosen_probes(options.probe, usual, pairing.read, comparator, example)
+        probes = chosen_probes(options.probe, domain, pairing.read)
+        if options.probe is True and pairing.defaults:
+            probes.append(Defaults(pairing.defaults, domain))
         where = options.where
         return Case(
             source=OnnxFile(tested),
@@ -117,32 +137,30 @@ class CompareTask(CheckTask):
             contract=contract,
             reference=reference,
             example=example,
-            inputs=[given, *draws, *probes],
+            inputs=[given, *probes],
             comparator=comparator,
             masking=where and by_leading_axes(lambda x: np.asarray(where(pairing.as_arguments(x)))),
             notes=notes,
         )
 
-    def _given(self, reference: OnnxModel, pairing: Pairing) -> tuple[Given, list[Inputs]]:
-        """With further draws, where they are generated."""
-
+    def _given(self, reference: OnnxModel, pairing: Pairing, domain: Domain) -> Given:
         def samples_of(given: object, label: str) -> Iterator[Sample]:
             for name, values in pairing.reader.labelled(given, label).items():
                 yield _given_sample(reference, name, pairing.as_inputs(values))
 
         if isinstance(stream := self.inputs, Stream):
-            return _streamed(stream, samples_of), []
+            return _streamed(stream, samples_of)
         if self.inputs is not None:
-            return Given(list(samples_of(self.inputs, "the inputs"))), []
-        generator = InputGenerator(pairing.reference, pairing.candidate, pairing.names)
+            return Given(list(samples_of(self.inputs, "the inputs")))
+        generator = InputGenerator(pairing.reference, pairing.candidate, pairing.names, domain)
         try:
-            example, draws = generator.example_for(reference)
+            example = generator.example_for(reference)
         except Failure as failure:
             raise _unusable(failure, "every generated input", ASK_FOR_INPUTS) from failure
         if self.options.accept is None:
-            return Generated([example]), draws if self.options.probe is True else []
+            return Generated([example])
         pairing.notes.append(_ONLY_GENERATED)
-        return Generated([dataclasses.replace(example, generated=False)]), []
+        return Generated([dataclasses.replace(example, generated=False)])
 
 
 def _streamed(stream: Stream, samples_of: Callable[[object, str], Iterator[Sample]]) -> Given:

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from onnxconform.api.accepting import chosen_comparator
+from onnxconform.api.domains import as_far_as_needed, domain_for
 from onnxconform.api.keywords import EXPORT_ONLY, Options
-from onnxconform.api.models import ModelTask, notes_on_hidden_tensors, reading_arguments
+from onnxconform.api.models import (
+    ModelTask,
+    notes_on_hidden_tensors,
+    reading_arguments,
+    require_own_output_names,
+)
 from onnxconform.api.probing import chosen_probes
 from onnxconform.api.reexporting import export_script
+from onnxconform.api.selecting import chosen_outputs
+from onnxconform.comparison.comparators import Allclose, Comparator
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Result
@@ -28,7 +37,6 @@ from onnxconform.exporters.interface import (
 from onnxconform.exporters.sharing import Group, SharedWork, shared_work
 from onnxconform.exporters.torchscript import TorchScriptExporter
 from onnxconform.exporters.warm import modules_for, start_up
-from onnxconform.probes.series import Probes
 from onnxconform.pytorch.axes import dynamic_axes_of, dynamic_numbers, flat_shapes, named_axes
 from onnxconform.pytorch.call import Call, identifiers, is_scripted
 from onnxconform.pytorch.eager import Eager, as_module
@@ -36,8 +44,8 @@ from onnxconform.pytorch.pickling import fingerprint
 from onnxconform.results.bundle import Attachments, Reproducer
 from onnxconform.verifier.axes import DynamicAxis
 from onnxconform.verifier.case import Case
-from onnxconform.verifier.comparators import Allclose, Comparator
 from onnxconform.verifier.contract import Interface
+from onnxconform.verifier.selection import OutputSelection
 from onnxconform.verifier.workspace import Workspace
 
 _OF_THE_TARGET = ("opset_version", "keep_initializers_as_inputs")
@@ -66,6 +74,11 @@ class ExportTask(ModelTask):
         example = eager.given_sample("the example", call.tensors)
         eager.initialize_lazy_buffers()
         output_names = _output_names(options, input_names, example.expected, is_scripted(model))
+        paths = [output.path for output in example.expected]
+        ignored = set(range(len(paths))) - chosen_outputs(options.outputs, paths, output_names)
+        if ignored:
+            eager.selection = OutputSelection(ignored=ignored)
+            example = dataclasses.replace(example, expected=eager.selection(example.expected))
         given = self.given(eager, example)
         ranks = {n: out.value.ndim for n, out in zip(output_names, example.expected, strict=False)}
         axes, dynamic_settings = _dynamic_axes(options, eager, ranks, flatten)
@@ -86,9 +99,10 @@ class ExportTask(ModelTask):
         comparator = (self.comparator or Allclose)(options.tolerance)
         if self.comparator is Allclose:
             comparator = chosen_comparator(options, example.expected, output_names, notes)
-        probes = chosen_probes(
-            options.probe, Probes(), reading_arguments(eager), comparator, example
-        )
+        aliases = dict(zip(call.input_names((), ()), input_names, strict=True))
+        domain = domain_for(options.domain, axes, example.inputs, aliases)
+        probes = chosen_probes(options.probe, domain, reading_arguments(eager))
+        named = dynamic_settings["dynamic_axes"] or {}
         shared = self._shared_work(exporter, example)
         eager.remembered = shared.runs if shared else None
         source = TorchExport(eager, exporter, settings, flatten, bool(extras), self.warm, shared)
@@ -103,7 +117,11 @@ class ExportTask(ModelTask):
                 example=example,
                 fixed_inputs={} if flatten else call.traced_extras(model),
                 output_names={n: name for n, name in enumerate(output_names) if name in chosen},
-                dynamic_axes=axes,
+                dynamic_axes=as_far_as_needed(axes, domain),
+                all_outputs=output_names if ignored else (),
+                named_by_caller={
+                    (name, axis) for name in output_names for axis in named.get(name, ())
+                },
                 initializers_as_inputs=options.keep_initializers_as_inputs,
             ),
             reference=eager,
@@ -152,7 +170,10 @@ class ExportTask(ModelTask):
         """All that the exporter is given; and the outputs, for state that pickling leaves out."""
         names = (*sorted(EXPORT_ONLY), "input_names", "output_names", "training", "state_dict")
         settings = [getattr(self.options, name) for name in names if name not in _OF_THE_TARGET]
-        outputs = [(out.path, out.value.shape, out.value.tobytes()) for out in example.expected]
+        outputs = [
+            (out.path, out.is_compared, out.value.shape, out.value.tobytes())
+            for out in example.expected
+        ]
         return fingerprint((self.model, self.args, self.kwargs, settings, outputs))
 
 
@@ -170,6 +191,7 @@ def _output_names(
     own = len(outputs) - len(extras)
     if len(names) > own:
         raise UsageError(f"{len(names)} output_names were given for {own} outputs")
+    require_own_output_names(names, outputs)
     if taken := {*names, *input_names}.intersection(extras):
         raise UsageError(f"as_output({min(taken)!r}): an input or output has that name already")
     if scripted:  # A list that it returns is one output, so the count is not known.

@@ -15,7 +15,7 @@ from onnxconform.api.exports import ExportTask
 from onnxconform.api.keywords import GenerationOptions, Options
 from onnxconform.api.prompts import Prompts, require_generating_model
 from onnxconform.backends.providers import CPU
-from onnxconform.core.accuracy import Accuracy
+from onnxconform.core.accuracy import ANY_NUMBERS
 from onnxconform.core.compare import Output
 from onnxconform.core.result import Result
 from onnxconform.core.sample import Sample
@@ -31,7 +31,6 @@ from onnxconform.verifier.inputs import Given, Inputs, generated_heading
 from onnxconform.verifier.survey import Survey
 from onnxconform.verifier.workspace import Workspace
 
-_ANY_NUMBERS = Accuracy(cosine=-1)
 _WIDENED = "onnxruntime cannot run bfloat16 on the CPU, so a float32 copy of the model was checked"
 
 
@@ -111,7 +110,7 @@ class GenerationTask(ExportTask):
         accept = self.options.accept
         if accept is not None:  # An error in the cache counts by what it does to the next logits.
             chosen = accept if isinstance(accept, Mapping) else {"logits": accept}
-            accept = dict.fromkeys(presents, _ANY_NUMBERS) | dict(chosen)
+            accept = dict.fromkeys(presents, ANY_NUMBERS) | dict(chosen)
         return dataclasses.replace(
             self.options,
             input_names=[*prompts.dynamic_axes, *pasts],
@@ -126,7 +125,7 @@ class _SeveralTokensOnACache(Inputs):
 
     def samples(self, survey: Survey) -> Iterator[Sample]:
         label = "several tokens on a filled cache"
-        yield dataclasses.replace(survey.example, label=label, generated=True, keeps_values=True)
+        yield dataclasses.replace(survey.example, label=label, generated=True)
 
     def describe(self, sample: Sample, survey: Survey) -> str:
         return generated_heading(sample)

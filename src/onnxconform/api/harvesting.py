@@ -11,6 +11,9 @@ from typing import Any
 
 from onnxconform.api.writing import as_the_graph_gives
 from onnxconform.backends.interface import Backend, Session
+from onnxconform.comparison.allowances.allowance import Claim
+from onnxconform.comparison.allowances.ties import ORDERS, is_seen_to_order_nothing
+from onnxconform.comparison.allowances.undefined import undefined_in
 from onnxconform.core.compare import agree, compare, in_expected_form
 from onnxconform.core.errors import NO_SPACE, DiskFull, UsageError
 from onnxconform.core.failure import Failure
@@ -29,7 +32,7 @@ from onnxconform.results.samples import is_for_any_runner, write_samples
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.inputs import Inputs
 from onnxconform.verifier.references import Reference
-from onnxconform.verifier.rounding import ORDERS, is_seen_to_order_nothing
+from onnxconform.verifier.survey import Survey
 from onnxconform.verifier.verification import Outcome, Verification
 from onnxconform.verifier.workspace import Workspace
 
@@ -82,12 +85,18 @@ def _samples_passed(case: Case, model: StoredModel, workspace: Workspace) -> lis
         verification.of_all_inputs()
     except Failure:  # The case is then reported as left out.
         return []
-    return [
-        dataclasses.replace(sample, caveat=_LEFT_OPEN)
-        if inputs.disowns(sample, verification.survey)
-        else sample
-        for inputs, sample in tried
-    ]
+    return [_as_a_live_run_judges(inputs, sample, verification.survey) for inputs, sample in tried]
+
+
+def _as_a_live_run_judges(inputs: Inputs, sample: Sample, survey: Survey) -> Sample:
+    """A corpus has no reference to ask, so what that leaves open is written down."""
+    if not sample.is_probe:
+        return sample
+    claim = Claim(sample, sample.expected, (), survey.model, survey.reference, survey.example)
+    reach = undefined_in(claim)
+    if reach.shapes or inputs.disowns(sample, survey, has_raised=reach.may_raise):
+        return dataclasses.replace(sample, caveat=_LEFT_OPEN)
+    return dataclasses.replace(sample, undefined=reach.elements)
 
 
 def _write(case: Case, model: StoredModel, tried: Sequence[Sample], folder: Path) -> None:

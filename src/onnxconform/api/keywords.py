@@ -15,16 +15,19 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
+from onnxconform.api.domains import SizesSpec, ValuesSpec, read_domain
+from onnxconform.api.selecting import OutputsSpec
 from onnxconform.backends.interface import Backend
 from onnxconform.backends.providers import ProviderSpec
 from onnxconform.core.accuracy import Accuracy, Criterion
 from onnxconform.core.distributions import packages_behind
 from onnxconform.core.errors import UsageError, unknown_name
+from onnxconform.core.steps import Feedback
 from onnxconform.core.tolerance import Tolerance
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.graph.reading import require_known_opset
+from onnxconform.probes.domain import Domain
 from onnxconform.verifier.passes import Pass
-from onnxconform.verifier.steps import Feedback
 
 PassSpec = str | Callable[..., Any]
 AcceptSpec = Criterion | Mapping[Any, Criterion]
@@ -42,6 +45,9 @@ class _CommonOptions(TypedDict, total=False):
     atol: float | None
     accept: AcceptSpec | None
     probe: ProbeSpec | None
+    sizes: SizesSpec | None
+    values: ValuesSpec | None
+    outputs: OutputsSpec | None
     diagnose: bool | None
     isolate: bool | None
     timeout: float | None
@@ -104,6 +110,9 @@ class Options:
     feedback: Feedback | None = None
     test_with_inputs: Iterable[Any] = ()
     probe: ProbeSpec = True
+    sizes: SizesSpec = field(default_factory=dict)
+    values: ValuesSpec = field(default_factory=dict)
+    outputs: OutputsSpec | None = None
     flatten: bool = True
     dynamic_axes: Mapping[str, Sequence[int] | Mapping[int, str]] | None = None
     dynamic_shapes: Any = None
@@ -130,6 +139,8 @@ class Options:
             raise UsageError("feedback leads from one step to the next; say how many with steps")
         if isinstance(chosen.get("passes"), str) or callable(chosen.get("passes")):
             chosen["passes"] = (chosen["passes"],)
+        if isinstance(chosen.get("outputs"), str | int):
+            chosen["outputs"] = (chosen["outputs"],)
         # torch.onnx.TrainingMode, by name so as not to import torch.
         if (mode := getattr(chosen.get("training"), "name", None)) in ("EVAL", "TRAINING"):
             chosen["training"] = mode == "TRAINING"
@@ -153,6 +164,10 @@ class Options:
         return Tolerance(self.rtol, self.atol)
 
     @property
+    def domain(self) -> Domain:
+        return read_domain(self.sizes, self.values)
+
+    @property
     def expects_less_precision(self) -> bool:
         return self.accept is not None or self.tolerance.binding
 
@@ -174,7 +189,10 @@ class Options:
                 self._require(option.name, "True or False", bool)
         for name in ("passes", "input_names", "output_names"):
             self._require(name, "a list or a tuple", list | tuple)
-        self._require("export_options", "a dict", Mapping)
+        for name in ("export_options", "sizes", "values"):
+            self._require(name, "a dict", Mapping)
+        read_domain(self.sizes, self.values)
+        self._require_outputs()
         self._require("artifacts", "the path of a folder", str | os.PathLike | None)
         self._require("where", "a function of the inputs", Callable | None)
         self._require("feedback", "a function of the inputs and outputs", Callable | None)
@@ -207,6 +225,17 @@ class Options:
             raise UsageError(
                 "test_with_inputs must be a list or a tuple, or another iterable of inputs, "
                 f"not a {type(given).__name__}"
+            )
+
+    def _require_outputs(self) -> None:
+        self._require("outputs", "a list of names or positions", list | tuple | None)
+        if self.outputs is not None and {type(each) for each in self.outputs} not in (
+            {str},
+            {int},
+            {str, int},
+        ):
+            raise UsageError(
+                f"outputs must list at least one name or position, not {self.outputs!r:.60}"
             )
 
     def _require_criteria(self) -> None:

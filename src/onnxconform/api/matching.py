@@ -101,9 +101,9 @@ def unmatched(side: Side, positions: Sequence[int]) -> list[str]:
     return [port.name for position, port in enumerate(side.ports) if position not in positions]
 
 
-def narrowed(graph: Side, other: Side, positions: Sequence[int]) -> list[str]:
-    pairs = zip(graph.ports, positions, strict=True)
-    return [port.name for port, position in pairs if port.narrows(other.ports[position])]
+def narrowed(graph: Side, other: Side, positions: Sequence[int | str]) -> list[str]:
+    pairs = zip(graph.ports, positions, strict=False)
+    return [port.name for port, n in pairs if isinstance(n, int) and port.narrows(other.ports[n])]
 
 
 def _match(kind: str, graph: Side, other: Side, remedy: str) -> tuple[list[int], bool]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,10 @@ import torch
 
 from onnxconform.api.keywords import Options
 from onnxconform.api.reproducing import CheckTask
+from onnxconform.comparison.masks import Masking, by_leading_axes
+from onnxconform.core.compare import Output
 from onnxconform.core.loading import name_of
+from onnxconform.core.naming import aliases, require_own_names
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array
 from onnxconform.execution.pickling import Pickler
@@ -30,7 +33,6 @@ from onnxconform.pytorch.reachability import holds_state
 from onnxconform.pytorch.state import RandomState, as_for_a_check
 from onnxconform.pytorch.stepping import EagerSteps
 from onnxconform.verifier.inputs import Given
-from onnxconform.verifier.masking import Masking, by_leading_axes
 
 _FURTHER = "test_with_inputs"
 
@@ -120,6 +122,12 @@ class ModelTask(CheckTask):
 def reading_arguments(eager: Eager) -> Callable[[Any, str], NamedValues]:
     """A function from arguments like the example's, and their label, to a sample's inputs."""
     return lambda args, label: eager.inputs_of(tensors_like(eager.example, args, label))
+
+
+def require_own_output_names(given: Sequence[str], outputs: Sequence[Output]) -> None:
+    paths = [output.path for output in outputs]
+    keys = [next(iter(aliases(path.removeprefix("out"))), path) for path in paths]
+    require_own_names("output_names", given, paths, keys)
 
 
 def notes_on_hidden_tensors(call: Call, where: str) -> list[str]:

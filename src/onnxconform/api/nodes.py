@@ -17,6 +17,9 @@ from onnxconform.api.keywords import Options
 from onnxconform.api.reproducing import CheckTask
 from onnxconform.backends.interface import Backend
 from onnxconform.backends.providers import ProviderSpec
+from onnxconform.comparison.comparators import Allclose, Comparator
+from onnxconform.comparison.judgements import Compared, Judgement
+from onnxconform.comparison.run import Run
 from onnxconform.core.errors import UsageError, describe, headline, unknown_name
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.quiet import quiet
@@ -28,7 +31,6 @@ from onnxconform.graph.reading import STANDARD_DOMAINS, require_known_opset
 from onnxconform.graph.storage import StoredModel
 from onnxconform.probes.series import Probes
 from onnxconform.verifier.case import Case
-from onnxconform.verifier.comparators import Allclose, Comparator, Judgement, Run
 from onnxconform.verifier.contract import Contract, Interface
 from onnxconform.verifier.inputs import Given
 from onnxconform.verifier.references import Formula, Stored
@@ -157,9 +159,9 @@ class _ValidAlready(Contract):
 
 
 class _Anything(Comparator):
-    def judge(self, run: Run, notes: list[str]) -> Judgement:
+    def judge(self, run: Run) -> Judgement:
         """The outputs are the caller's to judge."""
-        return Judgement()
+        return Compared()
 
 
 def _require_valid(source: SingleNode) -> None:

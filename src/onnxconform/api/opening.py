@@ -17,7 +17,6 @@ from onnxconform.graph.storage import ModelSource, StoredModel, data_files_of, i
 from onnxconform.verifier.axes import DynamicAxis
 from onnxconform.verifier.contract import Interface
 
-REMEDY_FOR_SIZE = "give the sizes that it is meant for as inputs, and pass probe=False"
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -51,6 +50,7 @@ def interface_of(
     fixed_inputs: NamedValues | None = None,
 ) -> Interface:
     """What the model declares, to which any passes are then held."""
+    leaves_some_out = not all(output.is_compared for output in example.expected)
     return Interface(
         opset=opset_of(model),
         example=example,
@@ -58,6 +58,7 @@ def interface_of(
         dynamic_axes=axes,
         narrowed=narrowed,
         may_be_unsorted=True,
+        all_outputs=[value.name for value in model.graph.output if leaves_some_out],
         remedy_for_misfit="give inputs of the declared shape",
     )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,10 @@ import torch
 
 from onnxconform.api.exports import ExportTask
 from onnxconform.api.keywords import CheckOptions, Options
+from onnxconform.comparison.allowances.allowance import Allowance
+from onnxconform.comparison.comparators import Allclose
+from onnxconform.comparison.judgements import Compared, Excuse, Excused, Judgement, Record
+from onnxconform.comparison.run import Run
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.tolerance import Array, is_inexact
@@ -21,7 +25,6 @@ from onnxconform.exporters.interface import Exporter
 from onnxconform.pytorch.call import Call, is_scripted
 from onnxconform.pytorch.eager import as_module
 from onnxconform.verifier.case import Case
-from onnxconform.verifier.comparators import Allclose, Judgement, Run, note_once
 from onnxconform.verifier.workspace import Workspace
 
 
@@ -117,8 +120,25 @@ class LenientTask(ExportTask):
     def case(self, workspace: Workspace) -> Case:
         if self.options.accept is not None:
             raise UsageError("with accept, check_shape and check_dtype must be True")
-        lenient = _Lenient(self.options.tolerance, self.check_shape, self.check_dtype)
+        lenient = _Lenient(
+            self.options.tolerance, check_shape=self.check_shape, check_dtype=self.check_dtype
+        )
         return super().case(workspace).but(comparator=lenient)
+
+
+@dataclass(frozen=True)
+class _Unchecked(Allowance):
+    """What a ported test has said that it does not check."""
+
+    attribute: str
+
+    def note(self, excuse: Excuse, record: Record) -> str:
+        return (
+            f"check_{self.attribute}=False allows {excuse.output} ({self.attribute} {excuse.cause})"
+        )
+
+    def topic(self, excuse: Excuse) -> Hashable:
+        return self, excuse.output
 
 
 @dataclass(frozen=True)
@@ -128,22 +148,27 @@ class _Lenient(Allclose):
     check_shape: bool = True
     check_dtype: bool = True
 
-    def judge(self, run: Run, notes: list[str]) -> Judgement:
+    def judge(self, run: Run) -> Judgement:
+        excuses: list[Excuse] = []
         if len(run.actual) == len(run.expected):
-            pairs = list(self._aligned(run, notes))
+            pairs = list(self._aligned(run, excuses))
             run = dataclasses.replace(
                 run, expected=[out for out, _ in pairs], actual=[got for _, got in pairs]
             )
-        return super().judge(run, notes)
+        judgement = super().judge(run)
+        if excuses and isinstance(judgement, Compared | Excused):
+            own = judgement.excuses if isinstance(judgement, Excused) else ()
+            return Excused([*excuses, *own], judgement.error)
+        return judgement
 
-    def _aligned(self, run: Run, notes: list[str]) -> Iterator[tuple[Output, Array]]:
+    def _aligned(self, run: Run, excuses: list[Excuse]) -> Iterator[tuple[Output, Array]]:
         for output, got in zip(run.expected, run.actual, strict=True):
             wanted = output.value
             if not self.check_shape and got.shape != wanted.shape and _broadcast(wanted, got):
-                note_once(notes, f"check_shape=False allows {output.path}", f"shape {got.shape}")
+                excuses.append(Excuse(_Unchecked("shape"), output.path, 0, 0.0, str(got.shape)))
                 wanted, got = np.broadcast_arrays(wanted, got)
             if not self.check_dtype and got.dtype != wanted.dtype:
-                note_once(notes, f"check_dtype=False allows {output.path}", f"dtype {got.dtype}")
+                excuses.append(Excuse(_Unchecked("dtype"), output.path, 0, 0.0, str(got.dtype)))
                 # Casting floats to integers would hide their fractions.
                 common = wanted.dtype if is_inexact(wanted) else np.result_type(wanted, got)
                 wanted, got = wanted.astype(common), got.astype(common)

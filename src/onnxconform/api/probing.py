@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -10,26 +9,21 @@ import numpy as np
 
 from onnxconform.api.keywords import ProbeSpec
 from onnxconform.core.errors import UsageError, describe
-from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.core.sample import NamedValues
 from onnxconform.probes.calls import LaterCalls
+from onnxconform.probes.domain import Domain
 from onnxconform.probes.series import Draws, Probes
-from onnxconform.verifier.comparators import Comparator
 from onnxconform.verifier.inputs import Inputs
 
 
 def chosen_probes(
-    choice: ProbeSpec,
-    usual: Probes,
-    read: Callable[[Any, str], NamedValues],
-    comparator: Comparator,
-    example: Sample,
+    choice: ProbeSpec, domain: Domain, read: Callable[[Any, str], NamedValues]
 ) -> list[Inputs]:
     """`read` makes inputs of what the caller's own function returns, given the draw's label."""
     if not choice:
         return []
     if not callable(choice):
-        vary_values = choice != "shapes" and comparator.judges_new_values(len(example.expected))
-        return [dataclasses.replace(usual, vary_values=vary_values), LaterCalls()]
+        return [Probes(domain, vary_values=choice != "shapes"), LaterCalls()]
 
     def draw(rng: np.random.Generator, label: str) -> NamedValues:
         try:

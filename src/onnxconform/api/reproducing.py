@@ -40,6 +40,20 @@ for got, wanted, (rtol, atol) in zip(map(np.asarray, outputs), expected, {bounds
         np.testing.assert_allclose(got, wanted, rtol, atol)
     else:
         np.testing.assert_array_equal(got, wanted)"""
+_DECLARED = """\
+sizes = {}
+fed = [(x, feeds[x.name]) for x in onnx_model.graph.input if x.name in feeds]
+for value, array in [*fed, *zip(onnx_model.graph.output, outputs)]:
+    axes = value.type.tensor_type.shape.dim
+    wrong = f"{value.name} does not have its declared shape, but {array.shape}"
+    assert len(axes) == array.ndim, wrong
+    for axis, size in zip(axes, array.shape):
+        if axis.HasField("dim_value"):
+            assert axis.dim_value in (size, -1), wrong
+        elif value in onnx_model.graph.input:
+            sizes.setdefault(axis.dim_param, []).append(size)
+        elif axis.dim_param not in ("", "?", "None"):
+            assert size in sizes.get(axis.dim_param, [size]), wrong"""
 _SCRATCH = 'scratch = tempfile.TemporaryDirectory()\npath = f"{scratch.name}/model.onnx"'
 
 
@@ -74,7 +88,10 @@ def is_plain(result: Result, reproducer: Reproducer) -> bool:
     return (
         result.verdict is not Verdict.IGNORED_REQUEST
         and reproducer.terms.keys() <= _PLAIN_TERMS
-        and all(out.mask is None and not out.is_number for out in reproducer.expected)
+        and all(
+            out.mask is None and out.is_compared and not out.is_number
+            for out in reproducer.expected
+        )
         and all(map(is_real_array, (out.value for out in reproducer.expected)))
     )
 
@@ -114,6 +131,8 @@ def run_and_compare(
         running,
         _COMPARING.format(bounds=_bounds(reproducer.expected, reproducer)),
     ]
+    if result.verdict is Verdict.INVALID_MODEL:
+        script.steps.append(_DECLARED)
 
 
 def named_passes(script: Script, options: Options) -> list[str]:

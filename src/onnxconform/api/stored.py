@@ -12,6 +12,9 @@ from onnxconform.api.given_inputs import read_npz
 from onnxconform.api.keywords import Options
 from onnxconform.api.reproducing import CheckTask
 from onnxconform.backends.interface import Backend
+from onnxconform.comparison.accuracy import Accepting
+from onnxconform.comparison.comparators import Allclose, Comparator, ShapesOnly
+from onnxconform.comparison.masks import Masking
 from onnxconform.core.accuracy import Accuracy
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError
@@ -24,12 +27,9 @@ from onnxconform.graph.values import Value, flat_arrays
 from onnxconform.results.bundle import MASKS_FILE
 from onnxconform.results.folders import read_meta, reading_meta, require_unchanged
 from onnxconform.results.samples import read_samples
-from onnxconform.verifier.acceptance import Accepting
 from onnxconform.verifier.case import Case
-from onnxconform.verifier.comparators import Allclose, Comparator, ShapesOnly
 from onnxconform.verifier.contract import contract_from
 from onnxconform.verifier.inputs import Given, StoredProbes
-from onnxconform.verifier.masking import Masking
 from onnxconform.verifier.onnx_reference import StoredWithItsGraph
 from onnxconform.verifier.passes import Pass
 from onnxconform.verifier.references import Stored

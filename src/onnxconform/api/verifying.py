@@ -12,11 +12,18 @@ import numpy as np
 import onnx
 
 from onnxconform.api.accepting import chosen_comparator
+from onnxconform.api.domains import domain_for
 from onnxconform.api.keywords import Options, VerifyOptions
-from onnxconform.api.matching import Port, Side, match_inputs, match_outputs, narrowed, unmatched
-from onnxconform.api.models import ModelTask, notes_on_hidden_tensors, reading_arguments
-from onnxconform.api.opening import REMEDY_FOR_SIZE, interface_of, name_for, open_model
+from onnxconform.api.matching import Port, Side, match_inputs, narrowed
+from onnxconform.api.models import (
+    ModelTask,
+    notes_on_hidden_tensors,
+    reading_arguments,
+    require_own_output_names,
+)
+from onnxconform.api.opening import interface_of, name_for, open_model
 from onnxconform.api.probing import chosen_probes
+from onnxconform.api.selecting import chosen_outputs, lacking_outputs, paired_outputs
 from onnxconform.core.compare import Output, in_graph_form
 from onnxconform.core.errors import UsageError
 from onnxconform.core.naming import aliases
@@ -26,12 +33,12 @@ from onnxconform.core.tolerance import Array
 from onnxconform.execution.runner import run_task
 from onnxconform.graph.reading import fed_inputs
 from onnxconform.graph.storage import ModelSource
-from onnxconform.probes.series import Probes
 from onnxconform.pytorch.arrays import to_numpy
 from onnxconform.pytorch.call import Call, identifiers
 from onnxconform.pytorch.eager import Eager, as_module
 from onnxconform.verifier.axes import declared_axes
 from onnxconform.verifier.case import Case
+from onnxconform.verifier.selection import OutputSelection
 from onnxconform.verifier.source import OnnxFile
 from onnxconform.verifier.workspace import Workspace
 
@@ -75,13 +82,11 @@ class VerifyTask(ModelTask):
         workspace.report(Eager.activity)
         eager = Eager(model, call, names, training=options.training)
         example = eager.given_sample("the example", call.tensors)
-        positions = _match_outputs(stored.proto, example.expected, options, notes, halves)
-        if positions is not None:
-            eager.compared_outputs = positions
-            expected = [example.expected[position] for position in positions]
-            example = dataclasses.replace(example, expected=expected)
+        eager.selection = _match_outputs(stored.proto, example.expected, options, notes, halves)
+        example = dataclasses.replace(example, expected=eager.selection(example.expected))
         axes = declared_axes(stored.proto, example.inputs)
-        usual = Probes(remedy_for_size=REMEDY_FOR_SIZE)
+        own_names = dict(zip(call.input_names((), ()), names, strict=True))
+        domain = domain_for(options.domain, axes, example.inputs, own_names)
         output_names = [value.name for value in stored.proto.graph.output]
         comparator = chosen_comparator(options, example.expected, output_names, notes)
         return Case(
@@ -93,7 +98,7 @@ class VerifyTask(ModelTask):
             example=example,
             inputs=[
                 self.given(eager, example),
-                *chosen_probes(options.probe, usual, reading_arguments(eager), comparator, example),
+                *chosen_probes(options.probe, domain, reading_arguments(eager)),
             ],
             comparator=comparator,
             masking=self.masking(eager),
@@ -153,13 +158,15 @@ def _match_outputs(
     options: Options,
     notes: list[str],
     halves: list[str],
-) -> list[int] | None:
-    """None if the graph returns a sequence, whose items can only be taken in their order."""
+) -> OutputSelection:
     given, is_lenient = options.output_names, options.expects_less_precision
     if len(given) > len(outputs):
         raise UsageError(f"{len(given)} output_names were given for {len(outputs)} outputs")
+    require_own_output_names(given, outputs)
     if any(value.type.HasField("sequence_type") for value in proto.graph.output):
-        return None
+        # Its items can only be taken in their order.
+        chosen = chosen_outputs(options.outputs, [output.path for output in outputs], given)
+        return OutputSelection(ignored=set(range(len(outputs))) - chosen)
     ports = []
     for position, output in enumerate(outputs):
         names = given[position : position + 1] or (output.name, *aliases(output.path[3:]))
@@ -167,10 +174,13 @@ def _match_outputs(
         ports.append(Port(output.path, dtype, output.value.shape, names))
     model = Side(_MODEL, ports)
     graph = Side.declared(_FILE, proto.graph.output, may_be_narrowed=is_lenient)
-    positions = match_outputs(graph, model)
-    halves += narrowed(graph, model, positions)
-    notes += [f"{_FILE} has no output for {path}" for path in unmatched(model, positions)]
-    return positions
+    selection = paired_outputs(graph, model, options.outputs, may_lack_some=True)
+    halves += narrowed(graph, model, selection.order or ())
+    notes += [
+        f"{_FILE} has no output for {path}"
+        for path in lacking_outputs(graph, model, selection, options.outputs)
+    ]
+    return selection
 
 
 def _as_the_graph_takes(array: Array, graph: Side) -> Array:

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
+from onnxconform.cli import domain_flags
 from onnxconform.core.errors import NO_SPACE, UsageError, printable, unknown_name
 from onnxconform.core.versions import version_of
 from onnxconform.execution.processes import share_imports
@@ -108,12 +109,21 @@ def _refusal(command: str, argument: str) -> UsageError:
         own = (*(option.name for option in _FUZZ_OPTIONS), "programs", "minutes", "seed")
         return unknown_name("argument", argument, (f"--{name}" for name in own))
     if command not in ("verify", "compare"):
-        return unknown_name("argument", argument, (f"--{option.name}" for option in OPTIONS))
+        own = (
+            *(option.name for option in OPTIONS),
+            *(domain_flags.FLAGS if command == "check" else ()),
+        )
+        return unknown_name("argument", argument, (f"--{name}" for name in own))
     if flag.removeprefix("--") in _FOR_EXPORTING:
         return UsageError(
             f"{flag} is for exporting, and {command} takes a file as it is; leave it out"
         )
-    names = (*(option.name for option in _FILE_OPTIONS), *_FILE_FLAGS, "inputs")
+    names = (
+        *(option.name for option in _FILE_OPTIONS),
+        *_FILE_FLAGS,
+        *domain_flags.FLAGS,
+        "inputs",
+    )
     return unknown_name("argument", argument, (f"--{name}" for name in names))
 
 
@@ -150,6 +160,10 @@ def _parser() -> argparse.ArgumentParser:
     check = command("check", "Check one model on each target.", (*MATRIX_OPTIONS, *CHECK_OPTIONS))
     verify = command("verify", "Check an ONNX file against its PyTorch model.", _FILE_OPTIONS)
     verify.add_argument("model", metavar="MODEL.onnx")
+    compare = command("compare", "Check one ONNX file against another.", _FILE_OPTIONS)
+    for sub in (check, verify, compare):
+        for name, settings in domain_flags.FLAGS.items():
+            sub.add_argument(f"--{name}", **settings)
     for sub in (check, verify):
         sub.add_argument(
             "builder",
@@ -158,7 +172,6 @@ def _parser() -> argparse.ArgumentParser:
             "(model, args, kwargs), or a dict of run_model_test's arguments",
         )
 
-    compare = command("compare", "Check one ONNX file against another.", _FILE_OPTIONS)
     compare.add_argument("reference", metavar="REFERENCE.onnx")
     compare.add_argument("candidate", metavar="CANDIDATE.onnx")
     compare.add_argument(

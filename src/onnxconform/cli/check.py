@@ -11,6 +11,7 @@ from typing import Any
 
 from onnxconform.api.exports import ExportTask
 from onnxconform.api.keywords import Options, parse_seconds
+from onnxconform.cli import domain_flags
 from onnxconform.cli.builders import build
 from onnxconform.core.errors import headline
 from onnxconform.core.result import Result
@@ -33,6 +34,7 @@ def main(arguments: argparse.Namespace) -> int:
     matrix.require_usable(isolated=not arguments.onnx_no_isolation)
     print("\n".join(matrix.description()), end="\n\n")
     overrides: dict[str, Any] = {"isolate": built.get("isolate", True)}
+    overrides |= domain_flags.options_from(arguments, built)
     if arguments.onnx_timeout:
         overrides["timeout"] = parse_seconds(arguments.onnx_timeout)
     if arguments.onnx_artifacts:
@@ -44,7 +46,10 @@ def main(arguments: argparse.Namespace) -> int:
         options = {**built, **cell.options, **overrides}
         if "providers" in built and not given["provider"]:
             options["providers"] = built["providers"]
-        flags = (f"--{name}={value}" for name, value in cell.flags)
+        flags = [
+            *(f"--{name}={value}" for name, value in cell.flags),
+            *domain_flags.as_flags(arguments),
+        ]
         parsed = Options.parse(options)
         shares = matrix.shares_exports or matrix.shares_captures(cell)
         group = Group(arguments.builder, spans_targets=True) if shares else None

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from onnxconform.api.keywords import Options, parse_seconds
+from onnxconform.cli import domain_flags
 from onnxconform.core.accuracy import Accuracy
 from onnxconform.core.errors import printable, unknown_name
 from onnxconform.core.shell import command_line
@@ -34,6 +35,7 @@ def run_on_each_backend(
         "timeout": arguments.onnx_timeout and parse_seconds(arguments.onnx_timeout),
         "probe": False if arguments.no_probe else None,
         "diagnose": False if arguments.no_diagnose else None,
+        **domain_flags.options_from(arguments, defaults),
     }
     command = command_line(["onnxconform", *arguments.argv])
     policy = RunPolicy(debugging=arguments.onnx_no_isolation, command=command)

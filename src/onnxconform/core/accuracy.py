@@ -83,5 +83,7 @@ class Accuracy:
         return found
 
 
+ANY_NUMBERS = Accuracy(cosine=-1)
+"""It asks only that NaN and infinities are in their places."""
 Criterion = Accuracy | Callable[[Any, Any], object]
 """What takes the place of the element-wise test for one output."""

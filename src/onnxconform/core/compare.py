@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -26,6 +26,8 @@ class Output:
     """The name that `as_output` gave it, if it comes from there."""
     mask: Array | None = None
     """Over its leading axes, the positions that count. None stands for all."""
+    is_compared: bool = True
+    """False if the `outputs` option leaves it out. It keeps its place, for a later step's sake."""
 
     @property
     def counts(self) -> Array | None:
@@ -94,17 +96,31 @@ def compare(
     if len(actual) != len(expected):
         paths = ", ".join(output.path for output in expected)
         counts = f"got {len(actual)}, expected {len(expected)}"
-        return Difference("count", "", f"output count differs: {counts} ({paths})")
+        remedy = "\n  if they are not all needed, pass outputs=[...] with those that are"
+        message = f"output count differs: {counts} ({paths})"
+        return Difference("count", "", message + (remedy if len(actual) < len(expected) else ""))
     actual = in_expected_form(expected, actual)
     if difference := next(filter(None, map(other_form, expected, actual)), None):
         return difference
-    misses: list[Miss] = []
-    for index, (output, got) in enumerate(zip(expected, actual, strict=True)):
-        misses += _misses_in(index, output, got, tolerance)
+    misses = misses_of(expected, actual, tolerance)
     return describe_misses(expected, misses, tolerance) if misses else None
 
 
+def misses_of(
+    expected: Sequence[Output], actual: Sequence[Array], tolerance: Tolerance
+) -> list[Miss]:
+    """In those outputs that have the expected shape."""
+    return [
+        miss
+        for index, (output, got) in enumerate(zip(expected, actual, strict=True))
+        if output.is_compared and got.shape == output.value.shape
+        for miss in _misses_in(index, output, got, tolerance)
+    ]
+
+
 def other_form(output: Output, got: Array) -> Difference | None:
+    if not output.is_compared:
+        return None
     if problem := _other_dtype(output, got):
         return Difference("dtype", output.path, f"{output.path}: {problem}")
     if problem := _other_shape(output, got):
@@ -116,6 +132,10 @@ def count_of(misses: Sequence[Miss]) -> int:
     return sum(miss.count for miss in misses)
 
 
+def nonempty(misses: Iterable[Miss]) -> list[Miss]:
+    return [miss for miss in misses if miss.count]
+
+
 def by_output(misses: Sequence[Miss]) -> dict[int, list[Miss]]:
     groups = itertools.groupby(misses, key=lambda miss: miss.output_index)
     return {index: list(group) for index, group in groups}
@@ -124,6 +144,14 @@ def by_output(misses: Sequence[Miss]) -> dict[int, list[Miss]]:
 def agree(first: Sequence[Array], second: Sequence[Array]) -> bool:
     """Whether two runs gave the same outputs, within the default tolerance."""
     return compare([Output("", value) for value in first], second, Tolerance()) is None
+
+
+def differing(expected: Array, other: Array) -> Array:
+    """Where two runs of one shape differ by more than the default tolerance."""
+    found = np.zeros(expected.shape, bool)
+    for miss in _misses_in(0, Output("", expected), other, Tolerance()):
+        found.flat[miss.where] = True
+    return found
 
 
 def describe_misses(

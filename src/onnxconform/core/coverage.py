@@ -15,11 +15,13 @@ class Coverage:
     untested: tuple[str, ...] = ()
     """The decisions that no input changed, each as its file, line number and source line."""
     dropped: int = 0
-    """How many probes the reference rejected, or left the result open for."""
+    """How many probes were no fair test, as when the reference rejected them."""
     rounded: int = 0
     """How many inputs had values that miss the tolerance by rounding alone."""
     worst_error: float = 0.0
     """The largest absolute difference in a floating-point output, on any of the inputs."""
+    undefined: int = 0
+    """How many inputs differed in elements for which the reference defines no value."""
 
     def __str__(self) -> str:
         tried = [_count(self.inputs, "input") + " compared"]
@@ -31,6 +33,8 @@ class Coverage:
         errors = [f"worst error {self.worst_error:.2g}"]
         if self.rounded:
             errors.append(f"{_count(self.rounded, 'input')} out of tolerance by rounding alone")
+        if self.undefined:
+            errors.append(f"{_count(self.undefined, 'input')} with undefined elements left out")
         return f"{', '.join(tried)}; {', '.join(errors)}"
 
 

@@ -18,6 +18,7 @@ class Stage(StrEnum):
     PASS = "pass"
     CONTRACT = "contract"
     CHECKER = "checker"
+    DECLARATION = "declaration"
     LOAD = "load"
     RUN = "run"
     COMPARE = "compare"

@@ -47,8 +47,10 @@ class Tally:
 
     @classmethod
     def of(cls, output: Output, actual: Array) -> Tally | None:
-        """None for text, and where the shapes differ."""
+        """None for text, where the shapes differ, and for an output that is not compared."""
         expected = output.value
+        if not output.is_compared:
+            return None
         if expected.shape != actual.shape or "O" in (expected.dtype.kind, actual.dtype.kind):
             return None
         tally, counts = cls(), output.counts
@@ -71,6 +73,11 @@ class Tally:
     @property
     def rms_error(self) -> float:
         return math.sqrt(self.error_energy / max(self.count, 1))
+
+    @property
+    def rms(self) -> float:
+        """Of the expected values."""
+        return math.sqrt(self.expected_energy / max(self.count, 1))
 
     @property
     def metrics(self) -> Metrics:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
+import string
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
+
+from onnxconform.core.errors import UsageError
 
 T = TypeVar("T")
 
@@ -22,6 +25,22 @@ def aliases(path: str) -> tuple[str, ...]:
     if all(map(str.isdecimal, parts)):
         return ()
     return ".".join(parts), "_".join(parts), *(parts[-1:] if not parts[-1].isdecimal() else ())
+
+
+def require_own_names(
+    option: str, given: Sequence[str], paths: Sequence[str], own: Sequence[str]
+) -> None:
+    """Refuse a name that the model has for another value. `own` starts with one for each path.
+
+    The graph would pass, and then be fed, or read, by the names that its users know.
+    """
+    for name, path, right in zip(given, paths, own, strict=False):
+        is_renumbered = name.rstrip(string.digits) == right.rstrip(string.digits)
+        if name in own and not is_renumbered:
+            raise UsageError(
+                f"{option} gives the name {name!r} to {path}, but that is the model's own name "
+                f"for another; list them in the model's order: {', '.join(paths)}"
+            )
 
 
 class ByOutput(Mapping[str, T]):

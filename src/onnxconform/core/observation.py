@@ -7,7 +7,7 @@ import linecache
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnxconform.core.compare import Output
 
@@ -24,6 +24,8 @@ class Site(NamedTuple):
         return linecache.getline(self.file, self.line).strip()
 
     def __str__(self) -> str:
+        if not self.line:  # A node of a graph.
+            return self.file
         return f"{self.file}:{self.line}" + (f" (`{self.source}`)" if self.source else "")
 
 
@@ -44,6 +46,8 @@ class Decision(NamedTuple):
     """The inputs that it is computed from."""
     position: int
     """In the path."""
+    value: Any = None
+    """For the example, what Python got: the very thing that a tracer would keep."""
 
     @property
     def is_branch(self) -> bool:
@@ -65,6 +69,7 @@ class IntegerUses:
     """It says where values are added up, so it is meant to have repeats."""
     is_divided: bool = False
     """Or shifted, or reduced by a modulus, all of which treat negative numbers in their own way."""
+    is_divisor: bool = False
 
 
 @dataclass(eq=False)
@@ -95,6 +100,12 @@ class Observation:
     """Each size that Python code compared with a number, and that number."""
     numbers_beside_sizes: set[int] = field(default_factory=set)
     """Those that are written in the functions which read a size."""
+    tables: set[tuple[int | None, int]] = field(default_factory=set)
+    """For each table of positions, how many rows were read, if that is known, and its length."""
+    joined_sizes: set[int] = field(default_factory=set)
+    """Those of the axes along which tensors were concatenated."""
+    broadcasts: set[tuple[Site, int]] = field(default_factory=set)
+    """Where, and along which axis from the end, one element was spread over a weight's many."""
     reads_sizes: bool = False
     has_data_dependent_shapes: bool = False
     finds_positions: bool = False
@@ -102,6 +113,8 @@ class Observation:
     orders_values: bool = False
     """Whether it calls an operator that may leave an order open, as `topk` does."""
     is_quantized: bool = False
+    quantization_steps: set[float] = field(default_factory=set)
+    """Of the results that were computed and rounded to a step in one go."""
     inputs_read: frozenset[str] = frozenset()
     """Those whose values reach an output or a decision."""
     lost_writes: tuple[str, ...] = ()

@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 
 EXAMPLE_PASSED = "the example itself passed"
 """In the message of each failure on another input."""
-WITHOUT_THE_EXPORTERS_OPTIMIZER = "without the exporter's optimizer"
-"""In the evidence, once the graph has been found wrong before any pass."""
 _OUTPUTS_SHOWN = 4
 _AFTER_THE_MESSAGE = re.compile(r"\n(?:evidence:\n  |location:\n  |note: |bundle: )")
 
@@ -57,10 +55,15 @@ class Result:
     """Where the location is a ranking of layers, the whole of it."""
     operators: Operators = field(default_factory=dict, repr=False, compare=False)
     """Those that the model and its graph use. They are recorded only for the `conform` fixture."""
+    is_wrong_before_passes: bool = field(default=False, repr=False, compare=False)
+    """Whether the diagnosis has found the graph at fault as the exporter left it."""
 
     @property
     def ok(self) -> bool:
         return self.verdict is Verdict.PASS
+
+    def __bool__(self) -> bool:
+        return self.ok
 
     @property
     def details(self) -> str:

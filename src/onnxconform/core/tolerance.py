@@ -73,6 +73,15 @@ def largest_error(expected: Array, actual: Array) -> float:
         return max(largest_magnitude(one - other) for one, other in in_blocks(expected, actual))
 
 
+def distance(first: Array, second: Array) -> Array:
+    """Flat, and NaN where either is not finite or is text: no rounding explains those."""
+    if first.dtype == object:
+        return np.full(first.size, np.nan)
+    with np.errstate(all="ignore"):
+        apart = np.abs(widen(first).reshape(-1) - widen(second).reshape(-1))
+    return np.where(np.isfinite(apart), apart, np.nan)
+
+
 @dataclass(frozen=True)
 class Tolerance:
     """The caller's `rtol` and `atol`; one that is None follows from the output."""

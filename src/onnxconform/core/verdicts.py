@@ -14,6 +14,7 @@ class Verdict(StrEnum):
     NO_KERNEL = "no_kernel"
     RUNTIME_ERROR = "runtime_error"
     MISMATCH = "mismatch"
+    INCONCLUSIVE = "inconclusive"
     CRASH = "crash"
     TIMEOUT = "timeout"
     # These two are verdicts on a test: no single check ends in them.

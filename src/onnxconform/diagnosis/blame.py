@@ -5,31 +5,35 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from onnxconform.backends import reference as evaluator
 from onnxconform.backends.interface import Backend
+from onnxconform.comparison.comparators import Allclose
 from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.failure import Failure, Stage
-from onnxconform.core.result import WITHOUT_THE_EXPORTERS_OPTIMIZER, Result
+from onnxconform.core.result import Result
 from onnxconform.core.sample import Sample
+from onnxconform.core.steps import LaterStep
 from onnxconform.core.tolerance import has_nan, is_inexact
 from onnxconform.core.verdicts import RUNTIME_BLAMES, Blame, Verdict
 from onnxconform.diagnosis.likeness import are_alike, relative_error
 from onnxconform.diagnosis.location import first_disagreeing_node, first_wrong_place
 from onnxconform.diagnosis.losses import describe_ranking, has_reduced_precision, ranking_for
+from onnxconform.graph.declarations import without_shapes
 from onnxconform.graph.ordering import in_order
 from onnxconform.graph.reading import STANDARD_DOMAINS, declared_dtype, nodes
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import flat_arrays
 from onnxconform.verifier.case import Case
-from onnxconform.verifier.comparators import Allclose
 from onnxconform.verifier.inputs import Given
-from onnxconform.verifier.steps import LaterStep
+from onnxconform.verifier.passes import Pass
 from onnxconform.verifier.verification import Outcome, Verification
 from onnxconform.verifier.workspace import Workspace
 
+WITHOUT_THE_EXPORTERS_OPTIMIZER = "without the exporter's optimizer"
 _FOUND_BY_RUNNING = (Verdict.MISMATCH, Verdict.RUNTIME_ERROR, Verdict.NO_KERNEL)
 _LONGEST_FINDING = 140
 # Errors that are within this factor of each other are of one size.
@@ -46,7 +50,12 @@ def diagnose(outcome: Outcome, workspace: Workspace) -> Result:
     diagnosis = _Diagnosis(outcome, dataclasses.replace(workspace, wants_reproducer=False))
     blame = diagnosis.blame()
     diagnosis.try_the_step_alone()
-    result = dataclasses.replace(outcome.result, blame=blame, evidence=tuple(diagnosis.evidence))
+    result = dataclasses.replace(
+        outcome.result,
+        blame=blame,
+        evidence=tuple(diagnosis.evidence),
+        is_wrong_before_passes=diagnosis.is_wrong_before_passes,
+    )
     result = result.noting(*diagnosis.advice)
     workspace.report(result)
     try:
@@ -60,6 +69,7 @@ class _Diagnosis:
         assert outcome.failure is not None
         self.evidence: list[str] = []
         self.advice: list[str] = []
+        self.is_wrong_before_passes = False
         self._case = outcome.case
         self._models = outcome.models
         if outcome.failure.verdict in _FOUND_BY_RUNNING:  # Only some runtimes sort the nodes.
@@ -69,6 +79,7 @@ class _Diagnosis:
         self._workspace = workspace
         self._sound_backend: Backend | None = None
         self._usual_comparator = Allclose()
+        self._counts_declarations = outcome.failure.stage is Stage.DECLARATION
 
     def blame(self) -> Blame:
         case, failure = self._case, self._failure
@@ -175,8 +186,9 @@ class _Diagnosis:
         try:
             Verification(case, self._models[-1], self._workspace).of_all_inputs()
         except Failure as other:
-            self._record("on reference, with the other inputs", other)
-            return False
+            if other.stage is not Stage.DECLARATION:
+                self._record("on reference, with the other inputs", other)
+                return False
         return True
 
     def _nan_goes_in(self) -> bool:
@@ -185,10 +197,14 @@ class _Diagnosis:
     def _author_of_the_graph(self) -> Blame:
         """The graph is wrong: find the last step before which it was right."""
         case = self._case
-        for onnx_pass, before in reversed(list(zip(case.passes, self._models, strict=False))):
-            if self._attempt(f"before the pass {onnx_pass.name}", before, case.backend) is None:
+        for number, onnx_pass in reversed(list(enumerate(case.passes[: len(self._models)]))):
+            before = self._models[number]
+            if self._attempt(f"before the pass {onnx_pass.name}", before, case.backend):
+                continue
+            if not self._has_misled(before, case.passes[number:]):
                 self.evidence.append(f"so the pass {onnx_pass.name} makes it wrong")
                 return Blame.OPTIMIZER
+        self.is_wrong_before_passes = True
         if (source := case.source.without_optimizer()) is None:
             return Blame.EXPORTER
         label = WITHOUT_THE_EXPORTERS_OPTIMIZER
@@ -199,6 +215,25 @@ class _Diagnosis:
         outcome = self._attempt(label, plain, case.backend)
         # For an exporter that raised, to have returned at all tells where it raised.
         return Blame.OPTIMIZER if outcome is None or not self._models else Blame.EXPORTER
+
+    def _has_misled(self, model: StoredModel, passes: Sequence[Pass]) -> bool:
+        """Whether passes go wrong only because they trust a shape that the model declares."""
+        verification = Verification(self._case, model, self._workspace)
+        scratch = self._workspace.scratch
+        try:
+            verification.of_sample(self._sample)
+            if verification.misdeclared is None:
+                return False
+            model = StoredModel.of(without_shapes(model.whole_copy()), scratch)
+            for onnx_pass in passes:
+                model = onnx_pass.apply(model, scratch)
+            Verification(self._case, model, self._workspace).of_sample(self._sample)
+        except Failure:  # The passes have a fault of their own.
+            return False
+        self.evidence.append(f"but there, {verification.misdeclared.message}")
+        self.evidence.append("with the declared sizes taken out before the passes: right")
+        self._counts_declarations = True
+        return True
 
     def _second_opinions(self, model: StoredModel) -> dict[str, Failure | None]:
         own = self._case.backend
@@ -248,6 +283,7 @@ class _Diagnosis:
         verification, outcome = Verification(case, model, self._workspace), None
         try:
             verification.of_sample(sample)
+            outcome = verification.misdeclared if self._counts_declarations else None
         except Failure as failure:
             outcome = failure.with_traceback(None)  # Its frames hold the session.
         except UsageError as error:

@@ -30,8 +30,15 @@ def are_alike(own: Failure, other: Failure | None) -> bool:
     if own.verdict is not Verdict.MISMATCH:
         return True
     if own.kind == "values":
-        return agree(own.actual or (), other.actual or ()) or _shares_infinities(own, other)
+        return agree(_compared(own), _compared(other)) or _shares_infinities(own, other)
     return own.signature == other.signature and _wrong_form(own) == _wrong_form(other)
+
+
+def _compared(failure: Failure) -> list[Array]:
+    pairs = zip(
+        failure.sample.expected if failure.sample else (), failure.actual or (), strict=False
+    )
+    return [got for output, got in pairs if output.is_compared]
 
 
 def _shares_infinities(own: Failure, other: Failure) -> bool:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from onnxconform.comparison.pool import LOSSLESS_DB
 from onnxconform.core.failure import Failure
 from onnxconform.core.layers import LayerError
 from onnxconform.diagnosis.ranking import rank_layers
@@ -18,8 +19,6 @@ from onnxconform.verifier.source import OnnxFile
 from onnxconform.verifier.trace import trace_of_graph
 
 _LAYERS_SHOWN = 5
-# In float32, a right layer is far above this many decibels.
-_LOSSLESS = 90
 # With fewer layers that lose accuracy, a graph in full precision simply has a fault.
 _MANY = 3
 
@@ -36,7 +35,7 @@ def ranking_for(
 ) -> tuple[LayerError, ...]:
     """Empty where the first wrong place says more. `models` are those before and after passes."""
     sample, model = failure.sample, models[-1]
-    is_by_metrics = case.comparator.is_by_metrics
+    is_by_metrics = bool(case.comparator.criteria)
     is_converted = case.passes or isinstance(case.source, OnnxFile)
     if sample is None or failure.kind != "values" or not (is_converted or is_by_metrics):
         return ()
@@ -47,7 +46,7 @@ def ranking_for(
         # A function or a scripted model shows no layers, but its export has nodes.
         export = OnnxModel(models[0], case.backend, scratch, {}, contract=case.contract)
         layers = rank_layers(export, sample.inputs, graph, mask)
-    lossy = sum(row.sqnr_db < _LOSSLESS for row in layers)
+    lossy = sum(row.sqnr_db < LOSSLESS_DB for row in layers)
     least = 1 if is_by_metrics or has_reduced_precision(model, failure) else _MANY
     return tuple(layers) if lossy >= least else ()
 

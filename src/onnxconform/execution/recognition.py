@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxconform.backends.interface import Backend
+from onnxconform.comparison.comparators import ShapesOnly
 from onnxconform.core.compare import Miss
 from onnxconform.core.failure import Failure
 from onnxconform.core.known import (
@@ -25,7 +26,6 @@ from onnxconform.core.known import (
 from onnxconform.core.tolerance import Array, is_inexact
 from onnxconform.core.verdicts import Verdict
 from onnxconform.verifier.case import Case
-from onnxconform.verifier.comparators import ShapesOnly
 from onnxconform.verifier.inputs import Given
 from onnxconform.verifier.onnx_reference import OnnxModel
 from onnxconform.verifier.source import Product

@@ -14,8 +14,9 @@ from onnxconform.core.known import Scope, first_match
 from onnxconform.core.machine import with_a_deep_stack
 from onnxconform.core.operators import Operators, merged
 from onnxconform.core.quiet import quiet
-from onnxconform.core.result import WITHOUT_THE_EXPORTERS_OPTIMIZER, Result
+from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.diagnosis.blame import WITHOUT_THE_EXPORTERS_OPTIMIZER
 from onnxconform.execution.disk import require_room, telling_a_full_disk
 from onnxconform.execution.isolation import SHARED, Isolation, WorkerLost
 from onnxconform.execution.policy import RunPolicy
@@ -134,11 +135,15 @@ def _without_exporter_optimizer(case: Case) -> Case:
 def _concluded(task: Task, policy: RunPolicy, result: Result, latest: _Latest) -> Result:
     """With its operators; and for a new failure, with its bundle."""
     require_room(result)
-    result = dataclasses.replace(policy.failed_assertion or result, operators=latest.operators)
-    if result.ok or result.known or policy.artifacts is None:
+    assertion = policy.failed_assertion
+    result = dataclasses.replace(
+        result if assertion is None else assertion, operators=latest.operators
+    )
+    has_no_failing_input = result.ok or result.verdict is Verdict.INCONCLUSIVE
+    if has_no_failing_input or result.known or policy.artifacts is None:
         return result
     reproducer = latest.reproducer
-    if policy.failed_assertion:
+    if assertion is not None:
         attachments = policy.rerun
         reproducer = reproducer and reproducer.of_an_assertion()
     else:

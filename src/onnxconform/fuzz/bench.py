@@ -12,6 +12,7 @@ import torch
 from onnxconform.api.exports import ExportTask
 from onnxconform.api.keywords import Options
 from onnxconform.backends.interface import Backend
+from onnxconform.comparison.comparators import Allclose
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.target import Target
 from onnxconform.core.tolerance import Array, Tolerance
@@ -20,7 +21,6 @@ from onnxconform.fuzz.listing import Listing
 from onnxconform.fuzz.program import Program
 from onnxconform.fuzz.steering import Fate
 from onnxconform.verifier.case import Case
-from onnxconform.verifier.comparators import Allclose
 from onnxconform.verifier.source import Product
 from onnxconform.verifier.verification import Outcome, verify_case
 from onnxconform.verifier.workspace import Checkpoint, Workspace
@@ -132,6 +132,8 @@ class Bench:
     def _fate(self, failure: Failure | None, *, at_home: bool) -> Fate:
         if failure is None:
             return Fate.PASSED
+        if failure.verdict is Verdict.INCONCLUSIVE:
+            return Fate.DROPPED
         if failure.verdict in REFUSALS:
             return Fate.REFUSED
         return Fate.INHERITED if at_home and is_differential(self.setup.target) else Fate.FAILED

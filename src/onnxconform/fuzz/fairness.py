@@ -13,7 +13,7 @@ from onnxconform.fuzz.literals import dtype_literal
 from onnxconform.fuzz.operators import FAMILY_OF
 from onnxconform.fuzz.program import Literal, Statement
 from onnxconform.fuzz.scope import GLOBALS
-from onnxconform.pytorch.unspecified import Irregularities
+from onnxconform.pytorch.undefined import Irregularities
 
 Operands = Mapping[str, torch.Tensor]
 _MOST_ELEMENTS, _HIGHEST_RANK = 600, 5
@@ -46,7 +46,7 @@ def fair_result(statement: Statement, operands: Operands, rounded: Collection[st
     with watcher if FAMILY_OF[statement.operator] in _WATCHED else contextlib.nullcontext():
         result = _result(statement, operands)
     if watcher.seen:
-        raise Unfair(min(watcher.seen))
+        raise Unfair("PyTorch leaves its result open")
     if result.numel() > _MOST_ELEMENTS or result.ndim > _HIGHEST_RANK:
         raise Unfair("its result is too large to read")
     # Runtimes and decompositions may do their intermediate steps in float16 too.

@@ -15,7 +15,15 @@ def is_quantized(model: onnx.ModelProto) -> bool:
 
 
 def has_16_bit_floats(model: onnx.ModelProto) -> bool:
+    return not _element_types(model).isdisjoint(_HALVES)
+
+
+def has_float16(model: onnx.ModelProto) -> bool:
+    return onnx.TensorProto.FLOAT16 in _element_types(model)
+
+
+def _element_types(model: onnx.ModelProto) -> set[int]:
     casts = (a.i for node in nodes(model) for a in node.attribute if a.name == "to")
     declared = (value.type.tensor_type.elem_type for value in model.graph.output)
     stored = (tensor.data_type for tensor in stored_tensors(model))
-    return any(element_type in _HALVES for element_type in (*casts, *declared, *stored))
+    return {*casts, *declared, *stored}

@@ -13,6 +13,8 @@ from onnxconform.core.errors import UsageError
 from onnxconform.core.tolerance import Array
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+NO_NAME = ("", "?", "None")
+"""What files have in place of an axis's name. Two axes with these need not have one size."""
 # Before this IR version, every initializer has to be an input too.
 IR_WITH_PLAIN_INITIALIZERS = 4
 

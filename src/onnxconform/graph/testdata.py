@@ -141,7 +141,8 @@ def _read_data_set(folder: Path, model: onnx.ModelProto, aliases: Mapping[str, s
             raise UsageError(f"{folder} has {len(inputs)} inputs; the model takes {len(taken)}")
         by_name = {value.name: read for value, (_, read) in zip(taken, inputs, strict=True)}
     outputs = [read for _, read in _read_all(folder, names, "output", model.graph.output)]
-    return DataSet({value.name: by_name[value.name] for value in taken}, outputs, folder.name)
+    fed = {x.name: by_name[x.name] for x in model.graph.input if x.name in by_name}
+    return DataSet(fed, outputs, folder.name)
 
 
 def _read_all(

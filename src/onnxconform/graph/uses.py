@@ -34,6 +34,7 @@ class Uses:
     """Also where the size that it indexes is not known."""
     is_mask: bool = False
     is_divisor: bool = False
+    is_divided: bool = False
     is_length: bool = False
     """It says how much of each sequence in a batch counts."""
 
@@ -76,6 +77,8 @@ class UseFinder:
             uses.bounds += [size - offset] if isinstance(size, int) else []
         elif operator in ("Div", "Mod") and position == 1:
             uses.is_divisor = True
+        elif operator in ("Div", "Mod"):
+            uses.is_divided = True
         elif (operator, position) in (("RNN", 4), ("GRU", 4), ("LSTM", 4), ("ReverseSequence", 1)):
             uses.is_length = True
         elif (

@@ -12,13 +12,13 @@ from onnxconform.api.generating import GenerationTask, generation_options
 from onnxconform.api.keywords import CheckOptions, GenerationOptions, Options
 from onnxconform.api.nodes import NodeTask
 from onnxconform.api.observing import ObserveTask
+from onnxconform.comparison.comparators import Allclose, Comparator, ShapesOnly
 from onnxconform.core.result import Result
 from onnxconform.core.target import Target
 from onnxconform.core.tolerance import Array
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.exporters.sharing import Group
 from onnxconform.plugin.checks import Checks
-from onnxconform.verifier.comparators import Allclose, Comparator, ShapesOnly
 
 
 class Conform(Checks):

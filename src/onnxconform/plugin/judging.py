@@ -129,7 +129,7 @@ class Judging:
     def _judge_subtest(
         self, test: RunningTest, report: pytest.TestReport, error: BaseException
     ) -> None:
-        if result := test.result_of(error):
+        if (result := test.result_of(error)) is not None:
             if isinstance(error, ConformanceError):
                 report.longrepr = str(result)
             self._show(report, result, assess(test.expectations, result.verdict, result.known_as))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from onnxconform.comparison.judgements import Dropped, Reason
 from onnxconform.core.result import EXAMPLE_PASSED
 from onnxconform.core.sample import LaterCall, Sample
 from onnxconform.verifier.inputs import Inputs, listed
@@ -24,14 +25,14 @@ class LaterCalls(Inputs):
         series += [example] * _FURTHER_CALLS * (survey.usual.work < _CHEAP)
         inputs = [sample.inputs for sample in series]
         runs = survey.reference.run_in_turn(inputs)
-        survey.dropped += len(runs) < len(series)
+        if len(runs) < len(series):
+            survey.drop(f"call {len(runs) + 1} of one model", Dropped(Reason.REJECTED))
         for number, (alone, outputs) in enumerate(zip(series, runs, strict=False)):
             pairs = zip(outputs, alone.expected, strict=False)
             if number and not all(a.value.tobytes() == b.value.tobytes() for a, b in pairs):
                 later = LaterCall(alone.inputs, inputs[:number])
                 label = f"call {number + 1} of one model, on {alone.label}"
-                keeps = alone.keeps_values or not alone.generated
-                yield Sample(label, later, outputs, True, alone.padding, keeps_values=keeps)
+                yield Sample(label, later, outputs, generated=True, is_typical=alone.is_typical)
 
     def describe(self, sample: Sample, survey: Survey) -> str:
         first = survey.changes_state

@@ -5,15 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from onnxconform.core.observation import IntegerUses, Observation
-from onnxconform.core.sample import NamedValues
+from onnxconform.core.sample import MASKED, NamedValues
 from onnxconform.core.tolerance import is_inexact
 from onnxconform.probes.floats import Floats
 from onnxconform.probes.integers import Integers, Lengths, Permutation, Positions
 from onnxconform.probes.masks import Flag, mask_of
-from onnxconform.probes.roles import Role, Shapes
-
-# What an additive mask holds where it hides a position is at most this.
-_MASKED = -9000.0
+from onnxconform.probes.roles import Empty, Role, Shapes
 
 
 def roles_of(inputs: NamedValues, seen: Observation, rng: np.random.Generator) -> dict[str, Role]:
@@ -26,14 +23,14 @@ def roles_of(inputs: NamedValues, seen: Observation, rng: np.random.Generator) -
 def _role(plain: Role, shapes: Shapes, seen: Observation) -> Role:
     name, x = plain.name, plain.example
     is_named_mask = "mask" in name.lower() and x.ndim > 0
+    uses = seen.uses.get(name) or IntegerUses()
     if not x.size:
-        return plain
+        return Empty(name, x, plain.rng, uses.rows_of_table)
     if x.dtype.kind == "b":
         is_flag = x.size == 1 and x.ndim < 2 and not is_named_mask
         return Flag(name, x, plain.rng) if is_flag else mask_of(plain, (True, False), None)
     if x.dtype.kind in "iu":
         others = {other: shape for other, shape in shapes.items() if other != name}
-        uses = seen.uses.get(name) or IntegerUses()
         integers = _integers(plain, others, uses)
         is_binary = x.min() >= 0 and x.max() <= 1 and not (uses.rows_of_table or uses.names_groups)
         if is_binary and (is_named_mask or (x.size > 1 and type(integers) is Integers)):
@@ -72,7 +69,7 @@ def _values_of_a_float_mask(plain: Role, is_named_mask: bool) -> tuple[float, fl
     low, high = float(x.min()), float(x.max())
     if not ((x == low) | (x == high)).all():
         return None
-    if high == 0 and low <= _MASKED:
+    if high == 0 and low <= MASKED:
         return 0.0, low
     if is_named_mask and low == high == 0:
         return 0.0, -10_000.0

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,8 +30,12 @@ class Sum(NamedTuple):
     def of(self, values: Values) -> int:
         return self.offset + sum(values[part] for part in self.parts)
 
+    @property
+    def formula(self) -> str:
+        return " + ".join([*self.parts, str(self.offset)] if self.offset else self.parts)
+
     def __str__(self) -> str:
-        return f"{self.total} = " + " + ".join(filter("0".__ne__, [*self.parts, str(self.offset)]))
+        return f"{self.total} = {self.formula}"
 
 
 class Dimensions:
@@ -40,6 +45,7 @@ class Dimensions:
         model: onnx.ModelProto,
         example: NamedValues,
         notes: list[str],
+        allowed: Mapping[str, Sequence[int]],
     ) -> None:
         self._shapes = {name: x.shape for name, x in example.items() if isinstance(x, np.ndarray)}
         fixed = fixed_sizes(model)
@@ -51,25 +57,51 @@ class Dimensions:
         # Plain names first, since they settle what the formulas stand for.
         for axis in sorted(joined, key=lambda a: (not a.formula.is_plain, len(a.formula.names))):
             self._add(axis, axis.size_in(example), notes)
+        self.allowed: dict[str, Sequence[int]] = {}
+        """By name, the values that the caller allows, as far as the axis's own range does."""
+        for own, axis in zip(axes, joined, strict=True):
+            for name, now in zip(own.formula.names, axis.formula.names, strict=True):
+                if name in allowed and now in self.values:
+                    self._allow(now, allowed[name], axis)
 
     def shapes(self, changes: Values) -> Shapes | None:
         """None if a name would leave its range, or an axis would have no elements."""
         if any(not self.least(name) <= value <= self.most(name) for name, value in changes.items()):
             return None
+        if any(value not in self.allowed.get(name, [value]) for name, value in changes.items()):
+            return None
         shapes = {name: list(shape) for name, shape in self._shapes.items()}
         for axis in self.axes:
             if changes.keys() & axis.formula.names:
                 size = axis.formula.size(self.values | dict(changes))
-                if size < min(shapes[axis.input_name][axis.axis], 1):
+                is_wanted = any(self.least(name) == 0 for name in axis.formula.names)
+                if size < min(shapes[axis.input_name][axis.axis], not is_wanted):
                     return None
                 shapes[axis.input_name][axis.axis] = size
         return {name: tuple(shape) for name, shape in shapes.items()}
 
     def least(self, name: str) -> int:
+        if allowed := self.allowed.get(name):
+            return allowed[0]
         return int(max(1, *(axis.least for axis in self._axes_of(name))))
 
     def most(self, name: str) -> float:
+        if allowed := self.allowed.get(name):
+            return allowed[-1]
         return min(axis.most for axis in self._axes_of(name))
+
+    def next_allowed(self, name: str, value: int) -> int:
+        """The value itself if none is at least as large."""
+        allowed = self.allowed.get(name, ())
+        return next(iter(allowed[bisect.bisect_left(allowed, value) :]), value)
+
+    def grown(self, name: str, step: int) -> int:
+        """The least value at which each axis with this name is larger by that much."""
+        sizes = {axis.formula.size(self.values) for axis in self._axes_of(name)}
+        return max(value for size in sizes for value in self.values_at(name, size, size + step))
+
+    def inputs_with(self, name: str) -> set[str]:
+        return {axis.input_name for axis in self._axes_of(name)}
 
     def values_at(self, name: str, size_in_example: int, size: int) -> Iterator[int]:
         """For each axis that has this name and the first size: what gives it the second."""
@@ -78,22 +110,24 @@ class Dimensions:
             if axis.formula.size(self.values) == size_in_example:
                 yield axis.formula.value_for(size, others)
 
-    def likely_sums(self) -> Iterator[Sum]:
+    def likely_sums(self, masks: Collection[str]) -> Iterator[Sum]:
         """As a mask is as long as the cache and the new tokens, which are other inputs."""
         taken: set[str] = set()
-        for total in sorted(self.values, key=self.values.__getitem__, reverse=True):
-            homes = {axis.input_name for axis in self._axes_of(total)}
+        # On an empty cache, the new tokens are as many as the mask is long.
+        ranks = {n: (x, not self.inputs_with(n).isdisjoint(masks)) for n, x in self.values.items()}
+        for total in sorted(ranks, key=ranks.__getitem__, reverse=True):
+            homes = self.inputs_with(total)
             if total in taken or not all(axis.formula.is_plain for axis in self._axes_of(total)):
                 continue
-            apart = [n for n in self.values if homes.isdisjoint(self._inputs_with(n))]
+            apart = [n for n in self.values if homes.isdisjoint(self.inputs_with(n))]
             candidates = [Sum(total, pair) for pair in itertools.combinations(apart, 2)]
             candidates += [
                 Sum(total, (name,), size)
                 for name in apart
-                for size in sorted(self._static_sizes(homes | self._inputs_with(name)))
+                for size in sorted(self._static_sizes(homes | self.inputs_with(name)))
             ]
             for candidate in candidates:
-                is_telling = all(self.values[part] for part in candidate.parts)
+                is_telling = ranks[total][1] or all(self.values[part] for part in candidate.parts)
                 if is_telling and candidate.of(self.values) == self.values[total]:
                     taken.update(candidate.parts)
                     yield candidate
@@ -118,8 +152,14 @@ class Dimensions:
     def _axes_of(self, name: str) -> list[DynamicAxis]:
         return [axis for axis in self.axes if name in axis.formula.names]
 
-    def _inputs_with(self, name: str) -> set[str]:
-        return {axis.input_name for axis in self._axes_of(name)}
+    def _allow(self, name: str, allowed: Sequence[int], axis: DynamicAxis) -> None:
+        allowed = allowed[
+            bisect.bisect_left(allowed, axis.least) : bisect.bisect(allowed, axis.most)
+        ]
+        if (earlier := self.allowed.get(name, allowed)) != allowed:
+            shorter, longer = sorted((earlier, allowed), key=len)
+            allowed = [value for value in shorter if value in longer]
+        self.allowed[name] = allowed
 
     def _static_sizes(self, except_in: set[str]) -> set[int]:
         dynamic = set(map(_place, self.axes))

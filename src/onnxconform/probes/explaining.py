@@ -35,6 +35,6 @@ def line_before_the_fork(first: Observation, second: Observation) -> Site | None
 
 
 def _sentence(site: Site, before: object, after: object) -> str:
-    if str(before).startswith("values"):
+    if isinstance(before, bytes):  # The digest of many values.
         return f"it changes the decision at {site}"
     return f"it changes the decision at {site} from {before} to {after}"

@@ -13,7 +13,7 @@ from onnxconform.probes.roles import Role, Shapes, Variants
 
 Changes = dict[str, Callable[[Array], Array]]
 
-HUGE = "huge values"
+LARGER, HUGE = "larger values", "huge values"
 _SCALE = 8
 # The variance of the tiny ones is below the usual epsilons, and `exp` overflows on the huge ones.
 _TINY, _HUGE = 2e-3, 200.0
@@ -28,7 +28,7 @@ class Floats(Role):
             {
                 "other values in the same range": self._drawn,
                 "the example negated": np.negative,
-                "larger values": functools.partial(self._scaled, _SCALE),
+                LARGER: functools.partial(self._scaled, _SCALE),
                 "larger positive values": lambda x: np.abs(self._drawn(x)) * _SCALE,
                 "smaller positive values": lambda x: np.abs(self._drawn(x)) / _SCALE,
             }
@@ -58,6 +58,12 @@ class Floats(Role):
                 "the example blended with itself": lambda x: x * 0.75 + np.roll(x, 1, -1) * 0.25,
             }
         )
+
+    def wider(self) -> Variants:
+        def from_zero(x: Array) -> Array:
+            return np.asarray(x * self.rng.random(x.shape))
+
+        return self._finite({"values from zero up to the example's": from_zero})
 
     def extremes(self, numbers: Sequence[float]) -> Variants:
         changes: Changes = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,9 +17,9 @@ from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array, has_nan, is_inexact
 from onnxconform.graph.reading import declared_dtype, declared_shape, fed_inputs
 from onnxconform.graph.uses import UseFinder, Uses
-from onnxconform.probes.series import Draws
+from onnxconform.probes.domain import Domain
 from onnxconform.verifier.axes import fixed_sizes, size_formulas
-from onnxconform.verifier.inputs import Given, Inputs, listed
+from onnxconform.verifier.inputs import Given, listed
 from onnxconform.verifier.references import Reference
 from onnxconform.verifier.survey import Survey
 
@@ -27,6 +28,7 @@ _BATCH, _SIZES = 2, (7, 9, 11, 5)
 # For a model that needs equal sizes, or an image large enough for its strides.
 _UNIFORM_SIZES = (8, 32, 64, 224, 1)
 _SMALL_INTEGERS = 10
+_FAR = 1 << 20
 ASK_FOR_INPUTS = "pass inputs of your own"
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -45,7 +47,7 @@ class Generated(Given):
 
     def describe(self, sample: Sample, survey: Survey) -> str:
         heading = "the input was generated from the declared types and shapes"
-        advice = f"if the model is not meant for it, {ASK_FOR_INPUTS}"
+        advice = f"if the model is not meant for it, {ASK_FOR_INPUTS}, or give sizes and values"
         return "\n".join([heading, *listed(sample.inputs), advice])
 
 
@@ -53,8 +55,14 @@ class InputGenerator:
     """Inputs for `model`. `peer` takes them too, and `names` has its name for each of them."""
 
     def __init__(
-        self, model: onnx.ModelProto, peer: onnx.ModelProto, names: Mapping[str, str]
+        self,
+        model: onnx.ModelProto,
+        peer: onnx.ModelProto,
+        names: Mapping[str, str],
+        domain: Domain,
     ) -> None:
+        """`domain` has the model's names for axes, and the peer's for inputs."""
+        self._domain = domain
         self._inputs = {value.name: value for value in fed_inputs(model)}
         self._formulas = size_formulas(model)
         self._dtypes = {name: _dtype_of(value) for name, value in self._inputs.items()}
@@ -70,19 +78,8 @@ class InputGenerator:
             if len(formula.names) == 1
         }
 
-    def example_for(self, reference: Reference) -> tuple[Sample, list[Inputs]]:
-        """The first that it takes; and other integers and masks that suit what the graph does.
-
-        Raises the reference's first `Failure` if it takes none.
-        """
-        example, shapes, narrow = self._first_accepted(reference)
-
-        def draw(rng: np.random.Generator, _label: str) -> NamedValues:
-            return self._draw(shapes, narrow, rng)
-
-        return example, [Draws(draw, "the generator")] if self._uses else []
-
-    def _first_accepted(self, reference: Reference) -> tuple[Sample, Shapes, Narrowing]:
+    def example_for(self, reference: Reference) -> Sample:
+        """The first that it takes. Raises its first `Failure` if it takes none."""
         rng, failures = np.random.default_rng(1), []
         for shapes, narrow in itertools.product(self._shape_choices(), _NARROWINGS):
             inputs = self._draw(shapes, narrow, rng)
@@ -94,7 +91,7 @@ class InputGenerator:
                 failures.append(failure)
             else:
                 if narrow is _NARROWINGS[-1] or not has_nan(out.value for out in example.expected):
-                    return example, shapes, narrow
+                    return example
         raise failures[0]
 
     def _shape_choices(self) -> Iterator[Shapes]:
@@ -111,19 +108,38 @@ class InputGenerator:
         values += [dict.fromkeys(names, size) for size in (_UNIFORM_SIZES[0], 1)]
         seen = []
         for chosen in values:
+            chosen = {name: self._value_for(name, size) for name, size in chosen.items()}
             if (shapes := self._shapes_for(chosen | self._fixed)) not in seen:
                 seen.append(shapes)
                 yield shapes
+
+    def _value_for(self, name: str, size: int) -> int:
+        """An allowed one at which no axis is smaller, though it be named `height // 8`."""
+        formulas = (each for each in self._formulas.values() if each.names == (name,))
+        value = max(
+            [
+                size,
+                *(
+                    each.value_for(size, {})
+                    for each in formulas
+                    if each.size({name: 0}) < each.size({name: _FAR})
+                ),
+            ]
+        )
+        allowed = self._domain.sizes.get(name, [value])
+        return allowed[min(bisect.bisect_left(allowed, value), len(allowed) - 1)]
 
     def _draw(self, shapes: Shapes, narrow: Narrowing, rng: np.random.Generator) -> NamedValues:
         # No sequence is longer than the shortest dynamic axis, or else than any leading one.
         dynamic = [shapes[name][axis] for name, axis in self._formulas]
         shortest = min(dynamic or [n for shape in shapes.values() for n in shape[:2]], default=1)
         drawn = {name: self._values(name, shape, rng, shortest) for name, shape in shapes.items()}
-        return {
+        inputs = {
             self._names[name]: np.asarray(narrow(np.asarray(x))).astype(self._dtypes[name])
             for name, x in drawn.items()
         }
+        bounded = (name for name in inputs if name in self._domain.bounds)
+        return inputs | {name: self._domain.spanning(name, inputs[name], rng) for name in bounded}
 
     def _shapes_for(self, values: Mapping[str, int]) -> Shapes:
         return {

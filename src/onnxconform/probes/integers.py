@@ -80,6 +80,8 @@ class Integers(Role):
     def fresh(self, shapes: Shapes) -> Array:
         shape, (low, high) = shapes[self.name], self._range
         if self.uses.rows_of_table is None:
+            # From too narrow a range, all rows would be alike, and one would do for another.
+            low, high = (min(low, high // 2), high) if low > 1 else (low, max(high, low + 1))
             if self._is_distinct and shape and shape[-1] > high - low:
                 low = min(low, 0)
                 high = min(max(high, low + shape[-1] - 1), self._limits[1])
@@ -122,8 +124,8 @@ class Integers(Role):
             # Distinct by construction: sorted draws from a shorter range, each one step further on.
             rows = np.sort(self.rng.integers(low, high - length + 1, rows.shape, endpoint=True))
             rows = self.rng.permuted(rows + np.arange(length), axis=-1)
-        if low < 0 < high and self.example.all():  # It may be a divisor.
-            rows[rows == 0] = high
+        if self.uses.is_divisor or (low < 0 < high and self.example.all()):  # It may be one.
+            rows[rows == 0] = high or low or 1
         keeps_bounds = bool(self._direction) and self.uses.rows_of_table is None and length > 2
         if rows.size and (keeps_bounds or (ends and low < self._range[0])):
             np.put_along_axis(rows, rows.argmin(-1)[..., None], low, -1)
@@ -149,7 +151,8 @@ class Integers(Role):
             max(self._limits[0], -_LARGEST_PLANTED),
             min(self._limits[1], _LARGEST_PLANTED),
         )
-        return [int(n) for n in dict.fromkeys(numbers) if least <= n <= most and n == int(n)]
+        whole = [int(n) for n in dict.fromkeys(numbers) if least <= n <= most and n == int(n)]
+        return [n for n in whole if n or not self.uses.is_divisor]  # A runtime may die of it.
 
     def _shrunk_axes(self, shapes: Shapes) -> list[int]:
         """The new sizes of other inputs' axes that the example's values were valid indices of."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from onnxconform.core.observation import Observation, Site, fork
 from onnxconform.core.sample import Sample
+from onnxconform.graph.dataflow import Dataflow
 from onnxconform.probes.dimensions import Values
 from onnxconform.probes.explaining import line_before_the_fork
 from onnxconform.probes.size_probes import Direction, SizeProbes
@@ -42,18 +43,22 @@ _RUNG_IN_EXAMPLES = 3
 def climb(sizes: SizeProbes) -> Iterator[Sample]:
     survey = sizes.prober.survey
     alone = {direction[0] for direction in sizes.larger if len(direction) == 1}
+    if not sizes.larger:
+        return
+    graph = Dataflow(survey.model)
     for direction, larger in sizes.larger.items():
         ladder = _Ladder(sizes, direction, larger)
-        rungs = _RUNGS if survey.reference.shows_its_work else _LOW_RUNGS
+        rungs = _LOW_RUNGS if survey.reference.has_unseen_loops else _RUNGS
         if len(direction) > 1 and alone.intersection(direction):
             yield from ladder.rungs(rungs if survey.usual.reads_sizes else _LOW_RUNGS)
         else:
             yield from ladder.limits()
             yield from ladder.small_sizes()
             yield from ladder.rungs(rungs)
-            yield from ladder.guesses()
+            yield from ladder.guesses(graph.numbers_beside_sizes())
             yield from ladder.declared_maximum()
             yield from ladder.beyond()
+            yield from ladder.tables(graph.table_lengths())
 
 
 class _Ladder:
@@ -65,6 +70,8 @@ class _Ladder:
         self._most = min(map(sizes.dimensions.most, direction))
         self._top = self._start
         """The largest size that has been run."""
+        self._others: Values = {}
+        """Where the other names are not as in the example."""
         self._has_ended = False
         """Whether the reference has refused to go further."""
         self._costs = {sizes.elements_at({}) or 0: survey.usual}
@@ -103,15 +110,33 @@ class _Ladder:
                 self._has_ended = True
                 return
 
-    def guesses(self) -> Iterator[Sample]:
+    def guesses(self, in_the_graph: Collection[int]) -> Iterator[Sample]:
         """A size may be computed with, or lose its identity in `len`, before it is compared."""
-        for number in sorted(self._survey.usual.numbers_beside_sizes)[-_MOST_LIMITS:]:
+        written = sorted(self._survey.usual.numbers_beside_sizes)[-_MOST_LIMITS:]
+        unreached = sorted(n for n in in_the_graph if self._top <= n < _LARGEST_GUESS)
+        for number in (*written, *unreached[-_MOST_LIMITS:]):
             for size in (number, number + 1):
                 if self._expected_cost(size).is_within(self._allowance) and size <= _LARGEST_GUESS:
                     yield from self._run(size)
 
+    def tables(self, in_the_graph: Collection[int]) -> Iterator[Sample]:
+        """Up to the end of each of the reference's tables of positions, and past the graph's."""
+        dimensions, name = self._sizes.dimensions, self._direction[0]
+        wanted = {length + 1 for length in in_the_graph}
+        for read, length in self._survey.usual.tables:
+            wanted.update([length] if read is None else dimensions.values_at(name, read, length))
+        # A long sequence costs less in a small batch.
+        small = {n: dimensions.least(n) for n in self._sizes.free_names if n not in self._direction}
+        for size in sorted(n for n in wanted if self._top < n <= _FARTHEST)[:_MOST_LIMITS]:
+            for others in (small, {}) if small else ({},):
+                self._others = others
+                yield from self._at_any_rate(size, _DECLARED)
+                if self._top >= size:
+                    break
+        self._others = {}
+
     def declared_maximum(self) -> Iterator[Sample]:
-        farthest = _FARTHEST if self._survey.reference.shows_its_work else _RUNGS[-1]
+        farthest = _RUNGS[-1] if self._survey.reference.has_unseen_loops else _FARTHEST
         if self._top < self._most <= farthest:
             yield from self._at_any_rate(int(self._most), _DECLARED)
 
@@ -155,9 +180,7 @@ class _Ladder:
         for rung in (rung for rung in _HIGHER_RUNGS if self._top < rung <= self._most):
             if not self._expected_cost(rung).is_within(self._allowance):
                 return
-            samples = self._run(rung)
-            is_new = self._survey.decisions.is_new
-            yield from (s for s in samples if s.observation and is_new(s.observation))
+            yield from filter(self._survey.decisions.is_new, self._run(rung))
 
     def _at_any_rate(self, size: int, limit: Cost, site: Site | None = None) -> Iterator[Sample]:
         """Run it if it is within the limit; else the decision at `site` stays untested."""
@@ -188,7 +211,7 @@ class _Ladder:
                 return
 
     def _at(self, size: int) -> Values:
-        return dict.fromkeys(self._direction, size)
+        return {**self._others, **dict.fromkeys(self._direction, size)}
 
     def _outline(self, size: int, lines: bool = False) -> Observation:
         return self._sizes.outline(self._at(size), lines=lines)

@@ -16,6 +16,12 @@ class Flag(Role):
     def variants(self, numbers: Sequence[float]) -> Variants:
         return {f"{self.name} flipped": lambda: np.asarray(~self.example)}
 
+    def fresh(self, shapes: Shapes) -> Array:
+        """One for each row of a batch, of which the first stays."""
+        flags = np.array(self.stretched(shapes))
+        flags.reshape(-1)[1::2] ^= True
+        return flags
+
 
 @dataclass(frozen=True, eq=False)
 class Mask(Role):
@@ -73,12 +79,10 @@ class PaddingMask(Mask):
     def fresh(self, shapes: Shapes) -> Array:
         return self._padded(shapes[self.name])
 
-    def padding(self, array: Array) -> Array | None:
-        hidden = array == self.hidden
-        if not hidden.any() or array.ndim == 1:
-            return hidden if hidden.any() else None
+    def padding(self, array: Array) -> Array:
+        """The positions that it hides, by batch and by place in the sequence."""
         rest = [axis for axis in range(1, array.ndim) if axis != self._axis % array.ndim]
-        return np.asarray(hidden.all(tuple(rest)))
+        return np.asarray((array == self.hidden).all(tuple(rest)))
 
     def _padded(self, shape: tuple[int, ...]) -> Array:
         """In a batch of several the first is full, and the others follow by length."""

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxconform.core.tolerance import Array
+from onnxconform.core.tolerance import Array, is_inexact
 
 Shapes = Mapping[str, tuple[int, ...]]
 Variants = dict[str, Callable[[], Array]]
 """By label. Each is made only when it is tried, since an input may be large."""
+_FEW_INTEGERS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,10 +53,6 @@ class Role:
         """New values, since repeated rows would hide rows that get mixed up."""
         return self.stretched(shapes)
 
-    def padding(self, array: Array) -> Array | None:
-        """The positions that these values hide, if they are a padding mask."""
-        return None
-
     def _planted(self, array: Array, numbers: Sequence[float], start: int = 0) -> Array:
         """With the numbers in turn in about half of its places."""
         result = np.array(array)
@@ -63,3 +60,30 @@ class Role:
         with np.errstate(all="ignore"):
             result.flat[places] = np.resize(np.roll(numbers, -start), len(places))
         return result
+
+
+@dataclass(frozen=True, eq=False)
+class Empty(Role):
+    """An input without elements, such as a cache before the first step. It grows into values."""
+
+    rows_of_table: int | None = None
+
+    def stretched(self, shapes: Shapes) -> Array:
+        """The tamest values, which are still not all alike where they can differ safely."""
+        shape, dtype = shapes[self.name], self.example.dtype
+        if dtype.kind == "b" or "mask" in self.name.lower():
+            return np.ones(shape, dtype)
+        return (
+            self.rng.random(shape).astype(dtype)
+            if is_inexact(self.example)
+            else super().stretched(shapes)
+        )
+
+    def fresh(self, shapes: Shapes) -> Array:
+        shape, dtype = shapes[self.name], self.example.dtype
+        if dtype.kind in "iu" and "mask" not in self.name.lower():
+            most = min(self.rows_of_table or _FEW_INTEGERS, np.iinfo(dtype).max)
+            return self.rng.integers(0, most, shape).astype(dtype)
+        if is_inexact(self.example) and "mask" not in self.name.lower():
+            return self.rng.standard_normal(shape).astype(dtype)
+        return self.stretched(shapes)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
+from onnxconform.core.memory import is_out_of_memory
 from onnxconform.core.observation import Observation
 from onnxconform.core.sample import NamedValues, Sample
-from onnxconform.probes.prober import Prober, by_label, changes_in
+from onnxconform.probes.prober import Prober, by_label
 from onnxconform.probes.roles import Variants
 from onnxconform.verifier.survey import Survey
 
@@ -30,15 +30,12 @@ def search(prober: Prober, larger: Sequence[Sample]) -> Iterator[Sample]:
                 return
             if spared.intersection(names):
                 continue
-            dropped = survey.dropped
             label = label if seed is survey.example else f"{seed.label}, then {label}"
-            sample = prober.accepted(label, inputs)
-            survey.dropped = dropped  # Most candidates are never meant to be compared.
-            seen = prober.last or start
+            sample, seen = prober.accepted(label, inputs, is_counted=False), prober.last
             work, candidates = work - seen.work, candidates - 1
-            if seen.largest > max(_SMALL, _GROWTH * start.largest):
+            if seen.largest > max(_SMALL, _GROWTH * start.largest) or is_out_of_memory(seen.error):
                 spared.update(names)
-            if sample and survey.decisions.is_new(seen):
+            if sample and survey.decisions.is_new(sample):
                 yield sample
 
 
@@ -60,13 +57,19 @@ def _candidates(
     deciding = frozenset().union(*(decision.sources for decision in seen.decisions))
     inputs = dict(seed.inputs)
     variants: dict[str, Variants] = {}
-    for name, role in prober.roles.items():
+    for name, role in prober.roles_in(inputs).items():
         if name in deciding:
-            role = dataclasses.replace(role, example=inputs[name])
             numbers = list(seen.numbers.get(name, ()))
-            variants[name] = role.extremes(numbers)
-            if len(deciding) > 1 or seed is not prober.survey.example:
-                variants[name] |= role.first_variants() | role.variants(numbers)
+            usual, extremes = (
+                role.first_variants() | prober.variants(role, numbers),
+                role.extremes(numbers),
+            )
+            if not prober.is_varied(role):  # The nearest to the example come first.
+                variants[name] = usual | extremes
+            elif len(deciding) > 1 or seed is not prober.survey.example:
+                variants[name] = extremes | usual
+            else:
+                variants[name] = extremes
     for first, second in itertools.combinations(variants, 2):
         if (inputs[first].shape, inputs[first].dtype) == (
             inputs[second].shape,
@@ -77,7 +80,7 @@ def _candidates(
     # The inputs take turns, so that one with many variants does not use up the budget.
     in_turn = itertools.chain.from_iterable(itertools.zip_longest(*variants.values()))
     for label in filter(None, dict.fromkeys(in_turn)):
-        changes = changes_in(inputs, grouped[label])
+        changes = prober.changes_in(inputs, grouped[label])
         if changes:
             yield label, inputs | dict(changes), list(changes)
         for name in changes if len(changes) > 1 else ():

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from onnxconform.core.observation import first_changed
+from onnxconform.comparison.allowances.allowance import Claim
+from onnxconform.comparison.allowances.undefined import undefined_in
+from onnxconform.comparison.judgements import Reason, Showing
+from onnxconform.comparison.nudge import Nudge, thresholds_of
 from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.probes.domain import Domain
 from onnxconform.probes.explaining import changed_decision
 from onnxconform.probes.ladder import climb
 from onnxconform.probes.prober import Prober
@@ -16,17 +21,14 @@ from onnxconform.probes.search import search
 from onnxconform.probes.size_probes import SizeProbes
 from onnxconform.probes.value_probes import ValueProbes
 from onnxconform.verifier.inputs import Inputs, generated_heading, listed
-from onnxconform.verifier.nudging import Nudge
-from onnxconform.verifier.references import INFINITY, NAN
-from onnxconform.verifier.rounding import thresholds_of
+from onnxconform.verifier.references import gives_the_same
 from onnxconform.verifier.survey import Survey
 
 _DRAWS = 4
 _NUDGES = 4
-_SEEDS = range(1, 4)
 
 
-class _Generated(Inputs):
+class GeneratedInputs(Inputs):
     def describe(self, sample: Sample, survey: Survey) -> str:
         lines = [
             generated_heading(sample),
@@ -35,70 +37,88 @@ class _Generated(Inputs):
         ]
         return "\n".join(filter(None, lines))
 
-    def disowns(self, sample: Sample, survey: Survey) -> bool:
-        """If the reference leaves its result open, draws it, or decides it by rounding."""
-        reference, example, seen = survey.reference, survey.example, sample.observation
-        irregular = reference.irregularities(sample.inputs)
-        if seen and (changed := first_changed(survey.usual, seen)) and changed[0].is_branch:
-            irregular -= {NAN, INFINITY}  # These may be just what the branch is there for.
-        if irregular and irregular - reference.irregularities(example.inputs):
-            return True
-        if not reference.repeats(sample, _SEEDS):
-            return reference.repeats(example, _SEEDS)
-        if seen is None or not any(decision.is_branch for decision in seen.decisions):
-            return False
-        nudges = (Nudge(attempt, thresholds_of(survey.model)) for attempt in range(_NUDGES))
-        nudged = (reference.observe_nudged(sample.inputs, nudge) for nudge in nudges)
-        return any(run.outputs is not None and not seen.keeps_to(run) for run in nudged)
+    def disowns(self, sample: Sample, survey: Survey, *, has_raised: bool) -> Reason | None:
+        if (seen := sample.observation) is None:
+            return None
+        if has_raised:
+            if (
+                seen.broadcasts - survey.usual.broadcasts
+                and seen.input_shapes != survey.usual.input_shapes
+            ):
+                return Reason.BROADCAST
+            reach = undefined_in(
+                Claim(sample, sample.expected, (), survey.model, survey.reference, survey.example)
+            )
+            if reach.may_raise or reach.shapes:
+                return Reason.UNDEFINED
+        if any(decision.is_branch for decision in seen.decisions):
+            nudges = (Nudge(attempt, thresholds_of(survey.model)) for attempt in range(_NUDGES))
+            for run in (survey.reference.observe_nudged(sample.inputs, nudge) for nudge in nudges):
+                if (
+                    run.outputs
+                    and not seen.keeps_to(run)
+                    and not gives_the_same(sample, run.outputs)
+                ):
+                    return Reason.KNIFE_EDGE
+        return None
 
 
 @dataclass(frozen=True)
-class Draws(_Generated):
-    """A few inputs from a function of a random generator and the draw's label."""
+class Draws(GeneratedInputs):
+    """A few inputs from the caller's function of a random generator."""
 
     draw: Callable[[np.random.Generator, str], NamedValues]
-    origin: str = "the probe function"
+    """It also takes the draw's label."""
 
     def samples(self, survey: Survey) -> Iterator[Sample]:
-        prober, compared = Prober(survey), survey.compared
+        prober, start = Prober(survey), len(survey.records)
         for number in range(_DRAWS):
-            label = f"draw {number + 1} of {self.origin}"
-            yield from filter(None, [prober.accepted(label, self.draw(prober.rng, label))])
-        if survey.compared == compared:
+            label = f"draw {number + 1} of the probe function"
+            if sample := prober.accepted(label, self.draw(prober.rng, label)):
+                yield replace(sample, is_typical=True)
+        if not any(record.was_compared for record in survey.records[start:]):
             survey.notes.append(
-                f"{survey.reference.name} rejected every input that {self.origin} gave"
+                f"{survey.reference.name} rejected every input that the probe function gave"
             )
 
 
 @dataclass(frozen=True)
-class Probes(_Generated):
+class Probes(GeneratedInputs):
     """The example at other sizes and, with `vary_values`, with other values."""
 
+    domain: Domain = field(default_factory=Domain)
     vary_values: bool = True
-    remedy_for_size: str = (
-        "leave the axis static, or give it a range with torch.export.Dim in dynamic_shapes"
-    )
 
     def samples(self, survey: Survey) -> Iterator[Sample]:
         """The plainest come first, so that a failure is reported on an input that reads well."""
-        prober = Prober(survey)
+        prober = Prober(survey, self.domain)
         values, sizes = ValueProbes(prober), SizeProbes(prober, vary_values=self.vary_values)
-        yield from values.first() if self.vary_values else ()
-        yield from sizes.nearby()
-        yield from values.further() if self.vary_values else ()
-        yield from climb(sizes)
-        yield from search(prober, list(sizes.larger.values())[-1:]) if self.vary_values else ()
+        if not self.vary_values:
+            yield from itertools.chain(sizes.nearby(), climb(sizes), sizes.ends())
+            return
+        yield from itertools.chain(values.first(), sizes.nearby(), values.further(), climb(sizes))
+        larger = list(sizes.larger.values())[-1:]
+        yield from itertools.chain(sizes.ends(), search(prober, larger))
+        yield from values.together(larger[0] if larger else survey.example)
+        if Showing.NOISE in survey.doubts().values():
+            yield from values.wider()
 
     def describe(self, sample: Sample, survey: Survey) -> str:
-        if _shapes(sample.inputs) != _shapes(survey.example.inputs):
-            advice = f"if the model is not meant for this size, {self.remedy_for_size}"
-        else:
-            advice = (
-                'if the model is not meant for it, pass probe="shapes" '
-                "(the example's values only), a function rng -> args, or probe=False"
-            )
-        return f"{super().describe(sample, survey)}\n{advice}"
+        inputs, example = sample.inputs, survey.example.inputs
+        resized = [a for a in survey.axes if a.size_in(inputs) != a.size_in(example)]
+        remedies = [f"sizes={{{a.formula.names[0]!r}: (least, most)}}" for a in resized[:1]]
+        if self.vary_values and (name := _with_other_values(inputs, example)):
+            remedies.append(f"values={{{name!r}: (low, high) or 'fixed'}}")
+        if len(sample.expected) > 1:
+            remedies.append("outputs=[...]")
+        what = "this size" if resized else "it"
+        advice = f"if the model is not meant for {what}, narrow the check"
+        return f"{super().describe(sample, survey)}\n{advice}: {', '.join(remedies)}"
 
 
-def _shapes(inputs: NamedValues) -> list[tuple[int, ...]]:
-    return [x.shape for x in inputs.values() if isinstance(x, np.ndarray)]
+def _with_other_values(inputs: NamedValues, example: NamedValues) -> str | None:
+    """The first input that holds a value which the example lacks, or else that differs at all."""
+    arrays = {name: x for name, x in inputs.items() if isinstance(x, np.ndarray)}
+    changed = [name for name, x in arrays.items() if x.tobytes() != example[name].tobytes()]
+    novel = (name for name in changed if not np.isin(arrays[name], example[name]).all())
+    return next(novel, next(iter(changed), None))

@@ -12,6 +12,7 @@ from onnxconform.core.observation import Observation
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import is_inexact
 from onnxconform.probes.dimensions import Dimensions, Sum, Values, elements
+from onnxconform.probes.masks import Mask
 from onnxconform.probes.prober import Prober
 from onnxconform.probes.roles import Shapes
 from onnxconform.verifier.references import LARGEST_IN_OUTLINE
@@ -24,13 +25,17 @@ _STEP = 3
 _CHEAP = 1 << 22
 # In an outline, a larger input gets values only if a decision is known to depend on them.
 _LARGEST_UNDECIDING = 1 << 16
+_FEW_SIZES = 8
+_MOST_ELEMENTS = 1 << 27
 
 
 class SizeProbes:
     def __init__(self, prober: Prober, *, vary_values: bool) -> None:
         self.prober = prober
         survey = prober.survey
-        self.dimensions = Dimensions(survey.axes, survey.model, prober.example, survey.notes)
+        self.dimensions = Dimensions(
+            survey.axes, survey.model, prober.example, survey.notes, prober.domain.sizes
+        )
         self.larger: dict[Direction, Sample] = {}
         """For each direction in which the reference has taken a larger size, that sample."""
         self._vary_values = vary_values
@@ -40,11 +45,10 @@ class SizeProbes:
 
     def nearby(self) -> Iterator[Sample]:
         """A little larger and as small as can be: each name alone, then several together."""
-        self._sums = list(
-            self.dimensions.likely_sums()
-        )  # `_can_hold` tries each beside the others.
-        self._sums = [each for each in self._sums if self._can_hold(each)]
-        names = [name for name in self.dimensions.values if name not in self._totals]
+        # `_is_meant` tries each beside the others.
+        self._sums = list(self.dimensions.likely_sums(self._masks))
+        self._sums = [each for each in self._sums if self._is_meant(each)]
+        names = self.free_names
         varied: set[str] = set()
         for direction in self._directions(names, varied):
             for sample in self.first_accepted(self._larger_sizes(direction)):
@@ -59,9 +63,28 @@ class SizeProbes:
             f"no probe could vary the dynamic axis {name!r}: "
             f"{survey.reference.name} rejected each size"
             for name in names
-            if name not in varied
+            if name not in varied and name not in self.dimensions.allowed
         ]
         yield from self._breaking_sums()
+
+    def ends(self) -> Iterator[Sample]:
+        """The least and the most of the sizes that the caller allows; all of a few."""
+        dimensions, survey = self.dimensions, self.prober.survey
+        for name, allowed in dimensions.allowed.items():
+            alike = [
+                n for n, value in dimensions.values.items() if value == dimensions.values[name]
+            ]
+            for size in allowed if len(allowed) <= _FEW_SIZES else (allowed[0], allowed[-1]):
+                attempts = [{name: size}, dict.fromkeys(alike, size), *self._as_a_sum(name, size)]
+                if (self.elements_at({name: size}) or 0) > _MOST_ELEMENTS:
+                    survey.notes.append(f"{name}={size} is among the sizes, but too large to run")
+                    continue
+                if not any(map(self.has_run, attempts)):
+                    yield from self.first_accepted(attempts)
+                if not any(map(self.has_run, attempts)):
+                    survey.notes.append(
+                        f"{name}={size} is among the sizes, but {survey.reference.name} rejected it"
+                    )
 
     def first_accepted(self, attempts: Iterable[Values]) -> Iterator[Sample]:
         """The samples for the first of these sizes that the reference takes."""
@@ -95,8 +118,19 @@ class SizeProbes:
         return self.prober.survey.reference.outline(inputs, lines=lines)
 
     @property
-    def _totals(self) -> set[str]:
-        return {each.total for each in self._sums}
+    def free_names(self) -> list[str]:
+        """Those that are not the total of a sum."""
+        totals = {each.total for each in self._sums}
+        return [name for name in self.dimensions.values if name not in totals]
+
+    @property
+    def _masks(self) -> set[str]:
+        return {name for name, role in self.prober.roles.items() if isinstance(role, Mask)}
+
+    def _as_a_sum(self, total: str, size: int) -> Iterator[Values]:
+        values = self.dimensions.values
+        for each in (each for each in self._sums if each.total == total):
+            yield from ({part: values[part] + size - values[total]} for part in each.parts)
 
     def _directions(self, names: list[str], varied: set[str]) -> Iterator[Direction]:
         """Unnamed axes that must agree cannot move alone, but have one size in the example."""
@@ -109,6 +143,7 @@ class SizeProbes:
     def _larger_sizes(self, direction: Direction) -> Iterator[Values]:
         for factor, step in ((1, _STEP), (2, 0), (1, 1)):
             yield {name: self.dimensions.values[name] * factor + step for name in direction}
+        yield {name: self.dimensions.grown(name, _STEP) for name in direction}
 
     def _smaller_sizes(self, direction: Direction) -> Iterator[Values]:
         yield {name: self.dimensions.least(name) for name in direction}
@@ -124,53 +159,64 @@ class SizeProbes:
         label = ", ".join(f"{name}={value}" for name, value in changes.items())
         sample = None
         if self._vary_values:
-            fresh = prober.example | {n: role.fresh(shapes) for n, role in prober.roles.items()}
-            if sample := prober.accepted(label, fresh):
-                yield sample
-                seen = sample.observation or Observation()
-                is_cheap, is_open = seen.work < _CHEAP, prober.survey.decisions.are_open(seen)
-                if not (is_cheap or is_open or seen.has_data_dependent_shapes):
-                    return
-                label += ", with the example's values"
-        own = prober.example | {n: role.stretched(shapes) for n, role in prober.roles.items()}
+            sample = prober.accepted(label, prober.resized(shapes, fresh=True))
+        if sample:
+            yield sample
+            seen = sample.observation or Observation()
+            is_cheap, is_open = seen.work < _CHEAP, prober.survey.decisions.are_open(seen)
+            if not (is_cheap or is_open or seen.has_data_dependent_shapes):
+                return
+            label += ", with the example's values"
+        own = prober.resized(shapes, fresh=False)
         if not (sample and _equal(own, sample.inputs)):
-            stretched = filter(None, [prober.accepted(label, own)])
-            yield from (dataclasses.replace(each, keeps_values=True) for each in stretched)
+            yield from filter(None, [prober.accepted(label, own)])
 
     def _shapes(self, changes: Values) -> Shapes | None:
         return self.dimensions.shapes(self._keeping_sums(changes))
 
     def _keeping_sums(self, changes: Values) -> Values:
-        values = self.dimensions.values | dict(changes)
+        changes = {name: self.dimensions.next_allowed(name, x) for name, x in changes.items()}
+        values = self.dimensions.values | changes
         moved = (each for each in self._sums if changes.keys() & each.parts)
-        return dict(changes) | {each.total: each.of(values) for each in moved}
+        return changes | {each.total: each.of(values) for each in moved}
 
-    def _can_hold(self, likely: Sum) -> bool:
-        """A sum that the reference refuses to see kept is a coincidence."""
-        for part in likely.parts:
-            shapes = self._shapes({part: self.dimensions.values[part] + 1})
-            if shapes is None:
-                return False
-            own = {name: role.stretched(shapes) for name, role in self.prober.roles.items()}
-            if self.prober.survey.reference.observe(self.prober.example | own).outputs is None:
-                return False
-        return True
+    def _is_meant(self, likely: Sum) -> bool:
+        """As opposed to a coincidence, which the reference refuses to keep, or is glad to break."""
+        values, total = self.dimensions.values, likely.total
+        kept = [self._observed(self._shapes({part: values[part] + 1})) for part in likely.parts]
+        if not all(seen.outputs is not None for seen in kept):
+            return False
+        if self._is_a_cached_mask(likely):
+            return True
+        broken = (self.dimensions.shapes({total: values[total] + step}) for step in (1, -1))
+        return any(self._observed(shapes).outputs is None for shapes in broken)
+
+    def _is_a_cached_mask(self, likely: Sum) -> bool:
+        """A mask over what the model joins. Models cut or pad one that does not fit."""
+        survey, total = self.prober.survey, likely.total
+        is_joined = self.dimensions.values[total] in survey.usual.joined_sizes
+        is_a_mask = not self._masks.isdisjoint(self.dimensions.inputs_with(total))
+        return is_a_mask and (is_joined or not survey.reference.shows_its_work)
+
+    def _observed(self, shapes: Shapes | None) -> Observation:
+        if shapes is None:
+            return Observation(error="the sizes are out of range")
+        return self.prober.observe(self.prober.resized(shapes, fresh=False))
 
     def _breaking_sums(self) -> Iterator[Sample]:
-        """The sum may still be a coincidence, so its total is tried alone, but cannot fail."""
+        """Each total is tried alone too. That of a mask over a cache cannot fail."""
         for each in self._sums:
             caveat = (
                 f"{each} holds in the example, and the export is wrong where it does not; "
-                f"if it always holds, name that axis {str(each).partition(' = ')[2]!r}"
+                f"if it always holds, name that axis {each.formula!r}"
             )
-            for size in (
-                self.dimensions.values[each.total] + _STEP,
-                self.dimensions.least(each.total),
-            ):
-                dropped = self.prober.survey.dropped
-                for sample in itertools.islice(self._samples({each.total: size}), 1):
-                    yield dataclasses.replace(sample, caveat=caveat)
-                    if self.prober.survey.dropped > dropped:
+            total, records = each.total, self.prober.survey.records
+            for size in (self.dimensions.values[total] + _STEP, self.dimensions.least(total)):
+                for sample in itertools.islice(self._samples({total: size}), 1):
+                    yield dataclasses.replace(
+                        sample, caveat=caveat if self._is_a_cached_mask(each) else ""
+                    )
+                    if not records[-1].was_compared:
                         return
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from onnxconform.core.errors import UsageError
+from onnxconform.core.naming import require_own_names
 from onnxconform.pytorch.arrays import to_numpy
 from onnxconform.pytorch.tree import Leaf, Step, leaves, with_tensors
 
@@ -24,6 +25,8 @@ class Call:
     kwargs: dict[str, Any]
     names: tuple[str, ...]
     """The parameter that each of `args`, then each of `kwargs`, is passed for."""
+    omitted: tuple[str, ...] = ()
+    """The parameters that are left to their defaults."""
 
     @classmethod
     def of(cls, model: Any, args: Any, kwargs: Any = None, order: Sequence[str] = ()) -> Call:
@@ -41,7 +44,8 @@ class Call:
         kwargs = {name: kwargs[name] for name in (*order, *kwargs) if name in kwargs}
         named = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
         unnamed = (f"input_{position}" for position in range(len(named), len(args)))
-        return cls(args, kwargs, (*named[: len(args)], *unnamed, *kwargs))
+        omitted = tuple(name for name in named[len(args) :] if name not in kwargs)
+        return cls(args, kwargs, (*named[: len(args)], *unnamed, *kwargs), omitted)
 
     @property
     def by_name(self) -> dict[str, Any]:
@@ -74,6 +78,7 @@ class Call:
         paths = [leaf.path for leaf in self.tensor_leaves]
         if len(given) > len(paths):
             raise UsageError(f"{len(given)} input_names were given for {len(paths)} input tensors")
+        require_own_names("input_names", given, paths, [*identifiers(paths), *self.omitted])
         return [*given, *identifiers(paths[len(given) :], {*given, *taken})]
 
     def traced_inputs(self, model: Any) -> dict[str, Any]:

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import copy
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from onnxconform.comparison.nudge import Nudge
+from onnxconform.comparison.run import Choice, Reordered
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError, describe
 from onnxconform.core.frames import with_origin
@@ -20,8 +25,10 @@ from onnxconform.pytorch.arrays import from_numpy, to_numpy
 from onnxconform.pytorch.call import Call, is_scripted
 from onnxconform.pytorch.copying import private_copy
 from onnxconform.pytorch.half_precision import Unrounded, in_float32
+from onnxconform.pytorch.numbers import filled_like
 from onnxconform.pytorch.observer import Observer
 from onnxconform.pytorch.operators import operators_called
+from onnxconform.pytorch.orders import Choices, OpenOrders
 from onnxconform.pytorch.outlining import Outliner, outline_of
 from onnxconform.pytorch.perturbing import Perturber
 from onnxconform.pytorch.remembering import RememberedRuns
@@ -29,18 +36,19 @@ from onnxconform.pytorch.repeats import RepeatedTests
 from onnxconform.pytorch.running import Copies, Tensors, call_model
 from onnxconform.pytorch.scripts import AtTheDispatcher
 from onnxconform.pytorch.shared_state import SharedState
-from onnxconform.pytorch.state import default_dtype
+from onnxconform.pytorch.state import default_dtype, fast_paths
 from onnxconform.pytorch.tapping import tap_layers
 from onnxconform.pytorch.tracing import SubmoduleTracer
-from onnxconform.pytorch.unspecified import Irregularities, OpenOrders
+from onnxconform.pytorch.undefined import ATTEMPTS, Irregularities, Irregularity, Kind, UnmaskedRows
 from onnxconform.pytorch.watching import Watcher
 from onnxconform.pytorch.wrapping import FunctionModule
-from onnxconform.verifier.nudging import Nudge
-from onnxconform.verifier.references import Doubt, LayerVisitor, Reference, Reordered
+from onnxconform.verifier.references import Doubt, LayerVisitor, Reference, observed
+from onnxconform.verifier.selection import OutputSelection
 from onnxconform.verifier.trace import Trace
 from onnxconform.verifier.workspace import Activity
 
 _OTHER_SEEDS = range(1, 9)
+_ROW_ATTEMPTS = 3
 # Nudging a larger weight is slow, and adds next to nothing to the rounding of its long sums.
 _LARGEST_NUDGED = 1 << 20
 _ADVICE = (
@@ -82,8 +90,7 @@ class Eager(Reference):
         """`input_names` has one for each tensor of the example."""
         self.example = example
         self.input_names = list(input_names)
-        self.compared_outputs: Sequence[int] | None = None
-        """Their positions, in the order of the graph's; None for all."""
+        self.selection = OutputSelection()
         self.remembered: RememberedRuns | None = None
         self.copies = Copies(model, example, input_names, training=training)
         self._observer = Observer(self.copies, self.input_names, self.compared)
@@ -93,9 +100,7 @@ class Eager(Reference):
 
     def compared(self, outputs: list[Output]) -> list[Output]:
         """Those of the model's outputs that the graph has, in its order."""
-        if self.compared_outputs is None:
-            return outputs
-        return [outputs[position] for position in self.compared_outputs]
+        return self.selection(outputs)
 
     def given_sample(self, label: str, tensors: Sequence[torch.Tensor]) -> Sample:
         """A sample of the caller's own, so it is the caller's mistake if the model rejects it."""
@@ -133,6 +138,12 @@ class Eager(Reference):
             return None
         return Reordered(watcher.operator, outputs) if watcher.operator else None
 
+    def choices(self, inputs: NamedValues) -> list[Choice]:
+        watcher = Choices()
+        with contextlib.suppress(Exception):  # Indices are then held to a stricter rule.
+            self._run(inputs, watcher=watcher)
+        return watcher.seen
+
     def observe_example(self, example: Sample, notes: list[str]) -> Observation:
         seen = self._observer.of_example(example, lambda: self.repeats(example, seeds=[0]))
         if problem := self._observer.why_unwatched:
@@ -146,7 +157,15 @@ class Eager(Reference):
         return self._observer.observe(inputs, lines=True)
 
     def observe_forced(self, inputs: NamedValues, decision: Site, outcome: float) -> Observation:
-        return self._observer.observe(inputs, forced={decision: outcome})
+        forced = {decision: [functools.partial(filled_like, number=outcome)]}
+        return self._observer.observe(inputs, forced=forced)
+
+    def observe_frozen(self, inputs: NamedValues, site: Site | None = None) -> Observation:
+        forced: defaultdict[Site, list[Callable[[Any], Any]]] = defaultdict(list)
+        for decision in self._observer.decisions:
+            if site in (None, decision.site) and decision.value is not None:
+                forced[decision.site].append(functools.partial(_copy_of, decision.value))
+        return self._observer.observe(inputs, forced=forced)
 
     def repeated_tests(self, inputs: NamedValues) -> set[Site]:
         watcher = RepeatedTests()
@@ -183,12 +202,25 @@ class Eager(Reference):
 
         return observe() if lines else self._recalled("outline", inputs, observe)
 
-    def irregularities(self, inputs: NamedValues) -> set[str]:
-        watcher = Irregularities()
-        # What it could not see is no excuse, so the failure is then reported.
-        with contextlib.suppress(Exception):
-            self._run(inputs, watcher=watcher)
-        return watcher.seen
+    def observe_undefined(self, probe: Sample, example: Sample) -> Iterator[Observation]:
+        if not (seen := self._irregularities(probe.inputs)):
+            return
+        usual = self._irregularities(example.inputs)
+        # A draw that the example's outputs do not show is none that the model is meant to make.
+        if any(each.kind is Kind.DRAW for each in usual) and self.repeats(example, _OTHER_SEEDS):
+            usual = {each for each in usual if each.kind is not Kind.DRAW}
+        for attempt in range(ATTEMPTS) if (new := seen - usual) else ():
+            yield self._observer.observe(probe.inputs, below=Irregularities(new, attempt))
+
+    def observe_padding(self, inputs: NamedValues) -> Iterator[Observation]:
+        for attempt in range(_ROW_ATTEMPTS):
+            seen = self._observer.observe(inputs, below=(rows := UnmaskedRows(attempt)))
+            if not rows.has_seen_one:
+                break
+            yield seen
+        modules: Iterable[Any] = getattr(self.copies.model, "modules", tuple)()
+        if any(isinstance(module, torch.nn.TransformerEncoder) for module in modules):
+            yield observed(functools.partial(self._run, below=fast_paths(True)), inputs)
 
     def operators(self, inputs: NamedValues, notes: list[str]) -> Operators:
         kept = self.remembered or RememberedRuns()
@@ -224,19 +256,36 @@ class Eager(Reference):
                 call_model(model.eval(), call)
             self.copies.replace_model(model)
 
+    def _irregularities(self, inputs: NamedValues) -> set[Irregularity]:
+        watcher = Irregularities()
+        # What it could not see is no excuse, so the failure is then reported.
+        with contextlib.suppress(Exception):
+            self._run(inputs, below=watcher)
+        return watcher.seen
+
     def _recalled(
         self, kind: str, inputs: NamedValues, observe: Callable[[], Observation]
     ) -> Observation:
         return self.remembered.recall(kind, inputs, observe) if self.remembered else observe()
 
     def _run(
-        self, inputs: NamedValues, *, seed: int = 0, watcher: Watcher | None = None
+        self,
+        inputs: NamedValues,
+        *,
+        seed: int = 0,
+        watcher: Watcher | None = None,
+        below: Any = None,
     ) -> list[Output]:
-        watchers: list[Any] = [watcher] if watcher else []
+        """`below` is any other context for the call."""
+        watchers: list[Any] = list(filter(None, (watcher, below)))
         if watcher and self._observer.has_scripts:
             watchers = [AtTheDispatcher(watcher)]
         with self.copies.lent(inputs) as loan:
             return self.compared(call_model(loan.model, loan.call, seed, watchers))
+
+
+def _copy_of(frozen: Any, _: Any) -> Any:
+    return copy.deepcopy(frozen)
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -37,6 +37,8 @@ def note_uses(
     if name in _DIVIDING:
         for source in provenance.sources_of(operands(args[:1])):
             uses[source].is_divided = True
+        for source in provenance.sources_of(operands(args[1:2] if "shift" not in name else ())):
+            uses[source].is_divisor = True
     if name not in _INDEXING:
         return
     takes_indices_first = name in (*_EMBEDDINGS, "one_hot", "bincount")

@@ -71,7 +71,7 @@ def rounded(value: Any) -> Hashable:
     if array.dtype.kind == "f":
         fractions, exponents = np.frexp(array)
         array = np.stack([np.round(fractions, 4), exponents])
-    return f"values with the digest {zlib.crc32(array.tobytes()):08x}"
+    return zlib.crc32(array.tobytes()).to_bytes(4)
 
 
 def filled_like(value: Any, number: float) -> Any:

@@ -11,14 +11,15 @@ import torch
 
 from onnxconform.core.compare import Output, agree
 from onnxconform.core.errors import describe, headline
-from onnxconform.core.observation import Observation, Site
+from onnxconform.core.observation import Decision, Observation
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array
 from onnxconform.pytorch.arrays import to_numpy
 from onnxconform.pytorch.copying import Conversion
+from onnxconform.pytorch.dispatch import OperatorWatcher
 from onnxconform.pytorch.outlining import Outliner
 from onnxconform.pytorch.outputs import flat_outputs
-from onnxconform.pytorch.paths import CutShort, PathRecorder
+from onnxconform.pytorch.paths import CutShort, Forced, PathRecorder
 from onnxconform.pytorch.running import Copies, returned_by
 from onnxconform.pytorch.scripts import AtTheDispatcher, has_scripts
 from onnxconform.pytorch.tree import tensors_in
@@ -44,6 +45,11 @@ class Observer:
         self._compared = compared
         self._usual: Observation | None = None
 
+    @property
+    def decisions(self) -> Sequence[Decision]:
+        """The example's."""
+        return self._usual.decisions if self._usual else ()
+
     @functools.cached_property
     def has_scripts(self) -> bool:
         return has_scripts(self._copies.model)
@@ -66,22 +72,23 @@ class Observer:
         watchers: Sequence[Watcher] = (),
         *,
         lines: bool = False,
-        forced: Mapping[Site, float] | None = None,
+        forced: Forced | None = None,
+        below: OperatorWatcher | None = None,
     ) -> Observation:
+        """`below` watches at the dispatcher."""
         is_outline = any(isinstance(watcher, Outliner) for watcher in watchers)
         in_scripts = bool(watchers) and not is_outline and self.has_scripts
         through = () if in_scripts else watchers
         recorder = PathRecorder(self._most_steps(lines), forced or {}, through)
         contexts: list[Any] = [*map(AtTheDispatcher, watchers if in_scripts else ()), recorder]
         contexts += [recorder.following_lines()] if lines else []
+        contexts = [*filter(None, [below]), *(() if self.why_unwatched else contexts)]
         seen = recorder.seen
         with self._copies.lent(inputs, convert) as loan:
             tensors = dict(zip(self._input_names, loan.call.tensors, strict=True))
             recorder.begin(tensors)
             try:
-                result = returned_by(
-                    loan.model, loan.call, 0, () if self.why_unwatched else contexts
-                )
+                result = returned_by(loan.model, loan.call, 0, contexts)
                 recorder.end(tensors_in(result))
                 seen.outputs = None if is_outline else self._compared(flat_outputs(*result))
             except CutShort:

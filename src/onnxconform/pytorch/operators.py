@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from onnxconform.core.errors import describe, headline
 from onnxconform.core.operators import Operators, merged, torch_operator
 from onnxconform.core.sample import NamedValues
+from onnxconform.pytorch.dispatch import DispatchMode
 from onnxconform.pytorch.running import Copies, returned_by
 from onnxconform.pytorch.watching import operands
 
@@ -35,20 +35,10 @@ def is_operator(name: str) -> bool:
     return hasattr(getattr(torch.ops, namespace), own_name)
 
 
-class _Recorder(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class _Recorder(DispatchMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.seen: defaultdict[str, list[str]] = defaultdict(list)
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # `torch.cond` compiles its branches even in eager.
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Or the first operator imports dynamo, which takes over a second.
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import math
 import sys
@@ -14,9 +15,10 @@ import torch
 
 from onnxconform.core.observation import Decision, Observation, Site, Step
 from onnxconform.pytorch.integer_uses import note_uses
-from onnxconform.pytorch.numbers import filled_like, plain_arguments, rounded, watched
+from onnxconform.pytorch.numbers import plain_arguments, rounded, watched
+from onnxconform.pytorch.orders import WITH_OPEN_ORDERS
+from onnxconform.pytorch.perturbing import is_requantized
 from onnxconform.pytorch.provenance import Provenance
-from onnxconform.pytorch.unspecified import WITH_OPEN_ORDERS
 from onnxconform.pytorch.watching import (
     Watcher,
     calling_frame,
@@ -42,6 +44,8 @@ _ATTENTION = frozenset({"scaled_dot_product_attention", "multi_head_attention_fo
 _TAKE_SIZES = frozenset(
     {"zeros", "ones", "empty", "full", "rand", "randn", "arange", "eye", "repeat", "interpolate"}
 )
+_JOINING = frozenset({"cat", "concat", "concatenate"})
+_BROADCASTING = frozenset({"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv"})
 _LARGEST_MADE = 1 << 28
 _HEADS = 8
 # Calling an operator takes about as long as touching this many elements.
@@ -50,16 +54,17 @@ _MOST_NUMBERS = 8
 # Numbers up to this one mostly name axes.
 _RANKS = 4
 
+Forced = Mapping[Site, Iterable[Callable[[Any], Any]]]
+"""For each visit of a site in turn, a function from the value that Python is about to get."""
+
 
 class CutShort(BaseException):
     """Ends a run early. It is no `Exception`, so that the model's own handlers let it through."""
 
 
 class PathRecorder(Watcher):
-    def __init__(
-        self, most_steps: float, forced: Mapping[Site, float], through: Sequence[Watcher]
-    ) -> None:
-        """The first decision at each site of `forced` gets that outcome, to see where it leads.
+    def __init__(self, most_steps: float, forced: Forced, through: Sequence[Watcher]) -> None:
+        """The decisions at each site of `forced` get those outcomes, to see where they lead.
 
         Each operator is run `through` the other watchers. As modes of their own, they would also
         see all that the recorder asks of a tensor, which takes several times as long.
@@ -69,7 +74,7 @@ class PathRecorder(Watcher):
         self._provenance = Provenance()
         self.operator_error: BaseException | None = None
         self._most_steps = most_steps
-        self._forced = dict(forced)
+        self._forced = {site: iter(outcomes) for site, outcomes in forced.items()}
         self._through = through
 
     def begin(self, inputs: Mapping[str, torch.Tensor]) -> None:
@@ -112,6 +117,7 @@ class PathRecorder(Watcher):
             self.seen.reads_sizes = True
         note_uses(name, args, kwargs, self._provenance, self.seen.uses)
         self.seen.has_data_dependent_shapes |= self._provenance.follow(name, args, read, result)
+        self._note_sizes(name, site, args, read, result)
         self._count_work(name, read, operands([result]))
         return result
 
@@ -151,9 +157,8 @@ class PathRecorder(Watcher):
             return value
         nearby = [n for n in frame.f_code.co_consts if type(n) in (int, float)]
         self.seen.escapes.setdefault(site, nearby[:_MOST_NUMBERS])
-        if site in self._forced:
-            value = filled_like(value, self._forced.pop(site))
-        self._decide(site, rounded(value), sources)
+        value = self._as_forced(site, value)
+        self._decide(site, rounded(value), sources, value)
         if name == "item":
             return watched(value, functools.partial(self._on_number, sources))
         # Python unwraps what `int` and `float` return, so any number nearby may be the one.
@@ -190,13 +195,38 @@ class PathRecorder(Watcher):
         self._note_numbers(sources, [other])
         return bool(self._decide(site_of(frame), outcome, sources))
 
-    def _decide(self, site: Site, outcome: Any, sources: frozenset[str]) -> Any:
+    def _decide(self, site: Site, outcome: Any, sources: frozenset[str], value: Any = None) -> Any:
         if isinstance(outcome, bool):
-            outcome = bool(self._forced.pop(site, outcome))
+            value = outcome = bool(self._as_forced(site, outcome)) if sources else outcome
             self.seen.path.append(Step(site, "branch", outcome))
         if sources:
-            self.seen.decisions.append(Decision(site, outcome, sources, len(self.seen.path)))
+            kept = copy.deepcopy(value) if math.isinf(self._most_steps) else None
+            self.seen.decisions.append(Decision(site, outcome, sources, len(self.seen.path), kept))
         return outcome
+
+    def _as_forced(self, site: Site, value: Any) -> Any:
+        replacement = next(self._forced[site], None) if site in self._forced else None
+        return replacement(value) if replacement else value
+
+    def _note_sizes(
+        self, name: str, site: Site, args: Sequence[Any], read: Sequence[torch.Tensor], result: Any
+    ) -> None:
+        if not isinstance(result, torch.Tensor) or not read or result.is_nested:
+            return
+        seen, is_constant = self.seen, self._provenance.is_constant
+        if name in _JOINING:
+            seen.joined_sizes.update(result.shape if len(read) > 1 else ())
+        elif name == "embedding" and not self._provenance.of(read[0]).copy_of:
+            seen.tables.update((size, len(read[1])) for size in read[0].shape)
+        elif name == "__getitem__" and result.ndim == args[0].ndim and is_constant(args[0]):
+            seen.tables.update(
+                (a, b) for a, b in zip(result.shape, args[0].shape, strict=True) if a < b
+            )
+        elif name.strip("_") in _BROADCASTING and len(read) == 2 and read[0].shape != read[1].shape:
+            data, weight = read if is_constant(read[1]) else read[::-1]
+            if is_constant(weight) and not is_constant(data):
+                sizes = enumerate(zip(data.shape[::-1], weight.shape[::-1], strict=False))
+                seen.broadcasts.update((site, axis) for axis, (a, b) in sizes if a == 1 < b)
 
     def _note_comparison(self, read: Sequence[torch.Tensor], arguments: Sequence[Any]) -> None:
         if not (sources := self._provenance.sources_of(read)):
@@ -225,6 +255,7 @@ class PathRecorder(Watcher):
         self.seen.work += _WORK_OF_A_CALL + sum(sizes) + sum(tensor.numel() for tensor in read)
         self.seen.largest = max([self.seen.largest, *sizes])
         self.seen.is_quantized |= "quantize" in name
+        self.seen.quantization_steps.update(x.q_scale() for x in written if is_requantized(name, x))
         self.seen.orders_values |= name in WITH_OPEN_ORDERS
         self.seen.finds_positions |= name in _POSITIONS or (name in _EXTREMES and len(written) > 1)
 

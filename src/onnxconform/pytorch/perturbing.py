@@ -10,19 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from onnxconform.comparison.nudge import Nudge
 from onnxconform.core.tolerance import BLOCK
 from onnxconform.pytorch.arrays import from_numpy, to_numpy
 from onnxconform.pytorch.half_precision import in_float32
 from onnxconform.pytorch.watching import Watcher, argument, operands
-from onnxconform.verifier.nudging import Nudge
 
 # Operators that are not named here move, choose or compare values, and so are exact.
 _ARITHMETIC = frozenset(
     {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "rdiv", "truediv", "rtruediv", "sqrt"}
-    | {"true_divide", "divide", "multiply", "subtract", "reciprocal", "square", "addcmul", "lerp"}
-    | {"addcdiv", "leaky_relu", "prelu", "hardswish", "hardsigmoid", "prod", "cumprod"}
+    | {"true_divide", "divide", "multiply", "subtract", "reciprocal", "square"}
+    | {"leaky_relu", "prelu", "hardswish", "hardsigmoid", "prod", "cumprod"}
     | {"deg2rad", "rad2deg"}
 )
+_FUSED = frozenset({"addcmul", "addcdiv", "lerp"})
 # Runtimes approximate these. Those of the second set are then off by a share of 1, however small
 # the result is: a sigmoid is often computed from a tanh.
 _FUNCTIONS = frozenset(
@@ -51,6 +52,9 @@ _ULPS = 4
 _SAMPLED = 1000
 _LARGEST_EXACT_SUM = 1 << 19
 _FLIPPED_SHARE = 1 / 32
+_HALF_A_STEP = 0.55
+# A zero point of up to this much is added before a value is rounded.
+_LEVELS = 256
 
 
 class Perturber(Watcher):
@@ -70,21 +74,24 @@ class Perturber(Watcher):
             args = (self._with_a_quantized_bias(*args[:2]), *args[1:])
         if name in _ORDERINGS and first and isinstance(args[-1], float) and self._sign < 0:
             args = (in_float32(first[0]), *args[1:])  # Eager would round the number to 16 bits.
+        if plain == "quantize_per_tensor" and first and len(args) > 1:
+            args = (self._off_its_ties(*args[:2]), *args[1:])
+        elif self._has_requantized and _REQUANTIZING.search(plain):
+            args = tuple(self._requantized(x) if is_requantized(plain, x) else x for x in args)
+        # Eager may round these once, where the graph rounds the product and then the sum.
+        is_fused = plain in _FUSED or (plain in _ARITHMETIC and kwargs.get("alpha", 1) != 1)
+        addend = first[0].abs() if is_fused and first else None
         result = func(*args, **kwargs)
         if not (results := operands([result])):
             return result
         y = results[0]
-        if (
-            y.is_quantized
-            and _REQUANTIZING.search(plain)
-            and y.qscheme() == torch.per_tensor_affine
-        ):
-            self._has_requantized = True
-            return self._requantized(y)
+        self._has_requantized |= is_requantized(plain, y)
         if not _is_movable(y):
             return result
         if plain == "dequantize" and first and first[0].is_quantized:
             self._move_by_half_a_step(y, first[0])
+        elif addend is not None:
+            self._accumulate(y, (addend + y.abs()).expand_as(y), terms=1)
         elif plain in _ARITHMETIC:
             y.copy_(from_numpy(self._nudge(to_numpy(y)), y))
         elif given is not None:
@@ -152,16 +159,27 @@ class Perturber(Watcher):
 
     def _move_by_half_a_step(self, y: torch.Tensor, quantized: torch.Tensor) -> None:
         """Twice the spread is allowed, so this lets any one value be one step off, but not two."""
-        if quantized.qscheme() != torch.per_tensor_affine:
-            return
-        # To divide by a power of two is exact, so a tie is one for every runtime.
-        if self._has_requantized or math.frexp(quantized.q_scale())[0] != 0.5:
-            y += 0.55 * quantized.q_scale() * self._noise(y).sign()
+        if self._has_requantized and quantized.qscheme() == torch.per_tensor_affine:
+            y += _HALF_A_STEP * quantized.q_scale() * self._noise(y).sign()
+
+    def _off_its_ties(self, x: torch.Tensor, scale: Any) -> torch.Tensor:
+        """Only a value halfway between two steps is in doubt, and not if the division is exact."""
+        if math.frexp(float(scale))[0] == 0.5:
+            return x
+        error: torch.Tensor = _ULPS * _eps(x) * (x.abs() + _LEVELS * scale)
+        return (x + error * self._noise(x).sign()).to(x.dtype)
 
     def _noise(self, like: torch.Tensor) -> torch.Tensor:
         uniform = torch.rand(like.shape, generator=self._generator, dtype=torch.float32)
         noise: torch.Tensor = self._sign * (2 * uniform - 1).to(like.device)
         return noise
+
+
+def is_requantized(operator: str, y: object) -> bool:
+    """Whether it is computed from quantized values and rounded to a step in one go."""
+    if not isinstance(y, torch.Tensor) or not y.is_quantized:
+        return False
+    return bool(_REQUANTIZING.search(operator)) and y.qscheme() == torch.per_tensor_affine
 
 
 def _in_blocks(y: torch.Tensor, *others: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:

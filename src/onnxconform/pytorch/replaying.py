@@ -14,11 +14,11 @@ import numpy as np
 import torch
 
 from onnxconform.core.sample import NamedValues
+from onnxconform.core.steps import Carried
 from onnxconform.core.tolerance import Array
 from onnxconform.pytorch.arrays import from_numpy, to_numpy
 from onnxconform.pytorch.tree import tensors_in, with_tensors
 from onnxconform.pytorch.watching import Watcher
-from onnxconform.verifier.steps import Carried
 
 _ESCAPES = frozenset({"numpy", "__array__", "item", "tolist", "__float__"})
 _PLACEHOLDER = torch.empty(0)

@@ -21,7 +21,7 @@ from onnxconform.pytorch.outputs import flat_outputs
 from onnxconform.pytorch.reachability import tensor_bytes
 from onnxconform.pytorch.shared_state import SharedState
 from onnxconform.pytorch.snapshot import Snapshot
-from onnxconform.pytorch.state import seed_from, without_fast_paths
+from onnxconform.pytorch.state import fast_paths, seed_from
 
 # A larger copy is not kept between calls, so that it is not in memory beside the exporter's.
 _LARGEST_KEPT = 1 << 30
@@ -145,7 +145,7 @@ def returned_by(
     seed_from(f"eager {seed}")
     with (
         torch.no_grad(),
-        without_fast_paths(),
+        fast_paths(False),
         checking_labels(),
         collecting_extra_outputs() as extras,
         contextlib.ExitStack() as stack,

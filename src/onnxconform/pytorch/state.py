@@ -61,10 +61,10 @@ def as_for_a_check() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_fast_paths() -> Iterator[None]:
-    """Transformer layers otherwise switch to a kernel that gives zeros at padded places."""
+def fast_paths(are_on: bool) -> Iterator[None]:
+    """With them, transformer layers switch to a kernel that gives zeros at padded places."""
     enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
+    torch.backends.mha.set_fastpath_enabled(are_on)
     try:
         yield
     finally:

@@ -12,6 +12,15 @@ import torch
 
 from onnxconform.core.compare import Output, agree
 from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.core.steps import (
+    Carried,
+    Carry,
+    Feedback,
+    LaterStep,
+    Rollout,
+    changes_from,
+    step_label,
+)
 from onnxconform.core.tolerance import Array
 from onnxconform.pytorch.arguments import tensors_like
 from onnxconform.pytorch.arrays import to_numpy
@@ -21,16 +30,6 @@ from onnxconform.pytorch.replaying import Recorder
 from onnxconform.pytorch.running import returned_by
 from onnxconform.pytorch.state import seed_from
 from onnxconform.pytorch.tree import cloned
-from onnxconform.verifier.comparators import note_once
-from onnxconform.verifier.steps import (
-    Carried,
-    Carry,
-    Feedback,
-    LaterStep,
-    Rollout,
-    changes_from,
-    step_label,
-)
 
 _UNFOLLOWED = "feedback computes outside torch, and both sides go on with eager's values from there"
 
@@ -62,8 +61,8 @@ class EagerSteps:
             link = link or self._link(inputs, returned, values, label, following)
             if not self.is_streamed:
                 self._links[following] = link
-            if not link.is_whole:
-                note_once(notes, _UNFOLLOWED, f"first after {label}")
+            if not link.is_whole and _UNFOLLOWED not in notes:
+                notes.append(_UNFOLLOWED)
             rollout.carries.append(link.carry)
             inputs, label = LaterStep(link.carry(inputs, values).inputs, rollout, number), following
             returned, outputs = model.call(inputs, label)
@@ -80,8 +79,8 @@ class EagerSteps:
             for name, tensor in zip(eager.input_names, call.tensors, strict=True):
                 recorder.follow(name, tensor)
         leaves: list[Any] = [leaf.value for leaf in output_leaves(returned)]
-        for position, index in enumerate(eager.compared_outputs or range(len(leaves))):
-            if index < len(leaves) and torch.is_tensor(leaves[index]):
+        for position, index in enumerate(eager.selection.order or range(len(leaves))):
+            if isinstance(index, int) and index < len(leaves) and torch.is_tensor(leaves[index]):
                 recorder.follow(position, leaves[index])
         with torch.no_grad(), recorder:
             changes = changes_from(self.feedback, shown.by_name, returned, label)

@@ -32,6 +32,7 @@ _SIGNS = {
     Verdict.NO_KERNEL: "K",
     Verdict.RUNTIME_ERROR: "X",
     Verdict.MISMATCH: "\N{NOT EQUAL TO}",
+    Verdict.INCONCLUSIVE: "?",
     Verdict.CRASH: "C",
     Verdict.TIMEOUT: "T",
     Verdict.WRONG_STRUCTURE: "S",

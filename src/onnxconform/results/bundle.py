@@ -20,7 +20,7 @@ from onnxconform.core.compare import Output
 from onnxconform.core.errors import headline
 from onnxconform.core.files import taking_turns
 from onnxconform.core.layers import LayerError
-from onnxconform.core.result import WITHOUT_THE_EXPORTERS_OPTIMIZER, Result
+from onnxconform.core.result import Result
 from onnxconform.core.shell import command_line
 from onnxconform.core.tolerance import Array, Tolerance
 from onnxconform.core.verdicts import Blame
@@ -63,9 +63,8 @@ class Reproducer:
 
     def given_to_the_passes(self, result: Result) -> Reproducer | None:
         """None unless a pass may be what caused this result."""
-        are_cleared = any(e.startswith(WITHOUT_THE_EXPORTERS_OPTIMIZER) for e in result.evidence)
-        is_suspect = result.blame in (Blame.OPTIMIZER, Blame.UNKNOWN) and not are_cleared
-        return self.before_passes if is_suspect else None
+        is_suspect = result.blame in (Blame.OPTIMIZER, Blame.UNKNOWN)
+        return self.before_passes if is_suspect and not result.is_wrong_before_passes else None
 
     def of_an_assertion(self) -> Reproducer:
         """For a failure that only the test can show again."""
@@ -174,6 +173,7 @@ def _meta(
         meta |= reproducer.terms
         meta["outputs"] = [
             {"path": out.path, "is_number": out.is_number, "usual_magnitude": out.usual_magnitude}
+            | ({} if out.is_compared else {"is_compared": False})
             for out in reproducer.expected
         ]
     return meta

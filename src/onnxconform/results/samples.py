@@ -1,6 +1,6 @@
 """The samples of a corpus's case: data sets for any runner, and a file for what those cannot judge.
 
-A runner knows nothing of ties, rounding and padding, and would fail a right backend on them.
+A runner knows nothing of ties, rounding and undefined values, and would fail a right backend.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from onnxconform.core.compare import Output, in_expected_form
-from onnxconform.core.sample import Sample
+from onnxconform.core.sample import Sample, under_padding
 from onnxconform.core.tolerance import Array
 from onnxconform.graph.testdata import DataSet, read_arrays, write_arrays
 from onnxconform.graph.values import flat_arrays
@@ -24,7 +24,7 @@ _OUTPUT_FIELDS = ("path", "is_number", "usual_magnitude")
 
 
 def is_for_any_runner(sample: Sample) -> bool:
-    return not (sample.also_right or sample.other_orders or sample.padding or sample.caveat)
+    return not (sample.also_right or sample.other_orders or sample.undefined or sample.caveat)
 
 
 def write_samples(folder: Path, samples: Sequence[Sample]) -> list[dict[str, Any]]:
@@ -64,11 +64,15 @@ def read_samples(
         else:
             data = DataSet(arrays(f"{number}/input/"), list(arrays(f"{number}/output/").values()))
         pairs = zip(about["outputs"], flat_arrays(data.outputs), strict=True)
+        expected = [_as_eager_gave(*pair) for pair in pairs]
+        undefined = {int(n): mask for n, mask in arrays(f"{number}/undefined/").items()}
+        if padding := arrays(f"{number}/padding/").values():  # As release 0.2 stored it.
+            undefined = {n: under_padding(padding, x.value.shape) for n, x in enumerate(expected)}
         orders = (list(arrays(f"{number}/order {n}/").values()) for n in itertools.count())
         sample = Sample(
             inputs=data.inputs,
-            expected=[_as_eager_gave(*pair) for pair in pairs],
-            padding=list(arrays(f"{number}/padding/").values()),
+            expected=expected,
+            undefined=undefined,
             also_right=list(arrays(f"{number}/also_right/").values()),
             other_orders=list(itertools.takewhile(bool, orders)),
             **{name: about[name] for name in _FIELDS},
@@ -83,7 +87,7 @@ def read_samples(
 def _arrays(sample: Sample) -> Iterator[tuple[str, Array]]:
     yield from ((f"input/{name}", x) for name, x in sample.inputs.items())
     yield from ((f"output/{n}", output.value) for n, output in enumerate(sample.expected))
-    yield from ((f"padding/{n}", hidden) for n, hidden in enumerate(sample.padding))
+    yield from ((f"undefined/{n}", mask) for n, mask in sample.undefined.items())
     yield from ((f"also_right/{n}", x) for n, x in enumerate(sample.also_right))
     for order, outputs in enumerate(sample.other_orders):
         yield from ((f"order {order}/{n}", x) for n, x in enumerate(outputs))
@@ -92,6 +96,7 @@ def _arrays(sample: Sample) -> Iterator[tuple[str, Array]]:
 def _description(output: Output) -> dict[str, Any]:
     """A data set has a Python number in the graph's dtype, and a complex one as a pair."""
     about = {name: getattr(output, name) for name in _OUTPUT_FIELDS}
+    about |= {} if output.is_compared else {"is_compared": False}
     is_converted = output.is_number or output.value.dtype.kind == "c"
     return about | ({"dtype": output.value.dtype.name} if is_converted else {})
 
@@ -100,4 +105,5 @@ def _as_eager_gave(about: Mapping[str, Any], stored: Array) -> Output:
     if "dtype" in about:
         [stored] = in_expected_form([Output("", np.empty(0, about["dtype"]))], [stored])
         stored = stored.astype(about["dtype"])
-    return Output(value=stored, **{name: about[name] for name in _OUTPUT_FIELDS})
+    fields = {name: about[name] for name in _OUTPUT_FIELDS}
+    return Output(value=stored, is_compared=about.get("is_compared", True), **fields)

@@ -101,8 +101,9 @@ class TestExporterBehavior:
         of_operators=(["left", "right"], ["total", "tanh"]),
     )
     def test_names_as_asked(self, conform: Conform, inputs: list[str], outputs: list[str]) -> None:
+        # Its parameters have no names, since `check` refuses to give one the name of another.
         conform(
-            lambda x, y: (x.tanh() - y, y.tanh()),
+            lambda *both: (both[0].tanh() - both[1], both[1].tanh()),
             (randn(3), randn(3)),
             input_names=inputs,
             output_names=outputs,

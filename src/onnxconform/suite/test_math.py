@@ -101,7 +101,7 @@ class TestMath:
         quadrants=([1.0, 2.0, -0.5, -3.0], [2.0, -0.5, -1.5, 1.0]),
         negative_axis=([0.0, 0.0], [-2.0, -0.5]),
         negative_zero=([2.0, -2.0], [-0.0, -0.0]),
-        nan=([nan, 1.0], [2.0, nan]),
+        nan=([nan, 1.0, 1.5], [2.0, nan, 1.0]),
         infinities=([inf, -inf], [inf, inf]),
     )
     def test_atan2(self, conform: Conform, y: list[float], x: list[float]) -> None:

@@ -11,11 +11,8 @@ import numpy as np
 import onnx
 
 from onnxconform.core.sample import NamedValues
-from onnxconform.graph.reading import declared_shape, fed_inputs
+from onnxconform.graph.reading import NO_NAME, declared_shape, fed_inputs
 from onnxconform.verifier.formulas import SizeFormula, formulas_of
-
-NO_NAME = ("", "?", "None")
-"""What files have in place of a name. Two axes with these need not have one size."""
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxconform.backends.interface import Backend
+from onnxconform.comparison.comparators import Comparator
+from onnxconform.comparison.masks import Masking
 from onnxconform.core.compare import Output
 from onnxconform.core.sample import LaterCall, NamedValues, Sample
 from onnxconform.graph.storage import StoredModel
 from onnxconform.results.bundle import Reproducer
-from onnxconform.verifier.comparators import Comparator
 from onnxconform.verifier.contract import Contract
 from onnxconform.verifier.inputs import Inputs
-from onnxconform.verifier.masking import Masking
 from onnxconform.verifier.passes import Pass
 from onnxconform.verifier.references import Reference
 from onnxconform.verifier.source import Source
@@ -71,7 +71,7 @@ class Case:
             models[-1].path if models else None,
             self.contract.feeds(models[-1].proto, inputs) if models else {},
             self.expected_for(sample),
-            self.comparator.tolerance.magnified(sample.magnification),
+            self.comparator.tolerance,
             self.target,
             self.comparator.terms | self.contract.terms,
             before.reproducer(models[:1], sample, fed) if before and models else None,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -12,11 +12,12 @@ import numpy as np
 import onnx
 
 from onnxconform.backends.request import Feeds
-from onnxconform.core.compare import in_graph_form
+from onnxconform.core.compare import Output, in_graph_form
 from onnxconform.core.errors import UsageError
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.sample import NamedValues, Sample
-from onnxconform.core.verdicts import Verdict
+from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.graph.declarations import misdeclarations
 from onnxconform.graph.reading import (
     IR_WITH_PLAIN_INITIALIZERS,
     STANDARD_DOMAINS,
@@ -29,7 +30,7 @@ from onnxconform.graph.reading import (
 )
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.validity import checked
-from onnxconform.graph.values import Value
+from onnxconform.graph.values import Value, flat_arrays
 from onnxconform.verifier.axes import DynamicAxis, fixed_sizes, unnamed_axis
 from onnxconform.verifier.formulas import formulas_of
 
@@ -46,12 +47,21 @@ class Contract:
     narrowed: Sequence[str] = ()
     """The graph's inputs and outputs that may be float16 where the reference has float32."""
     may_be_unsorted: bool = False
+    sequences: Sequence[bool] = ()
+    """For each output, whether it is to be a sequence. Empty where either will do."""
+    all_outputs: Sequence[str] = ()
+    """Where only some are compared, the names of all, of which the model may lack the others."""
     _original: Contract | None = None
 
     @property
     def terms(self) -> dict[str, Any]:
         """What a bundle records about it."""
-        allowed = {"narrowed": list(self.narrowed), "may_be_unsorted": self.may_be_unsorted}
+        allowed = {
+            "narrowed": list(self.narrowed),
+            "may_be_unsorted": self.may_be_unsorted,
+            "sequences": list(self.sequences),
+            "all_outputs": list(self.all_outputs),
+        }
         return {name: value for name, value in allowed.items() if value}
 
     def after_passes(self, before: onnx.ModelProto, after: onnx.ModelProto) -> Self:
@@ -78,10 +88,40 @@ class Contract:
     def require_fit(self, model: onnx.ModelProto, sample: Sample) -> None:
         """Raise a `UsageError` for a sample that the model was never meant to take."""
 
+    def require_kinds(self, outputs: Sequence[Value], expected: Sequence[Output]) -> None:
+        """A sequence of one tensor has that tensor's values, but no caller could take it for it."""
+        start = 0
+        for value, is_sequence in zip(outputs, self.sequences, strict=False):
+            own, start = expected[start : start + 1], start + len(list(flat_arrays([value])))
+            if own and own[0].is_compared and isinstance(value, list) != is_sequence:
+                wanted, got = ("a sequence", "a tensor")[:: 1 if is_sequence else -1]
+                message = f"{own[0].path}: dtype differs: got {got}, expected {wanted}"
+                raise Failure(Verdict.MISMATCH, Stage.COMPARE, message, "dtype", own[0].path)
+
+    def misdeclared(
+        self,
+        model: onnx.ModelProto,
+        feeds: Feeds,
+        outputs: Sequence[Value],
+        expected: Sequence[Output],
+    ) -> Failure | None:
+        """For an output that is right, and yet does not have the shape that the model declares."""
+        return None
+
+    def completed(
+        self, model: onnx.ModelProto, outputs: Sequence[Value], expected: Sequence[Output]
+    ) -> Sequence[Value]:
+        """With the reference's values for the outputs that the model lacks and need not have."""
+        by_name = dict(zip((value.name for value in model.graph.output), outputs, strict=False))
+        if not by_name.keys() < set(self.all_outputs):
+            return outputs
+        pairs = zip(self.all_outputs, expected, strict=False)
+        return [by_name.get(name, None if out.is_compared else out.value) for name, out in pairs]
+
     def feeds(self, model: onnx.ModelProto, inputs: NamedValues) -> Feeds:
         """Values for those of the graph's inputs that have a name which is known."""
         feeds: Feeds = {}
-        for value in fed_inputs(model):
+        for value in model.graph.input:
             name, dtype = value.name, declared_dtype(value)
             if name in inputs:
                 x = inputs[name]
@@ -116,6 +156,10 @@ class Interface(Contract):
     initializers_as_inputs: bool | None = None
     """None allows either."""
     remedy_for_misfit: str = "name that axis in dynamic_axes"
+    remedy_for_frozen_axis: str = ""
+    checks_declarations: bool = True
+    named_by_caller: Collection[tuple[str, int]] = ()
+    """The axes of outputs that have their names from `dynamic_axes`."""
 
     @property
     def terms(self) -> dict[str, Any]:
@@ -124,6 +168,7 @@ class Interface(Contract):
             "output_names": {str(position): name for position, name in self.output_names.items()},
             "dynamic_axes": [[a.input_name, a.axis] for a in self.dynamic_axes if a.required],
             "initializers_as_inputs": self.initializers_as_inputs,
+            "checks_declarations": self.checks_declarations,
         }
         return super().terms | {"interface": interface}
 
@@ -147,6 +192,24 @@ class Interface(Contract):
     def require_fit(self, model: onnx.ModelProto, sample: Sample) -> None:
         if misfit := next(self._misfits(model, sample), None):
             raise UsageError(f"{sample.label} does not fit: {misfit}; {self.remedy_for_misfit}")
+
+    def misdeclared(
+        self,
+        model: onnx.ModelProto,
+        feeds: Feeds,
+        outputs: Sequence[Value],
+        expected: Sequence[Output],
+    ) -> Failure | None:
+        is_aligned = self.checks_declarations and len(outputs) == len(expected)
+        ignored = {n for n, out in enumerate(expected) if is_aligned and not out.is_compared}
+        for wrong in misdeclarations(model, feeds, outputs) if self.checks_declarations else ():
+            if wrong.position not in ignored:
+                failure = Failure(Verdict.INVALID_MODEL, Stage.DECLARATION, wrong.message, "shape")
+                if (wrong.name, wrong.axis) in self.named_by_caller:
+                    failure.message += "\ndynamic_axes gives it that name; choose another"
+                    failure.blame = Blame.MODEL
+                return failure
+        return None
 
     def _other_opset(self, model: onnx.ModelProto) -> Iterator[str]:
         delivered = opset_of(model)
@@ -189,6 +252,8 @@ class Interface(Contract):
             size = fixed.get((axis.input_name, axis.axis))
             if axis.required and size is not None:
                 yield f"axis {axis.axis} of {axis.input_name!r} is fixed at {size}, not dynamic"
+                if self.remedy_for_frozen_axis and axis.formula.is_plain:
+                    yield self.remedy_for_frozen_axis.format(sizes={axis.formula.text: [size]})
 
     def _other_initializer_style(self, model: onnx.ModelProto) -> Iterator[str]:
         as_inputs = self.initializers_as_inputs
@@ -205,6 +270,8 @@ def contract_from(terms: Mapping[str, Any], example: Sample) -> Contract:
     allowed: dict[str, Any] = {
         "narrowed": list(terms.get("narrowed", ())),
         "may_be_unsorted": bool(terms.get("may_be_unsorted")),
+        "sequences": list(terms.get("sequences", ())),
+        "all_outputs": list(terms.get("all_outputs", ())),
     }
     if not (stated := terms.get("interface")):
         return Contract(**allowed)
@@ -216,6 +283,7 @@ def contract_from(terms: Mapping[str, Any], example: Sample) -> Contract:
         output_names={int(position): name for position, name in stated["output_names"].items()},
         dynamic_axes=[DynamicAxis(*place, formula) for place, formula in formulas.items()],
         initializers_as_inputs=stated["initializers_as_inputs"],
+        checks_declarations=bool(stated.get("checks_declarations")),
         **allowed,
     )
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from onnxconform.core.observation import Observation, Occurrence, Site, Step, first_changed, fork
 from onnxconform.core.sample import Sample
-from onnxconform.verifier.references import Reference
+from onnxconform.verifier.references import Reference, gives_the_same
 
 # A guard raises at once, but may first read a few values for its message.
 _STEPS_AFTER_A_GUARD = 8
@@ -48,9 +48,9 @@ class Decisions:
         self._with_other_arguments += self.usual.has_other_arguments(seen)
         if any((decision.site, 0) not in self._outcomes for decision in seen.decisions):
             self.frontier.append((sample, seen))
+        self._changed.update(self._tested_by(sample, seen))
         for occurrence, decision in seen.occurrences.items():
-            if self._outcomes.setdefault(occurrence, decision.outcome) != decision.outcome:
-                self._changed.add(decision.site)
+            self._outcomes.setdefault(occurrence, decision.outcome)
 
     def record_rejection(self, seen: Observation) -> None:
         """A decision whose other outcome is to raise only guards the model, and needs no test."""
@@ -61,18 +61,18 @@ class Decisions:
     def record_out_of_reach(self, site: Site, reason: str) -> None:
         self._out_of_reach.setdefault(site, reason)
 
-    def is_new(self, seen: Observation) -> bool:
-        """Whether it does what few compared inputs have done, or first changes a decision."""
+    def is_new(self, sample: Sample) -> bool:
+        """Whether a probe does what few compared inputs have done, or first tests a decision."""
+        seen = sample.observation or self.usual
         unusual = seen.branches - self.usual.branches
         if any(self._visits[step] < _INPUTS_PER_BRANCH for step in unusual):
             return True
         if self.usual.has_other_arguments(seen) and self._with_other_arguments < _INPUTS_PER_BRANCH:
             return True
-        return (bool(seen.escapes) and seen.branches not in self._paths) or any(
-            decision.site not in self._changed
-            and self._outcomes.get(occurrence) != decision.outcome
-            for occurrence, decision in seen.occurrences.items()
-        )
+        if seen.escapes and seen.branches not in self._paths:
+            return True
+        unseen = (site for site, _ in seen.occurrences.keys() - self._outcomes.keys())
+        return not self._changed.issuperset(unseen) or any(self._tested_by(sample, seen))
 
     def are_open(self, seen: Observation) -> bool:
         """Whether one of that run's decisions is still to be changed."""
@@ -92,6 +92,23 @@ class Decisions:
         return {
             Site(site.file, site.line): why for site, why in (reasons | self._out_of_reach).items()
         }
+
+    def _tested_by(self, sample: Sample, seen: Observation) -> Iterator[Site]:
+        """Those open decisions that it changes, where a graph that froze them would show it."""
+        changed = {
+            decision.site: decision.is_branch
+            for occurrence, decision in seen.occurrences.items()
+            if decision.site not in self._changed
+            if self._outcomes.get(occurrence, decision.outcome) != decision.outcome
+        }
+        for site, is_branch in changed.items():
+            if is_branch or not self._hides(site, sample, seen):
+                yield site
+
+    def _hides(self, site: Site, sample: Sample, seen: Observation) -> bool:
+        """Whether the example's number there would reach an operator, and yet move no output."""
+        frozen = self.reference.observe_frozen(sample.inputs, site)
+        return frozen.arguments != seen.arguments and gives_the_same(sample, frozen.outputs)
 
     def _unseen_tests(self) -> Iterator[Site]:
         """Python tests a plain number unseen, as in `if float(x.sum()) > 100`.

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxconform.core.failure import Failure
 from onnxconform.core.metrics import Tally
-from onnxconform.verifier.spread import distance
+from onnxconform.core.tolerance import distance
 
 
 @dataclass

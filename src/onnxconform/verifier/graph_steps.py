@@ -9,9 +9,7 @@ import numpy as np
 
 from onnxconform.core.naming import ByOutput
 from onnxconform.core.sample import NamedValues, Sample
-from onnxconform.core.tolerance import Array, is_inexact
-from onnxconform.verifier.references import converted
-from onnxconform.verifier.steps import (
+from onnxconform.core.steps import (
     Carried,
     Feedback,
     LaterStep,
@@ -19,6 +17,8 @@ from onnxconform.verifier.steps import (
     changes_from,
     step_label,
 )
+from onnxconform.core.tolerance import Array, is_inexact
+from onnxconform.verifier.references import converted
 
 
 @dataclass(frozen=True)

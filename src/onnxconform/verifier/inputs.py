@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxconform.comparison.judgements import Reason
 from onnxconform.core.result import EXAMPLE_PASSED
 from onnxconform.core.sample import NamedValues, Sample
-from onnxconform.verifier.steps import LaterStep, step_label
+from onnxconform.core.steps import LaterStep, step_label
 from onnxconform.verifier.survey import Survey
 
 LaterSteps = Callable[[Sample, list[str]], Iterator[Sample]]
@@ -27,9 +28,9 @@ class Inputs(ABC):
     def describe(self, sample: Sample, survey: Survey) -> str:
         """What a failure's message should say about the input."""
 
-    def disowns(self, sample: Sample, survey: Survey) -> bool:
-        """Whether a sample that has failed turns out to be no fair test."""
-        return False
+    def disowns(self, sample: Sample, survey: Survey, *, has_raised: bool) -> Reason | None:
+        """Why a sample on which the model is wrong, or has raised, turns out to be no fair test."""
+        return None
 
 
 @dataclass(frozen=True)

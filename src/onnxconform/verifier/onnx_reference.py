@@ -4,29 +4,46 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+import onnx
 from onnx import numpy_helper
 
 from onnxconform.backends.interface import Backend, Session
 from onnxconform.backends.request import Feeds
-from onnxconform.core.compare import Output, agree
+from onnxconform.comparison.nudge import Nudge
+from onnxconform.core.compare import Output, compare
 from onnxconform.core.failure import Failure
-from onnxconform.core.observation import Observation
+from onnxconform.core.observation import Decision, IntegerUses, Observation, Site, Step
 from onnxconform.core.sample import NamedValues, Sample
-from onnxconform.core.tolerance import Array, is_inexact
+from onnxconform.core.tolerance import Array, Tolerance, is_inexact
 from onnxconform.core.verdicts import Blame
+from onnxconform.graph.dataflow import Dataflow, selects_by_value
+from onnxconform.graph.instruments import freeze_conditions, show_conditions, unmask_rows
 from onnxconform.graph.ordering import in_order
+from onnxconform.graph.origins import label_of
+from onnxconform.graph.reading import operators
 from onnxconform.graph.storage import StoredModel
-from onnxconform.graph.values import flat_arrays
+from onnxconform.graph.uses import UseFinder
+from onnxconform.graph.values import Value, flat_arrays
 from onnxconform.verifier.contract import Contract
 from onnxconform.verifier.node_by_node import NodeByNode
-from onnxconform.verifier.nudging import Nudge
-from onnxconform.verifier.references import Doubt, LayerVisitor, Reference, Stored, converted
+from onnxconform.verifier.references import (
+    Doubt,
+    LayerVisitor,
+    Reference,
+    Stored,
+    converted,
+    observed,
+)
+from onnxconform.verifier.selection import stand_in
 from onnxconform.verifier.trace import Trace, trace_of_graph
 
+_ROW_ATTEMPTS = 2
 _ADVICE = (
     "the reference gives other outputs each time it runs, so nothing can be compared with it; "
     "take dropout out of both models, and pass random numbers in as inputs"
@@ -38,30 +55,95 @@ class OnnxModel(Reference):
     model: StoredModel
     backend: Backend
     scratch: Path
-    outputs: Mapping[int, str]
-    """The positions of the graph's outputs that are compared, each with its name in messages."""
+    outputs: Mapping[Any, str]
+    """The positions of the outputs to give, each with its name in messages.
+
+    A name in place of a position stands for an output that only the other model has.
+    """
     input_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The graph's own name for each input that samples know by another."""
     contract: Contract = dataclasses.field(default_factory=Contract)
+    ignored: Collection[int] = ()
+    """Among `outputs`, the places of those that are not compared."""
+    _usual_outcomes: dict[int, bool] = dataclasses.field(default_factory=dict, init=False)
+    """By the position of each `If`, its outcome on the example."""
+
+    @property
+    def has_unseen_loops(self) -> bool:
+        return not {"Loop", "Scan"}.isdisjoint(operators(self.model.proto))
 
     def run(self, inputs: NamedValues) -> list[Output]:
-        values = self._session.outputs(self._feeds(inputs))
-        return [
-            Output(f"{path}[{n}]" if isinstance(values[position], list) else path, array)
-            for position, path in self.outputs.items()
-            for n, array in enumerate(flat_arrays([values[position]]))
+        return self._as_outputs(self._session.outputs(self._feeds(inputs)))
+
+    def observe(self, inputs: NamedValues) -> Observation:
+        """Its path is the outcome of each `If` that the inputs' values decide."""
+        conditions: list[Value] = []
+
+        def run(inputs: NamedValues) -> list[Output]:
+            values = self._session.outputs(self._feeds(inputs))
+            conditions.extend(values[len(self.model.proto.graph.output) :])
+            return self._as_outputs(values)
+
+        seen = observed(run, inputs)
+        seen.has_data_dependent_shapes = self._selects_by_value
+        for (site, sources), condition in zip(self._branches.values(), conditions, strict=False):
+            seen.path.append(Step(site, "branch", outcome := bool(np.asarray(condition).all())))
+            seen.decisions.append(Decision(site, outcome, sources, len(seen.path)))
+        seen.numbers = self._thresholds
+        return seen
+
+    def observe_example(self, example: Sample, notes: list[str]) -> Observation:
+        seen = self.observe(example.inputs) if self._branches else None
+        seen = seen or super().observe_example(example, notes)
+        self._usual_outcomes.update(
+            zip(self._branches, (x.outcome is True for x in seen.decisions), strict=False)
+        )
+        seen.has_data_dependent_shapes, seen.numbers = self._selects_by_value, self._thresholds
+        seen.tables = {(None, length) for length in self._dataflow.table_lengths()}
+        seen.numbers_beside_sizes = self._dataflow.numbers_beside_sizes()
+        integers = [
+            n
+            for n, x in example.inputs.items()
+            if isinstance(x, np.ndarray) and x.dtype.kind in "iu"
         ]
+        finder = UseFinder(self.model.proto) if integers else None
+        for name in integers if finder else ():
+            assert finder is not None
+            uses = finder.uses_of(self.input_names.get(name, name))
+            rows = min(uses.bounds, default=None)
+            seen.uses[name] = IntegerUses(
+                rows, uses.is_index, False, uses.is_divided, uses.is_divisor
+            )
+        return seen
 
     def observe_in_float64(self, inputs: NamedValues) -> Observation:
         return Observation(error="a graph's types are fixed")
 
     def observe_nudged(self, inputs: NamedValues, nudge: Nudge) -> Observation:
-        proto = self.model.whole_copy()
-        for weight in proto.graph.initializer:
-            if weight.dims and is_inexact(values := numpy_helper.to_array(weight)):
-                weight.CopyFrom(numpy_helper.from_array(nudge(values), weight.name))
-        with StoredModel.temporary(proto, self.scratch) as model:
-            return dataclasses.replace(self, model=model).observe(converted(inputs, nudge))
+        def nudge_weights(proto: onnx.ModelProto) -> None:
+            for weight in proto.graph.initializer:
+                if weight.dims and is_inexact(values := numpy_helper.to_array(weight)):
+                    weight.CopyFrom(numpy_helper.from_array(nudge(values), weight.name))
+
+        return self._observe_edited(nudge_weights, converted(inputs, nudge))
+
+    def observe_frozen(self, inputs: NamedValues, site: Site | None = None) -> Observation:
+        outcomes = {
+            n: x for n, x in self._usual_outcomes.items() if site in (None, self._branches[n][0])
+        }
+        return self._observe_edited(functools.partial(freeze_conditions, outcomes=outcomes), inputs)
+
+    def observe_undefined(self, probe: Sample, example: Sample) -> Iterator[Observation]:
+        """An infinity that the graph holds, as for a mask, is no overflow."""
+        return (
+            iter(())
+            if self._dataflow.has_an_infinity()
+            else super().observe_undefined(probe, example)
+        )
+
+    def observe_padding(self, inputs: NamedValues) -> Iterator[Observation]:
+        for seed in range(_ROW_ATTEMPTS) if "Softmax" in operators(self.model.proto) else ():
+            yield self._observe_edited(functools.partial(unmask_rows, seed=seed), inputs)
 
     def trace(self, inputs: NamedValues) -> Trace:
         model = in_order(self.model, self.scratch).within(self.scratch)
@@ -81,11 +163,57 @@ class OnnxModel(Reference):
 
     @functools.cached_property
     def _session(self) -> Session:
-        return self.backend.load(self.model)
+        if not self._branches:
+            return self.backend.load(self.model)
+        show_conditions(proto := self.model.whole_copy(), list(self._branches))
+        return self.backend.load(StoredModel.of(proto, self.scratch))
 
     @functools.cached_property
     def _node_by_node(self) -> NodeByNode:
         return NodeByNode(self.model, self.backend, self.scratch)
+
+    @functools.cached_property
+    def _dataflow(self) -> Dataflow:
+        return Dataflow(self.model.proto)
+
+    @functools.cached_property
+    def _branches(self) -> dict[int, tuple[Site, frozenset[str]]]:
+        """By position, each with the inputs that decide it."""
+        return {
+            position: (Site(f"node {label_of(node)}", 0), frozenset(map(self._known_as, sources)))
+            for position, node in enumerate(self.model.proto.graph.node)
+            if node.op_type == "If" and (sources := self._dataflow.sources_of(node.input[0]))
+        }
+
+    @functools.cached_property
+    def _thresholds(self) -> dict[str, dict[float, None]]:
+        return {self._known_as(name): x for name, x in self._dataflow.thresholds().items()}
+
+    @functools.cached_property
+    def _selects_by_value(self) -> bool:
+        graph = self.model.proto.graph
+        return selects_by_value(graph, [value.name for value in graph.output])
+
+    def _known_as(self, own_name: str) -> str:
+        return next((name for name, own in self.input_names.items() if own == own_name), own_name)
+
+    def _as_outputs(self, values: Sequence[Value]) -> list[Output]:
+        outputs = []
+        for place, (position, path) in enumerate(self.outputs.items()):
+            if isinstance(position, str):
+                outputs.append(stand_in(path))
+                continue
+            for n, array in enumerate(flat_arrays([values[position]])):
+                own_path = f"{path}[{n}]" if isinstance(values[position], list) else path
+                outputs.append(Output(own_path, array, is_compared=place not in self.ignored))
+        return outputs
+
+    def _observe_edited(
+        self, edit: Callable[[onnx.ModelProto], None], inputs: NamedValues
+    ) -> Observation:
+        edit(proto := self.model.whole_copy())
+        with StoredModel.temporary(proto, self.scratch) as model:
+            return dataclasses.replace(self, model=model, scratch=model.path.parent).observe(inputs)
 
     def _feeds(self, inputs: NamedValues) -> Feeds:
         renamed = {self.input_names.get(name, name): value for name, value in inputs.items()}
@@ -96,7 +224,7 @@ class OnnxModel(Reference):
             plain = dataclasses.replace(self, backend=self.backend.unoptimized).run(sample.inputs)
         except Failure:  # Some graphs run only once they are optimized.
             return False
-        return agree([output.value for output in plain], actual)
+        return compare(plain, actual, Tolerance()) is None
 
 
 @dataclass(frozen=True)

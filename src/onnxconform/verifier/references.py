@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from onnxconform.core.compare import Output, agree
+from onnxconform.comparison.nudge import Nudge
+from onnxconform.comparison.run import Choice, Reordered
+from onnxconform.core.compare import Output, compare
 from onnxconform.core.errors import describe
 from onnxconform.core.observation import Observation, Site
 from onnxconform.core.operators import Operators
 from onnxconform.core.sample import NamedValues, Sample
-from onnxconform.core.tolerance import Array, is_inexact, widen
+from onnxconform.core.tolerance import Array, Tolerance, is_inexact, widen
 from onnxconform.core.verdicts import Blame
-from onnxconform.verifier.nudging import Nudge
 from onnxconform.verifier.trace import Trace
 from onnxconform.verifier.workspace import Activity
 
 # Without a view inside, a model is taken to touch this many elements for each that goes in or out.
 _DEPTH = 100
-NAN, INFINITY = "NaN", "infinity"
-"""Two of the irregularities."""
 LARGEST_IN_OUTLINE = 1 << 22
 """An outline needs no values for an array with more elements than this."""
 
@@ -34,13 +33,6 @@ class Doubt(NamedTuple):
     blame: Blame
     evidence: str
     advice: str = ""
-
-
-class Reordered(NamedTuple):
-    """A run in which an operator has made another of the choices that it is free to make."""
-
-    operator: str
-    outputs: list[Output]
 
 
 class Layer(NamedTuple):
@@ -66,8 +58,13 @@ class Reference(ABC):
 
     @property
     def shows_its_work(self) -> bool:
-        """Whether an observation's `work` is measured. An unseen loop may take any time."""
+        """Whether an observation's `work` is measured."""
         return False
+
+    @property
+    def has_unseen_loops(self) -> bool:
+        """Whether a larger size may take far longer than an observation's `work` suggests."""
+        return not self.shows_its_work
 
     @abstractmethod
     def run(self, inputs: NamedValues) -> list[Output]:
@@ -85,6 +82,10 @@ class Reference(ABC):
         """With open orders chosen anew, at attempt 0 as ONNX has them. None if it has none."""
         return None
 
+    def choices(self, inputs: NamedValues) -> list[Choice]:
+        """Those of operators such as `topk` and `argmax`, by which an index can be judged."""
+        return []
+
     def observe(self, inputs: NamedValues) -> Observation:
         """A run that does not raise, with as much of its path as the reference can show."""
         return observed(self.run, inputs)
@@ -98,6 +99,10 @@ class Reference(ABC):
 
     def observe_forced(self, inputs: NamedValues, decision: Site, outcome: float) -> Observation:
         """With that truth value or number as the decision's first outcome, whatever the inputs."""
+        return self.observe(inputs)
+
+    def observe_frozen(self, inputs: NamedValues, site: Site | None = None) -> Observation:
+        """With the example's outcomes for the decisions at that site, or for all: as if traced."""
         return self.observe(inputs)
 
     def repeated_tests(self, inputs: NamedValues) -> set[Site]:
@@ -115,9 +120,20 @@ class Reference(ABC):
         """The path and the work for inputs of these shapes, as far as they need no computing."""
         return Observation()
 
-    def irregularities(self, inputs: NamedValues) -> set[str]:
-        """What leaves the result open on the way to the outputs, even if they hide it."""
-        return set()
+    def observe_undefined(self, probe: Sample, example: Sample) -> Iterator[Observation]:
+        """Runs with other values wherever the probe's are arbitrary and the example's are not.
+
+        Seen from outside, that is each infinity of an output that has none on the example.
+        """
+        outputs = list(probe.expected)
+        for n, (output, usual) in enumerate(zip(outputs, example.expected, strict=False)):
+            if is_inexact(x := output.value) and not np.isinf(usual.value).any():
+                outputs[n] = replace(output, value=np.where(np.isinf(x), np.zeros_like(x), x))
+        yield Observation(outputs)
+
+    def observe_padding(self, inputs: NamedValues) -> Iterator[Observation]:
+        """Runs with other weights for each row of attention in which every key is masked."""
+        return iter(())
 
     def operators(self, inputs: NamedValues, notes: list[str]) -> Operators:
         """Those of PyTorch that it calls."""
@@ -136,9 +152,7 @@ class Reference(ABC):
         return None
 
     def repeats(self, sample: Sample, seeds: Iterable[int]) -> bool:
-        expected = [output.value for output in sample.expected]
-        runs = (self.run_again(sample.inputs, seed) for seed in seeds)
-        return all(agree(expected, [output.value for output in run]) for run in runs)
+        return all(gives_the_same(sample, self.run_again(sample.inputs, seed)) for seed in seeds)
 
 
 @dataclass(frozen=True)
@@ -178,6 +192,12 @@ class Formula(Reference):
             result = np.array(self.function(*arrays))
         is_computed = arrays and result.dtype.kind == "f"
         return [Output("out", result.astype(arrays[0].dtype) if is_computed else result)]
+
+
+def gives_the_same(sample: Sample, outputs: Sequence[Output] | None) -> bool:
+    """Whether another run of the reference does, in the outputs that are compared."""
+    values = [output.value for output in outputs or ()]
+    return compare(sample.expected, values, Tolerance()) is None
 
 
 def observed(run: Callable[[NamedValues], list[Output]], inputs: NamedValues) -> Observation:

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 
 from onnxconform.core.tolerance import Array, is_inexact
+from onnxconform.graph.reading import scalar_constants
 
 # Weights are large, and a block of this size stays in the cache.
 _BLOCK = 1 << 15
@@ -79,3 +81,9 @@ def at_threshold(array: Array, thresholds: Sequence[float]) -> Array:
     array = array.astype(np.float32) if array.itemsize < 4 else array
     with np.errstate(all="ignore"):
         return np.isin(array, np.unique(np.array(thresholds)).astype(array.dtype))
+
+
+def thresholds_of(model: onnx.ModelProto) -> list[float]:
+    """The graph's numbers that a nudge would otherwise move."""
+    numbers = (float(c.real) for c in scalar_constants(model) if is_inexact(c) and c.imag == 0)
+    return [number for number in numbers if not (number * 16).is_integer()]

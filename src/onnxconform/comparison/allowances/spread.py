@@ -7,22 +7,35 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxconform.core.compare import Miss, agree
-from onnxconform.core.tolerance import Array, Tolerance, default_rtol, in_blocks, is_inexact, widen
+from onnxconform.comparison.run import Choice
+from onnxconform.core.compare import Miss, agree, by_output, differing, nonempty
+from onnxconform.core.tolerance import Array, Tolerance, distance, in_blocks, is_inexact, widen
 
 # ONNX may be this many times as far from the reference as the furthest of the runs is.
 _FACTOR = 2
+# And it may have this many times as many rows more or fewer.
+_ROWS_FACTOR = 2
 
 
 class Spread:
-    def __init__(self, expected: Array, *, has_open_orders: bool) -> None:
+    def __init__(
+        self,
+        expected: Array,
+        *,
+        has_open_orders: bool,
+        choice: Choice | None = None,
+        is_exact: bool = False,
+    ) -> None:
+        """`choice` is that whose indices it holds. The runs are exact if they only break ties."""
         self._expected = expected
-        self._has_open_orders = has_open_orders
         self._moves: Array | None = None
         self._reshaped: list[Array] = []
         """The runs that gave another shape, as when a value crosses the threshold of a filter."""
         self._was_rearranged = False
         self._kept_its_values = True
+        self._open_places = None
+        if has_open_orders and expected.dtype.kind not in "Oc":
+            self._open_places = _OpenPlaces(expected, choice, is_exact)
 
     def add(self, run: Array) -> None:
         expected = self._expected
@@ -36,6 +49,8 @@ class Spread:
             for moves, *parts in in_blocks(self._moves, run, expected):
                 np.fmax(distance(*parts), moves, out=moves)
         run = run.astype(expected.dtype, copy=False)
+        if self._open_places:
+            self._open_places.add(run)
         if self._kept_its_values and not agree([expected], [run]):
             self._was_rearranged = True
             self._kept_its_values = _same_values(expected, run)
@@ -47,15 +62,14 @@ class Spread:
         only_rearranges = self._was_rearranged and self._kept_its_values
         if self._moves is None or (only_rearranges and not _same_values(self._expected, actual)):
             return list(misses)
-        furthest = np.fmax.reduce(self._moves, initial=0)
-        rtol = default_rtol(self._expected) if is_inexact(self._expected) else 0
+        candidates = self._open_places.admits(actual) if self._open_places else None
         left = []
         for miss in misses:
-            moves = widen(self._moves[miss.where])
-            if self._has_open_orders:  # A few runs cannot put every candidate in every open place.
-                moves = np.where(moves > rtol * np.abs(widen(miss.expected)), furthest, moves)
-            allowed = _FACTOR * moves
+            allowed = _FACTOR * widen(self._moves[miss.where])
             is_within = (distance(miss.actual, miss.expected) <= allowed) & (allowed > 0)
+            if self._open_places and candidates is not None:
+                is_open = self._open_places.is_open[miss.where]
+                is_within = np.where(is_open, candidates[miss.where], is_within)
             left.append(miss.only(~is_within))
         return left
 
@@ -67,7 +81,7 @@ class Spread:
         if expected.ndim != actual.ndim:
             return False
         lengths = np.array([x.shape for x in runs])
-        reach = _FACTOR * np.abs(lengths - expected.shape).max(axis=0)
+        reach = _ROWS_FACTOR * np.abs(lengths - expected.shape).max(axis=0)
         if (np.abs(np.subtract(actual.shape, expected.shape)) > reach).any():
             return False
         if np.count_nonzero(reach) > 1:
@@ -76,6 +90,46 @@ class Spread:
         possible = np.logical_or.reduce([rows.found(actual, x) for x in (expected, *runs)])
         certain = np.logical_and.reduce([rows.found(expected, x) for x in runs])
         return bool(possible.all() and rows.found(expected, actual)[certain].all())
+
+
+class _OpenPlaces:
+    """The elements that another order changes, and what may stand there.
+
+    A few runs cannot put every candidate in every such place. So an index may point at any value
+    that is as good as those chosen, and anything else must lie among what the runs put there.
+    """
+
+    def __init__(self, expected: Array, choice: Choice | None, is_exact: bool) -> None:
+        self.is_open = np.zeros(expected.size, bool)
+        self._expected, self._choice, self._is_exact = expected, choice, is_exact
+        self._least, self._most, self._are_whole = math.inf, -math.inf, True
+        self._widest_gap = 0.0
+
+    def add(self, run: Array) -> None:
+        moved = differing(self._expected, run).reshape(-1)
+        self.is_open |= moved
+        seen = np.concatenate([widen(x.reshape(-1)[moved]) for x in (self._expected, run)])
+        seen = seen[np.isfinite(seen)]
+        self._least, self._most = seen.min(initial=self._least), seen.max(initial=self._most)
+        self._are_whole &= bool((seen == np.round(seen)).all())
+        if self._choice:
+            self._widest_gap = np.fmax.reduce(
+                self._gaps(self._choice, run), initial=self._widest_gap
+            )
+
+    def admits(self, actual: Array) -> Array:
+        """For each element of the output."""
+        if choice := self._choice:
+            rtol, atol = (0, 0) if self._is_exact else Tolerance().bounds(choice.among)
+            slack = atol + rtol * np.abs(choice.values_at(self._expected))
+            return np.asarray(self._gaps(choice, actual) <= _FACTOR * self._widest_gap + slack)
+        # Whole numbers are mostly indices, of which one past the last is wrong.
+        margin = 0 if self._are_whole else (_FACTOR - 1) * (self._most - self._least)
+        values = widen(actual).reshape(-1)
+        return np.asarray((values >= self._least - margin) & (values <= self._most + margin))
+
+    def _gaps(self, choice: Choice, indices: Array) -> Array:
+        return distance(choice.values_at(indices), choice.values_at(self._expected))
 
 
 class _Rows:
@@ -99,13 +153,11 @@ class _Rows:
         return np.asarray(moved.reshape(len(moved), math.prod(moved.shape[1:])))
 
 
-def distance(first: Array, second: Array) -> Array:
-    """Flat, and NaN where either is not finite or is text: no rounding explains those."""
-    if first.dtype == object:
-        return np.full(first.size, np.nan)
-    with np.errstate(all="ignore"):
-        apart = np.abs(widen(first).reshape(-1) - widen(second).reshape(-1))
-    return np.where(np.isfinite(apart), apart, np.nan)
+def beyond(
+    spreads: Sequence[Spread], actual: Sequence[Array], misses: Sequence[Miss]
+) -> list[Miss]:
+    groups = by_output(misses).items()
+    return nonempty(m for n, own in groups for m in spreads[n].unexplained(own, actual[n]))
 
 
 def _same_values(first: Array, second: Array) -> bool:

@@ -1,0 +1,1 @@
+"""Judging what a model gave for one input, and what all the judgements together show."""

@@ -1,0 +1,109 @@
+"""What an allowance is, and the measurements of one sample that the allowances share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from onnxconform.comparison.judgements import Excuse, Record
+from onnxconform.comparison.run import Choice, Rerunnable, Run
+from onnxconform.core.compare import Miss, compare
+from onnxconform.core.observation import Observation
+from onnxconform.core.sample import Sample
+from onnxconform.core.tolerance import Tolerance
+
+T = TypeVar("T")
+_SEEDS = (1, 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claim(Run):
+    """A run that has missed the tolerance, and is put to the allowances."""
+
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    given_errors: Mapping[int, float] = field(default_factory=dict)
+    """By output, the model's largest error on the caller's own inputs."""
+    measurements: dict[object, Any] = field(default_factory=dict)
+    """They outlive the claim, since a diagnosis judges one sample many times. None holds it."""
+
+    def measured(self, measure: Callable[[Claim], T]) -> T:
+        if measure not in self.measurements:
+            self.measurements[measure] = measure(self)
+        found: T = self.measurements[measure]
+        return found
+
+
+class Allowance:
+    is_rounding = False
+    """Then it gives way, on the caller's own inputs, to a tolerance that the caller chose."""
+    is_undefined = False
+
+    def unexplained(self, claim: Claim, misses: Sequence[Miss]) -> Sequence[Miss]:
+        return misses
+
+    def explains_shape(self, claim: Claim, position: int) -> bool:
+        """Whether that output may have the shape that it has, with the values that it has."""
+        return False
+
+    def cause(self, claim: Claim) -> str:
+        return ""
+
+    def note(self, excuse: Excuse, record: Record) -> str:
+        """Empty if the count in the coverage says enough."""
+        return ""
+
+    def topic(self, excuse: Excuse) -> Hashable:
+        """Excuses with one topic share one note."""
+        return type(self).__name__, excuse.cause
+
+
+class RoundingAllowance(Allowance):
+    is_rounding = True
+
+    def topic(self, excuse: Excuse) -> Hashable:
+        return "rounding"
+
+    def note(self, excuse: Excuse, record: Record) -> str:
+        if record.is_probe and not record.has_own_tolerance:
+            return ""
+        what = f"{excuse.positions} values" if excuse.positions else "shapes"
+        return f"{what} miss the tolerance by rounding alone ({record.label})"
+
+
+def plain_run(claim: Claim) -> Observation:
+    sample = claim.sample
+    seen = sample.observation or claim.reference.observe(sample.inputs)
+    # They are the expected ones, of which a second copy may be large.
+    return replace(seen, outputs=seen.outputs and list(sample.expected))
+
+
+def random_outputs(claim: Claim) -> set[int]:
+    return unrepeatable(claim.reference, claim.sample)
+
+
+def unrepeatable(reference: Rerunnable, sample: Sample) -> set[int]:
+    """The positions of the outputs that come out otherwise with other random numbers."""
+    found = set()
+    for seed in _SEEDS:
+        again = reference.run_again(sample.inputs, seed)
+        for n, output in enumerate(sample.expected):
+            if len(again) != len(sample.expected) or compare(
+                [output], [again[n].value], Tolerance()
+            ):
+                found.add(n)
+    return found
+
+
+def chosen_indices(claim: Claim) -> dict[int, Choice]:
+    """For each output that holds the positions which one operator chose, that choice."""
+    outputs = enumerate(output.value for output in claim.sample.expected)
+    integers = {n: x.reshape(-1) for n, x in outputs if x.dtype.kind in "iu" and x.size}
+    return {
+        n: choice
+        for choice in (claim.reference.choices(claim.sample.inputs) if integers else ())
+        for n, indices in integers.items()
+        if np.array_equal(choice.indices.reshape(-1), indices)
+    }

@@ -1,0 +1,150 @@
+"""Elements of a probe's outputs for which the reference itself has no definite value.
+
+They are found by experiment. The reference is run with other values wherever its own are
+arbitrary, and only the elements that move are left out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnxconform.comparison.allowances.allowance import (
+    Allowance,
+    Claim,
+    random_outputs,
+    unrepeatable,
+)
+from onnxconform.comparison.judgements import Excuse, Record
+from onnxconform.core.compare import Miss, Output, by_output, differing, nonempty
+from onnxconform.core.observation import Observation
+from onnxconform.core.sample import Sample, under_padding
+from onnxconform.core.tolerance import Array, has_nan, is_inexact
+
+_OTHER_SEEDS = range(1, 9)
+
+
+@dataclass
+class Reach:
+    """How far into the outputs an arbitrary value gets."""
+
+    elements: dict[int, Array] = field(default_factory=dict)
+    """By the position of the output, a mask of its shape."""
+    shapes: set[int] = field(default_factory=set)
+    """The outputs of which not even the shape is defined."""
+    may_raise: bool = False
+    """Whether some other value makes the reference raise, as an index out of range does."""
+
+    def add(self, position: int, mask: Array) -> None:
+        if mask.any():
+            self.elements[position] = np.asarray(mask | self.elements.get(position, False))
+
+    def add_run(self, position: int, output: Output, other: Array) -> None:
+        if other.shape != output.value.shape:
+            self.shapes.add(position)
+            self.add(position, np.ones(output.value.shape, bool))
+        else:
+            self.add(position, differing(output.value, other))
+
+    def add_runs(self, probe: Sample, runs: Iterable[Observation]) -> None:
+        """A run that takes another branch has computed something else, and shows nothing."""
+        assert probe.observation is not None
+        for run in runs:
+            if run.outputs is None:
+                self.may_raise = True
+            elif len(run.outputs) == len(probe.expected) and _keeps_to(probe.observation, run):
+                for position, output in enumerate(probe.expected):
+                    self.add_run(position, output, run.outputs[position].value)
+
+
+class Undefined(Allowance):
+    """What a NaN, an overflow, a cast out of range, a contested write or a random draw reaches."""
+
+    is_undefined = True
+
+    def unexplained(self, claim: Claim, misses: Sequence[Miss]) -> Sequence[Miss]:
+        left: list[Miss] = []
+        for position, own in by_output(misses).items():
+            covered = self.covered(claim, position)
+            left += own if covered is None else (m.only(~covered.flat[m.where]) for m in own)
+        return nonempty(left)
+
+    def covered(self, claim: Claim, position: int) -> Array | None:
+        return self.reach(claim).elements.get(position)
+
+    def explains_shape(self, claim: Claim, position: int) -> bool:
+        return position in self.reach(claim).shapes
+
+    def reach(self, claim: Claim) -> Reach:
+        return claim.measured(_of_irregular_values)
+
+
+class Padding(Undefined):
+    """What a row of attention reaches in which every key is masked, and what fast paths change."""
+
+    def reach(self, claim: Claim) -> Reach:
+        return claim.measured(_of_padding)
+
+    def covered(self, claim: Claim, position: int) -> Array | None:
+        """A NaN spreads through any mask, so it may stand only at a position that is padded."""
+        reached, got = super().covered(claim, position), claim.actual[position]
+        if reached is None or not is_inexact(got):
+            return reached
+        return np.asarray(
+            reached & (np.isfinite(got) | under_padding(claim.sample.padding, got.shape))
+        )
+
+    def note(self, excuse: Excuse, record: Record) -> str:
+        return (
+            "outputs differ at positions that a generated mask hides, where attention has no key "
+            f"left and so no definite value ({record.label})"
+        )
+
+
+def undefined_in(claim: Claim) -> Reach:
+    """Under either allowance."""
+    first, second = Undefined().reach(claim), Padding().reach(claim)
+    both = Reach(dict(first.elements), first.shapes | second.shapes, first.may_raise)
+    for position, mask in second.elements.items():
+        both.add(position, mask)
+    return both
+
+
+def _of_irregular_values(claim: Claim) -> Reach:
+    """What happens on the example too is what the model is meant to do, and excuses nothing."""
+    probe, example = claim.sample, claim.example
+    reach = Reach(dict(probe.undefined))
+    if not probe.is_probe:
+        return reach
+    for position, (output, usual) in enumerate(zip(probe.expected, example.expected, strict=False)):
+        if has_nan([output.value]) and not has_nan([usual.value]):
+            reach.add(position, np.isnan(output.value))
+    reach.add_runs(probe, claim.reference.observe_undefined(probe, example))
+    if drawn := claim.measured(random_outputs):
+        drawn = drawn - unrepeatable(claim.reference, example)
+        for outputs in _other_draws(claim) if drawn else ():
+            for position in drawn:
+                reach.add_run(position, probe.expected[position], outputs[position].value)
+    return reach
+
+
+def _other_draws(claim: Claim) -> Iterator[list[Output]]:
+    for seed in _OTHER_SEEDS:
+        with contextlib.suppress(Exception):  # Such a run excuses nothing.
+            outputs = claim.reference.run_again(claim.sample.inputs, seed)
+            if len(outputs) == len(claim.sample.expected):
+                yield outputs
+
+
+def _of_padding(claim: Claim) -> Reach:
+    reach = Reach()
+    if claim.sample.is_probe and claim.sample.may_hide_positions:
+        reach.add_runs(claim.sample, claim.reference.observe_padding(claim.sample.inputs))
+    return reach
+
+
+def _keeps_to(plain: Observation, run: Observation) -> bool:
+    return not run.path or plain.keeps_to(run)

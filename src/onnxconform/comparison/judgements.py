@@ -1,0 +1,155 @@
+"""How each input ends, as data. Coverage, notes and the verdict are derived from these records."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Protocol
+
+from onnxconform.core.failure import Failure
+
+
+class Rule(Protocol):
+    """An allowance, as far as a record needs to know it."""
+
+    @property
+    def is_rounding(self) -> bool: ...
+
+    @property
+    def is_undefined(self) -> bool: ...
+
+    def note(self, excuse: Excuse, record: Record) -> str: ...
+
+    def topic(self, excuse: Excuse) -> Hashable: ...
+
+
+@dataclass(frozen=True)
+class Excuse:
+    """The elements of one output that miss the tolerance, and that one allowance covers."""
+
+    allowance: Rule
+    output: str
+    positions: int
+    """How many they are. None is counted where it is the shape that differs."""
+    size: float
+    """The largest of their finite errors."""
+    cause: str = ""
+    """What leads to them, such as the operator that leaves them open."""
+    covers_zeros: bool = False
+    """Whether it would have let an output of zeros pass as well."""
+
+
+@dataclass(frozen=True)
+class Compared:
+    """Every element is within the tolerance, or every output meets its criterion."""
+
+    error: float = 0.0
+
+
+@dataclass(frozen=True)
+class Excused:
+    excuses: Sequence[Excuse]
+    error: float = 0.0
+
+
+class Reason(Enum):
+    """Why a generated input is no fair test."""
+
+    REJECTED = auto()
+    """The reference raises on it."""
+    UNDEFINED = auto()
+    """The reference defines nothing of its result."""
+    KNIFE_EDGE = auto()
+    """Rounding alone could change a branch that it takes."""
+    BROADCAST = auto()
+    """The reference takes its size only by spreading one element over a weight."""
+    UNCALIBRATED = auto()
+    """Its values are beyond those that a lossy graph was made for."""
+    MEMORY = auto()
+    NO_MASK = auto()
+    MOVED_SHAPE = auto()
+    CAVEAT = auto()
+
+
+_NOTES = {
+    Reason.MEMORY: "a probe was dropped, as it needs far more memory than the example",
+    Reason.NO_MASK: "a probe without a mask was dropped",
+    Reason.MOVED_SHAPE: (
+        "a probe was dropped, as an error that accept allows may change a data-dependent shape"
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Dropped:
+    reason: Reason
+    detail: str = ""
+    caveat: str = ""
+    """The sample's own, in place of the reason's usual note."""
+
+
+@dataclass(frozen=True)
+class Failed:
+    failure: Failure
+    excuses: Sequence[Excuse] = ()
+    """Those that would have done, had the caller not chosen the tolerance."""
+
+
+Judgement = Compared | Excused | Dropped | Failed
+
+
+class Showing(Enum):
+    """What one input shows of one output."""
+
+    VALUES = auto()
+    """Zeros in its place would have failed."""
+    ZEROS = auto()
+    EMPTY = auto()
+    NAN = auto()
+    NOISE = auto()
+    """Rounding would have excused zeros in its place."""
+
+
+@dataclass(frozen=True)
+class Record:
+    """It holds no array, so that any number of them fit in memory."""
+
+    label: str
+    is_probe: bool
+    judgement: Judgement
+    has_own_tolerance: bool = False
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """By the name of each dynamic axis."""
+    shows: Mapping[str, Showing] = field(default_factory=dict)
+    """By the path of each output of which no earlier input has shown the values."""
+
+    @property
+    def was_compared(self) -> bool:
+        return not isinstance(self.judgement, Dropped)
+
+    @property
+    def excuses(self) -> Sequence[Excuse]:
+        return self.judgement.excuses if isinstance(self.judgement, Excused | Failed) else ()
+
+    @property
+    def error(self) -> float:
+        return self.judgement.error if isinstance(self.judgement, Compared | Excused) else 0.0
+
+
+def notes_on(records: Iterable[Record]) -> list[str]:
+    """One for each allowance and each reason, from the first input that needed it."""
+    first: dict[object, str] = {}
+    for record in records:
+        for topic, note in _notes(record):
+            if note:
+                first.setdefault(topic, note)
+    return list(first.values())
+
+
+def _notes(record: Record) -> Iterator[tuple[object, str]]:
+    for excuse in record.excuses:
+        yield excuse.allowance.topic(excuse), excuse.allowance.note(excuse, record)
+    dropped = record.judgement
+    if isinstance(dropped, Dropped) and (gist := dropped.caveat or _NOTES.get(dropped.reason)):
+        yield gist, f"{gist} ({': '.join(filter(None, (record.label, dropped.detail)))})"

@@ -1,0 +1,74 @@
+"""Values that do not fit float16, which a runtime hides if it computes them in float32."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from onnxconform.backends.interface import Backend
+from onnxconform.backends.request import Feeds
+from onnxconform.core.compare import Output
+from onnxconform.core.tolerance import Array, is_inexact, widen
+from onnxconform.graph.instruments import overflow_as_float16
+from onnxconform.graph.ordering import in_order
+from onnxconform.graph.origins import label_of
+from onnxconform.graph.storage import StoredModel
+from onnxconform.graph.values import flat_arrays
+
+_LARGEST = float(np.finfo(np.float16).max)
+# The two runs also round differently, but by far less than this share of a value and its peers.
+_MOVED = 0.1
+
+
+class Float16Range:
+    """The model once more, with each float16 value overflowing as it would on a GPU."""
+
+    def __init__(self, model: StoredModel, backend: Backend, scratch: Path) -> None:
+        proto = in_order(model, scratch).whole_copy()
+        self._outputs = len(proto.graph.output)
+        self._values = overflow_as_float16(proto)
+        self._session = backend.unoptimized.load(StoredModel.of(proto, scratch))
+
+    def overflow(
+        self, feeds: Feeds, expected: Sequence[Output], actual: Sequence[Array]
+    ) -> tuple[Output, str] | None:
+        """The first output that an overflow changes, and how. That of a mask changes none."""
+        outputs = self._session.outputs(feeds)
+        ends = np.array(outputs[self._outputs :], np.float64).reshape(-1, 2)
+        # A mask overflows downwards, and what is infinite already is seldom the cause.
+        suspects = sorted(
+            (not np.isfinite(end), end < 0, number, end)
+            for number, both in enumerate(ends)
+            for end in both
+            if abs(end) > _LARGEST
+        )
+        strict = flat_arrays(outputs[: self._outputs]) if suspects else ()
+        for output, got, real in zip(expected, actual, strict, strict=False):
+            if output.is_compared and (count := _moved(output, got, real)):
+                *_, number, end = suspects[0]
+                name, node = self._values[number]
+                return output, (
+                    f"{count} of {got.size} values differ once float16 overflows\n"
+                    f"  the value {name!r} of node {label_of(node)} reaches {end:.6g}, "
+                    f"and float16 ends at {_LARGEST:.0f}\n"
+                    "  this runtime hides that by computing in float32; keep that node in float32"
+                )
+        return None
+
+
+def _moved(output: Output, got: Array, real: Array) -> int:
+    if got.shape != real.shape:
+        return max(got.size, 1)
+    got, real = output.counted(got), output.counted(real)
+    if not is_inexact(got):
+        wrong = np.count_nonzero(got != real)
+        return int(wrong) if wrong > _MOVED * got.size else 0
+    got, real = widen(got), widen(real)
+    is_finite = np.isfinite(got)
+    usual = np.abs(got[is_finite]).mean() if is_finite.any() else 0
+    with np.errstate(invalid="ignore"):
+        is_near = np.abs(real - got) <= _MOVED * (np.abs(got) + usual)
+    # A logit that is masked stays so at -inf.
+    return int(np.count_nonzero(is_finite & ~is_near & (np.abs(got) < _LARGEST)))
