@@ -43,9 +43,9 @@ def test_the_example_of_an_exporter_passes_the_awkward_cases(project):
     assert (result.ret, result.parseoutcomes()["passed"]) == (0, 4)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w/-]+\.md)#?([\w-]*)\)", page.read_text("utf-8")):
+    for file, anchor in re.findall(r"\]\(([\w./-]+\.md)#?([\w-]*)\)", page.read_text("utf-8")):
         headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text("utf-8"), re.M)
         assert anchor in {
             "",

@@ -1,5 +1,6 @@
 """Models from the Hugging Face hub, called as their users call them: `tox -e pretrained`."""
 
+import lossy
 import numpy as np
 import onnx
 import pytest
@@ -145,3 +146,63 @@ def test_swin_is_located_where_its_size_froze():
     result = oc.check(model, torch.randn(1, 3, 32, 32), dynamic_axes=axes, exporter="torchscript")
     print(result)
     assert result.location.startswith("submodule embeddings.patch_embeddings (")
+
+
+def unpadded(kwargs):
+    return {name: tensor[:1] for name, tensor in kwargs.items()}
+
+
+@pytest.mark.parametrize("passes", [[], [lossy.to_int8]], ids=["float32", "int8"])
+def test_a_file_that_ignores_its_mask_fails_a_gate_on_unpadded_sentences(passes):
+    model, kwargs, file = minilm_and_its_published_file()
+    edited = onnx.load(file)
+    for node in edited.graph.node:
+        node.input[:] = ["ones" if name == "attention_mask" else name for name in node.input]
+    edited.graph.initializer.append(numpy_helper.from_array(np.int64(1), "one"))
+    edited.graph.node.insert(0, onnx.helper.make_node("Max", ["attention_mask", "one"], ["ones"]))
+    accept = oc.Accuracy(cosine=0.9)
+    options = {"kwargs": unpadded(kwargs), "passes": passes, "accept": accept, "diagnose": False}
+    assert oc.verify(file, model, **options)
+    result = oc.verify(edited, model, **options)
+    assert (result.verdict, "the example itself passed" in result.message) == ("mismatch", True)
+
+
+def test_compare_finds_what_onnxruntimes_optimizer_does_to_left_padding():
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    model, kwargs, file = minilm_and_its_published_file()
+    optimized = optimize_model(file, "bert", num_heads=12, hidden_size=384, opt_level=0).model
+    feeds = {name: tensor.numpy() for name, tensor in kwargs.items()}
+    for result in (
+        oc.verify(optimized, model, kwargs=kwargs, diagnose=False),
+        oc.compare(file, optimized, diagnose=False),
+        oc.compare(file, optimized, feeds, diagnose=False),
+    ):
+        assert (result.verdict, "left padding" in result.message) == ("mismatch", True), str(result)
+
+
+def test_a_table_of_positions_that_is_cut_short_is_found():
+    model, kwargs, file = minilm_and_its_published_file()
+    cut = onnx.load(file)
+    [table] = (each for each in cut.graph.initializer if list(each.dims) == [512, 384])
+    table.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(table)[:128], table.name))
+    for result in (oc.verify(cut, model, kwargs=kwargs), oc.compare(file, cut)):
+        assert (result.verdict, "sequence_length=129" in result.message) == ("runtime_error", True)
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_voice_whose_length_is_an_input_stays_within_memory(isolate):
+    import huggingface_hub
+
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    file = huggingface_hub.hf_hub_download("rhasspy/piper-voices", voice)
+    without_noise = np.float32([0, 1, 0])
+    feeds = {
+        "input": np.arange(1, 21)[None],
+        "input_lengths": np.int64([20]),
+        "scales": without_noise,
+    }
+    result = oc.compare(file, file, feeds, isolate=isolate)
+    print(result)
+    assert result.ok
+    assert any("far more memory" in note for note in result.notes)

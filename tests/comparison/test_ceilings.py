@@ -162,7 +162,9 @@ def quantized_layer(ending=lambda y: y):
 
 
 @quantizes
-@pytest.mark.parametrize(("steps", "passes"), [(1, True), (-1, True), (2, False), (0.4, False)])
+@pytest.mark.parametrize(
+    ("steps", "passes"), [(1, True), (-1, True), (2, False), (0.4, False), (0.95, False)]
+)
 def test_a_quantized_value_may_be_one_whole_step_off(steps, passes):
     model, x, step = quantized_layer()
     right = model(x).numpy()
@@ -198,7 +200,7 @@ def test_a_quantizer_may_not_be_shifted(size, shift):
 
 
 @quantizes
-@inside_and_outside(0.25, 0.2502)
+@inside_and_outside(0.25, 0.25003)
 def test_it_may_round_either_way_only_halfway_between_two_steps(amount, passes):
     def model(x):
         return torch.quantize_per_tensor(x, 0.1, 128, torch.quint8).dequantize()

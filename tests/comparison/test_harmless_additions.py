@@ -1,4 +1,4 @@
-"""A fault that is caught stays caught when something harmless is added to the model or the check."""
+"""A caught fault stays caught when something harmless is added to the model or the check."""
 
 import numpy as np
 import pytest

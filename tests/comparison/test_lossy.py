@@ -244,3 +244,26 @@ def test_a_mask_may_overflow_since_that_changes_nothing():
 
     args = randn(4, 6), tensor([0.0, 0, 0, 0, 1, 1])
     assert_passes(traced(model, args, passes=[lossy.to_float16], accept=STRICT))
+
+
+@pytest.mark.parametrize(("change", "passes"), [(0.08, True), (0.11, False)])
+def test_a_few_values_may_have_been_exact_by_luck(change, passes):
+    example, backend = torch.ones(4), changing(lambda y: np.full_like(y, 1.001))
+    options = {"probe": lambda rng: example - change, "accept": LOOSE, "diagnose": False}
+    assert traced(lambda x: x * 1, example, backend=backend, **options).ok == passes
+
+
+@pytest.mark.parametrize(("wrong", "passes"), [(7, True), (8, False)])
+def test_a_few_labels_of_a_probe_may_be_wrong_by_chance(wrong, passes):
+    backend = changing(lambda y: y + (np.arange(10) < wrong) * (y[0] > 1))
+    options = {"probe": lambda rng: torch.full([10], 5), "accept": oc.Accuracy(top1=0.9)}
+    assert traced(lambda x: x * 1, torch.full([10], 1), backend=backend, **options).ok == passes
+
+
+@pytest.mark.parametrize(("share", "passes"), [(0.15, True), (0.3, False)])
+def test_an_overflow_counts_if_it_moves_an_output(share, passes):
+    def model(x):
+        return 1 + share * 400 * torch.rsqrt(x * x)
+
+    x = torch.full([4], 400.0)
+    assert traced(model, x, passes=[lossy.to_float16], accept=LOOSE, probe=False).ok == passes

@@ -193,17 +193,17 @@ def test_padding_may_be_as_torchs_fast_path_leaves_it():
     assert_passes(oc.verify(file, Encoding(clears=False), args, probe=right_padded))
 
 
-def test_two_graphs_may_differ_in_a_row_without_a_key_and_nowhere_else():
+@pytest.mark.parametrize(("fill", "is_masked"), [(-9100, True), (-8800, False)])
+def test_two_graphs_may_differ_in_a_row_without_a_key_and_nowhere_else(fill, is_masked):
     graph = """g (float[2, 4, 4] x, bool[2, 4] mask) => (float[2, 4, 4] y) {
         keys = Unsqueeze(mask, one) allowed = And(keys, causal)
         scores = Where(allowed, x, fill) weights = Softmax(scores) y = %s }"""
     stored = {"one": np.int64([1]), "causal": np.tri(4, dtype=bool), "zero": np.float32(0)}
     reference, clearing = (
-        parsed(graph % last, fill=np.float32(-1e9), **stored)
+        parsed(graph % last, fill=np.float32(fill), **stored)
         for last in ("Identity(weights)", "Where(allowed, weights, zero)")
     )
     inputs = {"x": randn(2, 4, 4).numpy(), "mask": np.ones((2, 4), bool)}
     result = oc.compare(reference, clearing, inputs)
-    assert "no key left" in str(result)
-    assert_passes(result)
+    assert (result.ok, "no key left" in str(result)) == (is_masked, is_masked)
     assert_mismatch(oc.compare(reference, clearing, inputs, passes=[then("Mul", np.float32(2))]))

@@ -146,7 +146,8 @@ def test_one_patch_that_eager_takes_only_by_broadcasting_is_no_fair_test():
 
 def test_but_a_size_of_one_that_a_graph_refuses_for_another_reason_is():
     layer = nn.Linear(3, 3)
-    graph = "g (float[n, 3] x) => (float[n, 3] y) { second = Gather(x, one) z = Mul(second, zero) y = Add(x, z) }"
+    graph = """g (float[n, 3] x) => (float[n, 3] y) {
+        second = Gather(x, one) z = Mul(second, zero) y = Add(x, z) }"""
     file = parsed(graph, one=np.int64(1), zero=np.float32(0))
     result = oc.verify(file, lambda x: x + 0 * layer.bias, randn(4, 3))
     assert (result.verdict, "n=1" in result.message) == ("runtime_error", True)

@@ -15,6 +15,7 @@ from onnxconform.graph.reading import scalar_constants
 # Weights are large, and a block of this size stays in the cache.
 _BLOCK = 1 << 15
 _FINEST = 127
+_ULPS = 4
 # An approximation may err to one side for all values, as a sigmoid does that reaches 0 early.
 _ONE_SIDED = (4, 5)
 
@@ -63,7 +64,7 @@ class Nudge:
         integer = np.dtype(f"i{values.itemsize}")
         with np.errstate(all="ignore"):
             magnitude = np.abs(values)
-            steps = self._steps(magnitude.view(integer), 4 if values.itemsize >= 4 else 1)
+            steps = self._steps(magnitude.view(integer), _ULPS if values.itemsize >= 4 else 1)
             moved = (values.view(integer) + steps).view(values.dtype)
             stays = is_round(magnitude) | at_threshold(values, self.thresholds)
             np.copyto(values, moved, where=~stays & np.isfinite(values) & np.isfinite(moved))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +21,7 @@ from onnxconform.fuzz.listing import Listing
 from onnxconform.fuzz.program import Program
 from onnxconform.fuzz.steering import Fate
 from onnxconform.verifier.case import Case
+from onnxconform.verifier.contract import Interface
 from onnxconform.verifier.source import Product
 from onnxconform.verifier.verification import Outcome, verify_case
 from onnxconform.verifier.workspace import Checkpoint, Workspace
@@ -115,7 +116,10 @@ class Bench:
 
     def _observe(self, listing: Listing, key: str) -> Observed:
         case = self.setup.task(listing).case(self.workspace)
-        case = case.but(comparator=Allclose(Gross()), is_straight_line=True)
+        # A wrong declaration is found by what it breaks, under the id that baselines have for it.
+        assert isinstance(case.contract, Interface)
+        contract = replace(case.contract, checks_declarations=False)
+        case = case.but(comparator=Allclose(Gross()), contract=contract, is_straight_line=True)
         product = self._guarded(f"export {key}", lambda: case.source.produce(self.workspace))
         exported = product if isinstance(product, Failure) else product.outcome
         if isinstance(exported, Failure):

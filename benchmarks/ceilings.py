@@ -1,0 +1,83 @@
+"""Mutation testing of the allowances: does some test fail when a limit is ten times laxer?
+
+    python benchmarks/ceilings.py [NAME ...]
+
+Each limit is changed in a forked process, which then runs the tests of `tests/comparison`.
+"""
+
+from __future__ import annotations
+
+import importlib
+import multiprocessing
+import sys
+from pathlib import Path
+
+import pytest
+
+from onnxconform.core.quiet import quiet
+
+TESTS = Path(__file__).parents[1] / "tests" / "comparison"
+# By module and name, the factor that makes each limit laxer.
+LIMITS = {
+    "comparison.allowances.larger_values._MARGIN": 10,
+    "comparison.allowances.quantization._MOST_STEPS": 10,
+    "comparison.allowances.quantization._SLACK": 10,
+    "comparison.allowances.quantization._MANY": 10,
+    "comparison.allowances.quantization._ONE_SIDED": 10,
+    "comparison.allowances.rounding._FLOAT64_FACTOR": 10,
+    "comparison.allowances.rounding._MOST_ELSEWHERE": 10,
+    "comparison.allowances.rounding._LEFT_BY_CHANCE": 10,
+    "comparison.allowances.spread._FACTOR": 10,
+    "comparison.allowances.spread._ROWS_FACTOR": 10,
+    "comparison.nudge._ULPS": 10,
+    "comparison.accuracy._MARGIN": 10,
+    "comparison.accuracy._SIZE_MARGIN": 10,
+    "comparison.accuracy._ABOVE_NOISE": 10,
+    "comparison.accuracy._LUCK": 10,
+    "comparison.accuracy._FEW_LABELS": 10,
+    "comparison.ruin._MOST_ERROR": 10,
+    "comparison.ruin._LEAST_LEFT": 0.1,
+    "comparison.ruin._FAR_OFF": 10,
+    "comparison.ruin._FEW": 10,
+    "comparison.ruin._NEGLIGIBLE": 10,
+    "comparison.ruin._ABOVE_NOISE": 10,
+    "pytorch.perturbing._ULPS": 10,
+    "pytorch.perturbing._HALF_A_STEP": 10,
+    "pytorch.perturbing._LEVELS": 10,
+    "pytorch.undefined.MASKED": 0.1,
+    "graph.instruments.MASKED": 0.1,
+    "verifier.float16_range._MOVED": 10,
+}
+
+
+def _run_the_tests(limit: str | None) -> None:
+    if limit:
+        home, _, name = limit.rpartition(".")
+        module = importlib.import_module(f"onnxconform.{home}")
+        setattr(module, name, getattr(module, name) * LIMITS[limit])
+    with quiet():
+        selection = ["-k", "not harmless and not second_output"]
+        sys.exit(pytest.main([str(TESTS), "-xq", "-p", "no:cacheprovider", *selection]))
+
+
+def status_with(limit: str | None) -> int | None:
+    process = multiprocessing.get_context("fork").Process(target=_run_the_tests, args=(limit,))
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+def main() -> int:
+    importlib.import_module("onnxconform.api.checks")  # Once, for all the forks.
+    if status_with(None) != pytest.ExitCode.OK:
+        sys.exit("the tests fail as it is")
+    survivors = 0
+    for limit in (each for each in LIMITS if all(part in each for part in sys.argv[1:])):
+        is_caught = status_with(limit) == pytest.ExitCode.TESTS_FAILED
+        survivors += not is_caught
+        print(f"{'caught  ' if is_caught else 'SURVIVES'} {limit}", flush=True)
+    return 1 if survivors else 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
