@@ -69,6 +69,12 @@ def test_a_fault_that_only_the_export_can_show_is_found_before_the_pass():
     assert_mismatch(result, "blame: exporter", "the model before the passes")
 
 
+def test_an_export_that_returns_only_labels_is_probed_in_full():
+    options = {"accept": oc.Accuracy(top1=0.9)}
+    assert_passes(traced(lambda x: flipping_in_the_graph(x).argmax(), randn(8), **options))
+    assert_mismatch(traced(lambda x: flipping(x).argmax(), randn(8), **options))
+
+
 class Pooling(nn.Module):
     def __init__(self, reads_the_mask=True):
         super().__init__()
@@ -257,7 +263,8 @@ def test_a_few_values_may_have_been_exact_by_luck(change, passes):
 def test_a_few_labels_of_a_probe_may_be_wrong_by_chance(wrong, passes):
     backend = changing(lambda y: y + (np.arange(10) < wrong) * (y[0] > 1))
     options = {"probe": lambda rng: torch.full([10], 5), "accept": oc.Accuracy(top1=0.9)}
-    assert traced(lambda x: x * 1, torch.full([10], 1), backend=backend, **options).ok == passes
+    file = traced(lambda x: x * 1, example := torch.full([10], 1)).model
+    assert oc.verify(file, lambda x: x * 1, example, backend=backend, **options).ok == passes
 
 
 @pytest.mark.parametrize(("share", "passes"), [(0.15, True), (0.3, False)])

@@ -110,6 +110,8 @@ class Pairing:
         lists_its_weights = len(own) == len(self.reference.graph.initializer) and any(
             len(x.dims) > 1 for x in own.values()
         )
+        if lists_its_weights and self._may_be_narrowed:  # Others would leave a calibrated range.
+            return {}
         arrays = {name: numpy_helper.to_array(x) for name, x in own.items() if not x.external_data}
         return {
             name: x

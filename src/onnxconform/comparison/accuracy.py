@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import onnx
 
 from onnxconform.comparison.allowances.undefined import Padding, Undefined
 from onnxconform.comparison.comparators import Allclose, Comparator, mismatch, worst_error
@@ -31,7 +30,6 @@ from onnxconform.core.failure import Failure
 from onnxconform.core.metrics import Tally
 from onnxconform.core.sample import Sample
 from onnxconform.core.tolerance import Array, is_inexact
-from onnxconform.graph.precision import has_16_bit_floats, is_quantized
 
 # A probe that misses a limit may have this many times the error of the caller's own inputs.
 _MARGIN = 10
@@ -61,9 +59,9 @@ class Accepting(Allclose):
         }
         return {"accept": stated}
 
-    def for_probes(self, pool: Pool, model: onnx.ModelProto) -> Comparator:
+    def for_probes(self, pool: Pool, is_lossy: bool) -> Comparator:
         """A model that has needed no leniency gets none."""
-        if pool.is_lossless and not is_quantized(model) and not has_16_bit_floats(model):
+        if not is_lossy:
             return Allclose(self.tolerance, given_errors=pool.largest_errors)
         return _LossyProbes(self.tolerance, self.criteria, pool.largest_errors, dict(pool.tallies))
 
@@ -112,7 +110,7 @@ class _LossyProbes(Accepting):
 
     given: Mapping[int, Tally] = field(default_factory=dict, compare=False)
 
-    def for_probes(self, pool: Pool, model: onnx.ModelProto) -> Comparator:
+    def for_probes(self, pool: Pool, is_lossy: bool) -> Comparator:
         return self
 
     def judges_new_values(self, example: Sample) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import onnx
 
 from onnxconform.comparison.allowances import ALLOWANCES
 from onnxconform.comparison.allowances.allowance import Allowance, Claim
@@ -45,7 +44,7 @@ class Comparator(ABC):
         """What a bundle records about it, besides the tolerance."""
         return {}
 
-    def for_probes(self, pool: Pool, model: onnx.ModelProto) -> Comparator:
+    def for_probes(self, pool: Pool, is_lossy: bool) -> Comparator:
         """How generated inputs are judged, given how the model did on the caller's own."""
         return self
 
@@ -84,7 +83,7 @@ class Allclose(Comparator):
         default_factory=WeakKeyDictionary, init=False, compare=False
     )
 
-    def for_probes(self, pool: Pool, model: onnx.ModelProto) -> Comparator:
+    def for_probes(self, pool: Pool, is_lossy: bool) -> Comparator:
         return replace(self, given_errors=pool.largest_errors)
 
     def judge(self, run: Run) -> Judgement:

@@ -38,8 +38,8 @@ class Pool:
     criteria: Mapping[int, Criterion]
     """By the position of the output."""
     tallies: defaultdict[int, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    has_floats: bool = False
     _paths: dict[int, str] = field(default_factory=dict)
-    _floats: set[int] = field(default_factory=set)
     _channels: dict[tuple[int, int], Channels | None] = field(default_factory=dict)
     """By output and axis. One whose size varies has positions, and no channels."""
     _masked: set[int] = field(default_factory=set)
@@ -60,8 +60,7 @@ class Pool:
             self.tallies[position].include(tally)
             if output.mask is not None and output.value.size:
                 self._masked.add(position)
-            if is_inexact(output.value):
-                self._floats.add(position)
+            self.has_floats |= is_inexact(output.value)
             if (criterion := self.criteria.get(position)) is None:
                 continue
             metrics = tally.metrics
@@ -79,9 +78,7 @@ class Pool:
 
     @property
     def is_lossless(self) -> bool:
-        """Labels alone cannot tell: they may all be equal though much was lost before them."""
-        floats = [self.tallies[position] for position in self._floats]
-        return bool(floats) and all(tally.metrics.sqnr_db >= LOSSLESS_DB for tally in floats)
+        return all(tally.metrics.sqnr_db >= LOSSLESS_DB for tally in self.tallies.values())
 
     def metrics(self, graph_names: Sequence[str]) -> ByOutput[Metrics]:
         by_path = {self._paths[n]: tally.metrics for n, tally in self.tallies.items()}

@@ -24,8 +24,6 @@ class Defaults(GeneratedInputs):
 
     def samples(self, survey: Survey) -> Iterator[Sample]:
         prober = Prober(survey)
-        if survey.comparator.criteria:  # A quantizer leaves behind weights that nothing reads.
-            return
         changes = {
             name: self._other_than(name, x, prober.rng)
             for name, x in self.defaults.items()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from onnxconform.backends.interface import Session
 from onnxconform.backends.request import Feeds
+from onnxconform.comparison.comparators import Allclose
 from onnxconform.comparison.doubts import inconclusive
 from onnxconform.comparison.judgements import Dropped, Failed, Judgement, Reason
 from onnxconform.comparison.masks import MaskError
@@ -26,7 +27,7 @@ from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.steps import Follower, LaterStep
 from onnxconform.core.tolerance import Array, is_inexact
 from onnxconform.core.verdicts import Blame, Verdict
-from onnxconform.graph.precision import has_float16
+from onnxconform.graph.precision import has_16_bit_floats, has_float16, is_quantized
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import Value, flat_arrays
 from onnxconform.verifier.case import Case
@@ -118,16 +119,18 @@ def _with_the_model_before_the_passes(
     outcome: Outcome, case: Case, product: Product, workspace: Workspace
 ) -> Outcome:
     """A lossy model cannot be held to all probes, but the one that it was made from can."""
-    inputs = [each.without_streams() if isinstance(each, Given) else each for each in case.inputs]
-    before = verify_case(case.but(passes=(), inputs=inputs), product, workspace)
-    # What is not a wrong result may be just what a pass is there to mend.
-    if before.failure and before.failure.verdict is Verdict.MISMATCH and before.coverage.inputs > 1:
+    inputs = [Given(x.given[:1]) if isinstance(x, Given) else x for x in case.inputs]
+    strict = case.but(passes=(), inputs=inputs, comparator=Allclose(case.comparator.tolerance))
+    before = verify_case(strict, product, workspace)
+    if (failure := before.failure) is None:
+        return outcome
+    # A pass may be there to mend the rest, and what is off on the example too is lossy itself.
+    if failure.sample and failure.sample.generated and failure.stage is not Stage.DECLARATION:
         before.metrics = outcome.metrics
         before.notes.append(_BEFORE_THE_PASSES)
         return before
-    if before.failure:
-        problem = f"{before.failure.verdict}: {headline(before.failure.message)}"
-        outcome.notes.append(f"the model before the passes could not be probed in full ({problem})")
+    problem = f"{failure.verdict}: {headline(failure.message)}"
+    outcome.notes.append(f"the model before the passes could not be probed in full ({problem})")
     return outcome
 
 
@@ -176,7 +179,7 @@ class Verification:
             for inputs in self.case.inputs:
                 if isinstance(inputs, Given):
                     self._try_all(inputs)
-                    survey.comparator = survey.comparator.for_probes(self.pool, self.model.proto)
+                    survey.comparator = survey.comparator.for_probes(self.pool, self._may_be_lossy)
                     continue
                 for sample in inputs.samples(survey):
                     self._try(inputs, sample)
@@ -207,6 +210,15 @@ class Verification:
         session = self.case.backend.load(self.model)
         self.notes += session.notes
         return session
+
+    @property
+    def _may_be_lossy(self) -> bool:
+        """Equal labels cannot tell whether a pass, or whoever wrote a file, has lost precision."""
+        if not self.case.comparator.criteria:
+            return False
+        is_converted = bool(self.earlier_models) or isinstance(self.case.source, OnnxFile)
+        is_coarse = is_quantized(self.model.proto) or has_16_bit_floats(self.model.proto)
+        return is_coarse or not self.pool.is_lossless or (is_converted and not self.pool.has_floats)
 
     @functools.cached_property
     def _float16_range(self) -> Float16Range | None:
