@@ -1,6 +1,6 @@
 """Mutation testing of the allowances: does some test fail when a limit is ten times laxer?
 
-    python benchmarks/ceilings.py [NAME ...]
+    python benchmarks/ceilings.py [PART OF A NAME]
 
 Each limit is changed in a forked process, which then runs the tests of `tests/comparison`.
 """
@@ -17,7 +17,7 @@ import pytest
 from onnxconform.core.quiet import quiet
 
 TESTS = Path(__file__).parents[1] / "tests" / "comparison"
-# By module and name, the factor that makes each limit laxer.
+# By module and name, the factor that makes each limit laxer. Ten times is 20 dB.
 LIMITS = {
     "comparison.allowances.larger_values._MARGIN": 10,
     "comparison.allowances.quantization._MOST_STEPS": 10,
@@ -33,8 +33,11 @@ LIMITS = {
     "comparison.accuracy._MARGIN": 10,
     "comparison.accuracy._SIZE_MARGIN": 10,
     "comparison.accuracy._ABOVE_NOISE": 10,
+    "comparison.accuracy._IGNORED": 10,
     "comparison.accuracy._LUCK": 10,
     "comparison.accuracy._FEW_LABELS": 10,
+    "comparison.pool.LOSSLESS_DB": 110 / 90,
+    "comparison.ruin._ROUNDING_ERROR": 10,
     "comparison.ruin._MOST_ERROR": 10,
     "comparison.ruin._LEAST_LEFT": 0.1,
     "comparison.ruin._FAR_OFF": 10,

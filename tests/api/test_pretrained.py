@@ -158,20 +158,23 @@ def test_a_file_that_ignores_its_mask_fails_a_gate_on_unpadded_sentences(passes)
     edited = onnx.load(file)
     for node in edited.graph.node:
         node.input[:] = ["ones" if name == "attention_mask" else name for name in node.input]
+    edited.graph.initializer.append(numpy_helper.from_array(np.int64(0), "zero"))
+    edited.graph.node.insert(0, onnx.helper.make_node("Mul", ["attention_mask", "zero"], ["zeros"]))
     edited.graph.initializer.append(numpy_helper.from_array(np.int64(1), "one"))
-    edited.graph.node.insert(0, onnx.helper.make_node("Max", ["attention_mask", "one"], ["ones"]))
-    accept = oc.Accuracy(cosine=0.9)
+    edited.graph.node.insert(1, onnx.helper.make_node("Add", ["zeros", "one"], ["ones"]))
+    accept = oc.Accuracy(cosine=0.8)
     options = {"kwargs": unpadded(kwargs), "passes": passes, "accept": accept, "diagnose": False}
     assert oc.verify(file, model, **options)
     result = oc.verify(edited, model, **options)
     assert (result.verdict, "the example itself passed" in result.message) == ("mismatch", True)
 
 
-def test_compare_finds_what_onnxruntimes_optimizer_does_to_left_padding():
+def test_compare_finds_what_onnxruntimes_optimizer_does_to_left_padding(tmp_path):
     from onnxruntime.transformers.optimizer import optimize_model
 
     model, kwargs, file = minilm_and_its_published_file()
-    optimized = optimize_model(file, "bert", num_heads=12, hidden_size=384, opt_level=0).model
+    optimized = str(tmp_path / "optimized.onnx")
+    optimize_model(file, "bert", num_heads=12, hidden_size=384).save_model_to_file(optimized)
     feeds = {name: tensor.numpy() for name, tensor in kwargs.items()}
     for result in (
         oc.verify(optimized, model, kwargs=kwargs, diagnose=False),

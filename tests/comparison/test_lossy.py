@@ -208,7 +208,7 @@ def test_a_probe_that_misses_a_limit_may_have_ten_times_the_usual_error(error, p
 
 
 @pytest.mark.parametrize(("change", "passes"), [(0.0008, True), (0.0012, False)])
-def test_a_change_that_the_graph_ignores_counts_at_twice_the_usual_error(change, passes):
+def test_a_change_that_the_graph_ignores_counts_once_it_exceeds_the_usual_error(change, passes):
     example = torch.ones(64)
     backend = changing(lambda y: np.full_like(y, 1.001))
     options = {"probe": lambda rng: example - change, "accept": LOOSE, "diagnose": False}
@@ -252,7 +252,7 @@ def test_a_mask_may_overflow_since_that_changes_nothing():
     assert_passes(traced(model, args, passes=[lossy.to_float16], accept=STRICT))
 
 
-@pytest.mark.parametrize(("change", "passes"), [(0.08, True), (0.11, False)])
+@pytest.mark.parametrize(("change", "passes"), [(0.04, True), (0.06, False)])
 def test_a_few_values_may_have_been_exact_by_luck(change, passes):
     example, backend = torch.ones(4), changing(lambda y: np.full_like(y, 1.001))
     options = {"probe": lambda rng: example - change, "accept": LOOSE, "diagnose": False}
@@ -274,3 +274,36 @@ def test_an_overflow_counts_if_it_moves_an_output(share, passes):
 
     x = torch.full([4], 400.0)
     assert traced(model, x, passes=[lossy.to_float16], accept=LOOSE, probe=False).ok == passes
+
+
+@pytest.mark.parametrize(("error", "passes"), [(3.5e-5, True), (2.8e-5, False)])
+def test_a_model_that_reaches_90_db_is_probed_element_by_element(error, passes):
+    backend = changing(lambda y: y + np.float32(error if y[0] == 1 else 0.01))
+    options = {"probe": lambda rng: -torch.ones(64), "accept": LOOSE, "diagnose": False}
+    assert traced(lambda x: x * 1, torch.ones(64), backend=backend, **options).ok == passes
+
+
+@pytest.mark.parametrize(("error", "passes"), [(0.9e-5, True), (1.1e-5, False)])
+def test_an_output_that_is_zero_but_for_rounding_is_not_ruined(error, passes):
+    options = {"accept": oc.Accuracy(max_abs=1), "probe": False}
+    backend = changing(
+        lambda y: y + np.float32(error) * np.sign(np.sin(np.arange(8, dtype=y.dtype)))
+    )
+    assert traced(lambda x: x * 1e-7, rand(8), backend=backend, **options).ok == passes
+
+
+@pytest.mark.parametrize(("share", "passes"), [(0.11, True), (0.09, False)])
+def test_a_graph_that_follows_a_tenth_of_a_change_does_not_ignore_it(share, passes):
+    example = torch.ones(64)
+    backend = changing(lambda y: np.float32(1.001 + share * (y - 1)))
+    options = {"probe": lambda rng: example - 0.1, "accept": LOOSE, "diagnose": False}
+    assert traced(lambda x: x * 1, example, backend=backend, **options).ok == passes
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1.0025, True), (1.0035, False)])
+def test_a_frozen_branch_counts_at_twice_the_usual_error(factor, passes):
+    def model(x):
+        return x * (factor if x.max() > 10 else 1.0)
+
+    backend = changing(lambda y: y * np.float32(1.001))
+    assert traced(model, 1 + rand(64), backend=backend, accept=LOOSE, diagnose=False).ok == passes

@@ -31,9 +31,10 @@ from onnxconform.results.folders import write_meta
 from onnxconform.results.samples import is_for_any_runner, write_samples
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.inputs import Inputs
+from onnxconform.verifier.outcome import Outcome
 from onnxconform.verifier.references import Reference
 from onnxconform.verifier.survey import Survey
-from onnxconform.verifier.verification import Outcome, Verification
+from onnxconform.verifier.verification import Verification
 from onnxconform.verifier.workspace import Workspace
 
 _LEFT_OPEN = "PyTorch leaves the result of a probe open, so a difference does not count"

@@ -33,9 +33,9 @@ from onnxconform.probes.series import Probes
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.contract import Contract, Interface
 from onnxconform.verifier.inputs import Given
+from onnxconform.verifier.outcome import verify_case
 from onnxconform.verifier.references import Formula, Stored
 from onnxconform.verifier.source import SingleNode
-from onnxconform.verifier.verification import verify_case
 from onnxconform.verifier.workspace import Workspace
 
 

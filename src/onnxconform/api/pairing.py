@@ -90,11 +90,8 @@ class Pairing:
         own: dict[str, str] = {}
         for (name, axis), formula in size_formulas(self.reference).items():
             twin = theirs.get((self.names[name], axis), formula)
-            own |= zip(
-                formula.names,
-                twin.names if len(twin.names) == len(formula.names) else formula.names,
-                strict=True,
-            )
+            twin = twin if len(twin.names) == len(formula.names) else formula
+            own |= zip(formula.names, twin.names, strict=True)
         inputs = {name: name for name in (*self.own_names, *self.defaults)}
         domain = renamed(written, twins | own, self.names | inputs)
         sizes = {name: domain.sizes[twin] for name, twin in own.items() if twin in domain.sizes}
@@ -107,22 +104,13 @@ class Pairing:
         Some exporters list every weight as an input. Optimizers fold those, and rightly so.
         """
         own, theirs = _defaults_of(self.reference), _defaults_of(self.candidate)
-        lists_its_weights = len(own) == len(self.reference.graph.initializer) and any(
-            len(x.dims) > 1 for x in own.values()
-        )
-        if lists_its_weights and self._may_be_narrowed:  # Others would leave a calibrated range.
+        are_all_inputs = len(own) == len(self.reference.graph.initializer)
+        if not (are_all_inputs and any(x.ndim > 1 for x in own.values())):
+            return own
+        if self._may_be_narrowed:  # Other weights would leave a calibrated range.
             return {}
-        arrays = {name: numpy_helper.to_array(x) for name, x in own.items() if not x.external_data}
-        return {
-            name: x
-            for name, x in arrays.items()
-            if not lists_its_weights
-            or (
-                is_inexact(x)
-                and name in theirs
-                and np.array_equal(x, numpy_helper.to_array(theirs[name]))
-            )
-        }
+        kept = (name for name in own if name in theirs and np.array_equal(own[name], theirs[name]))
+        return {name: own[name] for name in kept if is_inexact(own[name])}
 
     def _candidates_names(self) -> dict[str, str]:
         own, theirs = self._sides(fed_inputs)
@@ -156,7 +144,9 @@ def _is_a_sequence(value: onnx.ValueInfoProto) -> bool:
     return bool(kind.HasField("sequence_type"))
 
 
-def _defaults_of(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
+def _defaults_of(model: onnx.ModelProto) -> dict[str, Array]:
+    if model.ir_version < IR_WITH_PLAIN_INITIALIZERS:
+        return {}
     inputs = {value.name for value in model.graph.input}
-    can_be_set = model.ir_version >= IR_WITH_PLAIN_INITIALIZERS
-    return {x.name: x for x in model.graph.initializer if can_be_set and x.name in inputs}
+    at_hand = (x for x in model.graph.initializer if x.name in inputs and not x.external_data)
+    return {tensor.name: numpy_helper.to_array(tensor) for tensor in at_hand}

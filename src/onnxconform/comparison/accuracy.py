@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -37,6 +37,8 @@ _MARGIN = 10
 _SIZE_MARGIN = 10
 # An error is more than noise at this many times that of the caller's inputs.
 _ABOVE_NOISE = 2
+# A graph ignores a change if the reference moves this many times as far.
+_IGNORED = 10
 # Of fewer values than this, the caller's may be more exact by luck than this share of their size.
 _FEW_VALUES, _LUCK = 32, 0.05
 # Fewer wrong labels than this may be chance, even if they are most of a probe's.
@@ -63,7 +65,13 @@ class Accepting(Allclose):
         """A model that has needed no leniency gets none."""
         if not is_lossy:
             return Allclose(self.tolerance, given_errors=pool.largest_errors)
-        return _LossyProbes(self.tolerance, self.criteria, pool.largest_errors, dict(pool.tallies))
+        return _LossyProbes(
+            self.tolerance,
+            self.criteria,
+            pool.largest_errors,
+            dict(pool.tallies),
+            pool.first_actual,
+        )
 
     def judge(self, run: Run) -> Judgement:
         if len(run.actual) != len(run.expected):
@@ -109,6 +117,8 @@ class _LossyProbes(Accepting):
     """
 
     given: Mapping[int, Tally] = field(default_factory=dict, compare=False)
+    on_the_example: Sequence[Array] = field(default=(), compare=False)
+    """What the graph gave."""
 
     def for_probes(self, pool: Pool, is_lossy: bool) -> Comparator:
         return self
@@ -151,16 +161,12 @@ class _LossyProbes(Accepting):
         tally, criterion = Tally.of(output, got), self.criteria[position]
         if tally is None:
             return Compared()
-        is_above_noise = _is_above_noise(output, tally, given)
-        if is_above_noise and criterion != ANY_NUMBERS:
-            for rival, story in _rivals(run, position):
-                near = (
-                    Tally.of(replace(output, value=rival), got)
-                    if rival.shape == got.shape
-                    else None
-                )
-                if near and _ABOVE_NOISE * near.rms_error < tally.rms_error:
-                    return _too_far_off(output, f"they are what {story} would give", tally)
+        is_above_noise = _is_above_noise(output, tally, given, _ABOVE_NOISE)
+        if criterion != ANY_NUMBERS:
+            if run.sample.is_typical and self._ignores_the_change(run, position, output):
+                return _too_far_off(output, "they have not followed the changed input", tally)
+            if is_above_noise and _decides_as_on_the_example(run, position, output, tally):
+                return _too_far_off(output, "the graph decides as on the example", tally)
         if not run.sample.is_typical:
             shows_nothing = is_above_noise and not self.judges_new_values(run.example)
             return Dropped(Reason.UNCALIBRATED) if shows_nothing else Compared()
@@ -173,25 +179,34 @@ class _LossyProbes(Accepting):
             shortfalls = [RUINED]
         return _too_far_off(output, "; ".join(shortfalls), tally) if shortfalls else Compared()
 
+    def _ignores_the_change(self, run: Run, position: int, output: Output) -> bool:
+        """Whether the reference has left its values for the example, and the graph has not."""
+        if position >= len(self.on_the_example) or position not in self.given:
+            return False
+        wanted = Tally.of(output, run.example.expected[position].value)
+        own = Tally.of(replace(output, value=run.actual[position]), self.on_the_example[position])
+        if not wanted or not own or not _is_above_noise(output, wanted, self.given[position], 1):
+            return False
+        return _IGNORED * own.rms_error < wanted.rms_error
 
-def _is_above_noise(output: Output, tally: Tally, given: Tally) -> bool:
+
+def _is_above_noise(output: Output, tally: Tally, given: Tally, factor: float) -> bool:
     if not is_inexact(output.value):
         return tally.rows - tally.agreeing_rows >= max(_FEW_LABELS, tally.rows / 2)
     share = given.rms_error / given.rms if given.rms else 0.0
     if min(tally.count, given.count) < _FEW_VALUES:
         share = max(share, _LUCK)
-    return tally.rms_error > _ABOVE_NOISE * max(share * tally.rms, given.rms_error)
+    return tally.rms_error > factor * max(share * tally.rms, given.rms_error)
 
 
-def _rivals(run: Run, position: int) -> Iterator[tuple[Array, str]]:
-    """What a wrong graph would give, each with how it is wrong."""
-    sample = run.sample
-    if sample.is_typical and position < len(run.example.expected):
-        yield run.example.expected[position].value, "a graph that ignores the changed input"
-    if sample.observation and sample.observation.decisions:
-        frozen = run.reference.observe_frozen(sample.inputs).outputs
-        if frozen and len(frozen) == len(run.expected):
-            yield frozen[position].value, "a graph that decides as on the example"
+def _decides_as_on_the_example(run: Run, position: int, output: Output, tally: Tally) -> bool:
+    """Whether its values are far nearer to those of the reference with its decisions frozen."""
+    seen, got = run.sample.observation, run.actual[position]
+    frozen = seen and seen.decisions and run.reference.observe_frozen(run.sample.inputs).outputs
+    if not frozen or len(frozen) != len(run.expected) or frozen[position].value.shape != got.shape:
+        return False
+    near = Tally.of(replace(output, value=frozen[position].value), got)
+    return near is not None and _ABOVE_NOISE * near.rms_error < tally.rms_error
 
 
 def _may_have_moved(sample: Sample, output: Output, got: Array) -> bool:

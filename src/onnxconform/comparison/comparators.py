@@ -12,7 +12,16 @@ import numpy as np
 
 from onnxconform.comparison.allowances import ALLOWANCES
 from onnxconform.comparison.allowances.allowance import Allowance, Claim
-from onnxconform.comparison.judgements import Compared, Excuse, Excused, Failed, Judgement
+from onnxconform.comparison.allowances.undefined import is_all_undefined
+from onnxconform.comparison.judgements import (
+    Compared,
+    Dropped,
+    Excuse,
+    Excused,
+    Failed,
+    Judgement,
+    Reason,
+)
 from onnxconform.comparison.pool import Pool
 from onnxconform.comparison.run import Run
 from onnxconform.core.accuracy import Criterion
@@ -92,35 +101,20 @@ class Allclose(Comparator):
             return Compared(worst_error(run))
         if difference.kind == "count":
             return mismatch(difference)
-        claim, excuses = self.claim(run), []
-        for position, form in enumerate(map(other_form, run.expected, run.actual)):
-            if form and not (excuse := _excuse_for_form(claim, position, form)):
-                return mismatch(form)
-            excuses += [excuse] if form and excuse else []
-        misses: Sequence[Miss] = difference.misses or misses_of(
-            run.expected, run.actual, self.tolerance
-        )
-        definite = misses  # Those that only rounding could explain.
-        for allowance in ALLOWANCES:
-            left = allowance.unexplained(claim, misses) if misses else ()
-            excuses += _excuses(allowance, claim, misses, left)
-            misses, definite = left, definite if allowance.is_rounding else left
-        is_binding = self.tolerance.binding
-        if misses:
-            shown = describe_misses(
-                run.expected, definite if is_binding else misses, self.tolerance
-            )
-            return mismatch(replace(shown, misses=tuple(misses)))
+        claim = self.claim(run)
+        judgement = _put_to_the_allowances(claim, difference)
+        if not isinstance(judgement, Excused):
+            return judgement
+        rules = [excuse.allowance for excuse in judgement.excuses]
         # The caller chose the tolerance for their own inputs, not for ones 8 times as large.
-        if (
-            is_binding
-            and not run.sample.generated
-            and any(e.allowance.is_rounding for e in excuses)
-        ):
+        is_binding = self.tolerance.binding and not run.sample.generated
+        if is_binding and any(rule.is_rounding for rule in rules):
             # Nobody erred: the caller asked for more.
-            return replace(mismatch(difference, Blame.UNKNOWN), excuses=excuses)
-        are_numbers_apart = all(excuse.allowance.is_rounding for excuse in excuses)
-        return Excused(excuses, worst_error(run) if are_numbers_apart else 0.0)
+            return replace(mismatch(difference, Blame.UNKNOWN), excuses=judgement.excuses)
+        if any(rule.is_undefined for rule in rules) and is_all_undefined(claim):
+            return Dropped(Reason.UNDEFINED)
+        is_only_rounded = all(rule.is_rounding for rule in rules)
+        return replace(judgement, error=worst_error(run)) if is_only_rounded else judgement
 
     def claim(self, run: Run) -> Claim:
         return Claim(
@@ -129,6 +123,29 @@ class Allclose(Comparator):
             given_errors=self.given_errors,
             measurements=self._measurements.setdefault(run.sample, {}),
         )
+
+
+def _put_to_the_allowances(claim: Claim, found: Difference) -> Excused | Failed:
+    excuses = []
+    for position, form in enumerate(map(other_form, claim.expected, claim.actual)):
+        if form is not None:
+            if (excuse := _excuse_for_form(claim, position, form)) is None:
+                return mismatch(form)
+            excuses.append(excuse)
+    misses: Sequence[Miss] = found.misses or misses_of(
+        claim.expected, claim.actual, claim.tolerance
+    )
+    with_rounding = misses
+    for allowance in ALLOWANCES:
+        left = allowance.unexplained(claim, misses) if misses else ()
+        excuses += _excuses(allowance, claim, misses, left)
+        misses, with_rounding = left, with_rounding if allowance.is_rounding else left
+    if not misses:
+        return Excused(excuses)
+    # The message suggests a tolerance that would do, and one of the caller's must cover rounding.
+    shown = with_rounding if claim.tolerance.binding else misses
+    difference = describe_misses(claim.expected, shown, claim.tolerance)
+    return mismatch(replace(difference, misses=tuple(misses)))
 
 
 def _excuse_for_form(claim: Claim, position: int, form: Difference) -> Excuse | None:

@@ -118,6 +118,7 @@ class Record:
     label: str
     is_probe: bool
     judgement: Judgement
+    is_generated: bool = True
     has_own_tolerance: bool = False
     sizes: Mapping[str, int] = field(default_factory=dict)
     """By the name of each dynamic axis."""

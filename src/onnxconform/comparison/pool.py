@@ -39,6 +39,7 @@ class Pool:
     """By the position of the output."""
     tallies: defaultdict[int, Tally] = field(default_factory=lambda: defaultdict(Tally))
     has_floats: bool = False
+    first_actual: Sequence[Array] = ()
     _paths: dict[int, str] = field(default_factory=dict)
     _channels: dict[tuple[int, int], Channels | None] = field(default_factory=dict)
     """By output and axis. One whose size varies has positions, and no channels."""
@@ -53,6 +54,7 @@ class Pool:
         if len(expected) != len(actual):
             return
         self._inputs += 1
+        self.first_actual = self.first_actual or actual
         for position, (output, got) in enumerate(zip(expected, actual, strict=True)):
             self._paths[position] = output.path
             if (tally := Tally.of(output, got)) is None:

@@ -29,8 +29,9 @@ from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import flat_arrays
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.inputs import Given
+from onnxconform.verifier.outcome import Outcome
 from onnxconform.verifier.passes import Pass
-from onnxconform.verifier.verification import Outcome, Verification
+from onnxconform.verifier.verification import Verification
 from onnxconform.verifier.workspace import Workspace
 
 WITHOUT_THE_EXPORTERS_OPTIMIZER = "without the exporter's optimizer"

@@ -11,8 +11,8 @@ from onnxconform.execution.recognition import verify_against_known
 from onnxconform.graph.inventory import operators_in
 from onnxconform.graph.storage import StoredModel
 from onnxconform.verifier.case import Case
+from onnxconform.verifier.outcome import Outcome
 from onnxconform.verifier.source import Product
-from onnxconform.verifier.verification import Outcome
 from onnxconform.verifier.workspace import Used, Workspace
 
 

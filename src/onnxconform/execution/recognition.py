@@ -15,7 +15,7 @@ import numpy as np
 from onnxconform.backends.interface import Backend
 from onnxconform.comparison.comparators import ShapesOnly
 from onnxconform.core.compare import Miss
-from onnxconform.core.failure import Failure
+from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.known import (
     AGAINST_THE_EXPORT,
     AGAINST_THE_HOME_BACKEND,
@@ -28,8 +28,9 @@ from onnxconform.core.verdicts import Verdict
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.inputs import Given
 from onnxconform.verifier.onnx_reference import OnnxModel
+from onnxconform.verifier.outcome import Outcome, verify_case
 from onnxconform.verifier.source import Product
-from onnxconform.verifier.verification import Outcome, Verification, verify_case
+from onnxconform.verifier.verification import Verification
 from onnxconform.verifier.workspace import Workspace
 
 
@@ -79,13 +80,15 @@ def _beyond_the_known_fault(
     assert outcome.failure is not None
     assert origin.model is not None
     case, sample = outcome.case, outcome.failure.sample or outcome.case.example
+    at_home = Verification(origin.case, origin.model, workspace)
     try:
-        Verification(origin.case, origin.model, workspace).of_sample(sample)
+        at_home.of_sample(sample)
     except Failure as failure:
         if failure.actual is None:
             return None  # The graph does not run on this input, so there is nothing to hold to.
     else:
-        return outcome  # The known fault does not show on this input.
+        is_the_same = at_home.misdeclared and outcome.failure.stage is Stage.DECLARATION
+        return None if is_the_same else outcome  # Else the known fault does not show here.
     outputs = {n: f"output {n}" for n in range(len(origin.model.proto.graph.output))}
     reference = OnnxModel(
         origin.model, origin.case.backend, workspace.scratch, outputs, contract=case.contract

@@ -22,8 +22,8 @@ from onnxconform.fuzz.program import Program
 from onnxconform.fuzz.steering import Fate
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.contract import Interface
+from onnxconform.verifier.outcome import Outcome, verify_case
 from onnxconform.verifier.source import Product
-from onnxconform.verifier.verification import Outcome, verify_case
 from onnxconform.verifier.workspace import Checkpoint, Workspace
 
 T = TypeVar("T")

@@ -28,8 +28,8 @@ from onnxconform.graph.storage import StoredModel
 from onnxconform.verifier.contract import Contract
 from onnxconform.verifier.inputs import Given
 from onnxconform.verifier.onnx_reference import OnnxModel
+from onnxconform.verifier.outcome import Outcome
 from onnxconform.verifier.source import OnnxFile, Product
-from onnxconform.verifier.verification import Outcome
 
 _WITH_A_ROOT = (Verdict.MISMATCH, Verdict.RUNTIME_ERROR, Verdict.INVALID_MODEL)
 

@@ -122,9 +122,11 @@ class _Ladder:
     def tables(self, in_the_graph: Collection[int]) -> Iterator[Sample]:
         """Up to the end of each of the reference's tables of positions, and past the graph's."""
         dimensions, name = self._sizes.dimensions, self._direction[0]
-        wanted = {length + 1 for length in in_the_graph}
-        for read, length in self._survey.usual.tables:
-            wanted.update([length] if read is None else dimensions.values_at(name, read, length))
+        tables = self._survey.usual.tables
+        wanted = {length + 1 for length in in_the_graph if all(length != n for _, n in tables)}
+        for read, length in tables:
+            ends = [length] if read is None else list(dimensions.values_at(name, read, length))
+            wanted.update(ends, (end + 1 for end in ends))
         # A long sequence costs less in a small batch.
         small = {n: dimensions.least(n) for n in self._sizes.free_names if n not in self._direction}
         for size in sorted(n for n in wanted if self._top < n <= _FARTHEST)[:_MOST_LIMITS]:

@@ -26,6 +26,7 @@ from onnxconform.verifier.survey import Survey
 
 _DRAWS = 4
 _NUDGES = 4
+_INPUTS_SHOWN = 3
 
 
 class GeneratedInputs(Inputs):
@@ -107,8 +108,9 @@ class Probes(GeneratedInputs):
         inputs, example = sample.inputs, survey.example.inputs
         resized = [a for a in survey.axes if a.size_in(inputs) != a.size_in(example)]
         remedies = [f"sizes={{{a.formula.names[0]!r}: (least, most)}}" for a in resized[:1]]
-        if self.vary_values and (name := _with_other_values(inputs, example)):
-            remedies.append(f"values={{{name!r}: (low, high) or 'fixed'}}")
+        if self.vary_values and (names := _with_other_values(inputs, example)[:_INPUTS_SHOWN]):
+            ranges = ", ".join(f"{name!r}: (low, high) or 'fixed'" for name in names)
+            remedies.append(f"values={{{ranges}}}")
         if len(sample.expected) > 1:
             remedies.append("outputs=[...]")
         what = "this size" if resized else "it"
@@ -116,9 +118,8 @@ class Probes(GeneratedInputs):
         return f"{super().describe(sample, survey)}\n{advice}: {', '.join(remedies)}"
 
 
-def _with_other_values(inputs: NamedValues, example: NamedValues) -> str | None:
-    """The first input that holds a value which the example lacks, or else that differs at all."""
+def _with_other_values(inputs: NamedValues, example: NamedValues) -> list[str]:
+    """The inputs that hold a value which the example lacks, or else those that differ at all."""
     arrays = {name: x for name, x in inputs.items() if isinstance(x, np.ndarray)}
     changed = [name for name, x in arrays.items() if x.tobytes() != example[name].tobytes()]
-    novel = (name for name in changed if not np.isin(arrays[name], example[name]).all())
-    return next(novel, next(iter(changed), None))
+    return [name for name in changed if not np.isin(arrays[name], example[name]).all()] or changed

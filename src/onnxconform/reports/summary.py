@@ -23,7 +23,7 @@ STANDINGS = {
     },
     "not exported": {Verdict.UNSUPPORTED, Verdict.EXPORT_ERROR, Verdict.WRONG_STRUCTURE},
     "right": {Verdict.PASS},
-    "skipped": {Verdict.SKIPPED},
+    "skipped": {Verdict.SKIPPED, Verdict.INCONCLUSIVE},
 }
 SCOREBOARD_COLUMNS = ("right", *(name for name in STANDINGS if name != "right"))
 _SWEPT = re.compile(r"TestSweep::test_operator\[(.+)-\w+-\w+\]")

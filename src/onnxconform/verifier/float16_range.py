@@ -10,16 +10,32 @@ import numpy as np
 from onnxconform.backends.interface import Backend
 from onnxconform.backends.request import Feeds
 from onnxconform.core.compare import Output
+from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.tolerance import Array, is_inexact, widen
+from onnxconform.core.verdicts import Verdict
 from onnxconform.graph.instruments import overflow_as_float16
 from onnxconform.graph.ordering import in_order
 from onnxconform.graph.origins import label_of
+from onnxconform.graph.precision import has_float16
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import flat_arrays
+from onnxconform.verifier.case import Case
+from onnxconform.verifier.source import OnnxFile
 
 _LARGEST = float(np.finfo(np.float16).max)
 # The two runs also round differently, but by far less than this share of a value and its peers.
 _MOVED = 0.1
+
+
+def hides_float16_range(case: Case, models: Sequence[StoredModel]) -> bool:
+    """Whether a pass, or whoever wrote the file, has put a wider model into float16."""
+    first, *converted = models
+    is_converted = not has_float16(first.proto) if converted else isinstance(case.source, OnnxFile)
+    if not (is_converted and case.comparator.compares_values and has_float16(models[-1].proto)):
+        return False
+    inputs = (x for name, x in case.example.inputs.items() if name not in case.contract.narrowed)
+    arrays = [*flat_arrays(inputs), *(output.value for output in case.example.expected)]
+    return not any(is_inexact(x) and x.itemsize < 4 for x in arrays)
 
 
 class Float16Range:
@@ -32,9 +48,9 @@ class Float16Range:
         self._session = backend.unoptimized.load(StoredModel.of(proto, scratch))
 
     def overflow(
-        self, feeds: Feeds, expected: Sequence[Output], actual: Sequence[Array]
-    ) -> tuple[Output, str] | None:
-        """The first output that an overflow changes, and how. That of a mask changes none."""
+        self, label: str, feeds: Feeds, expected: Sequence[Output], actual: Sequence[Array]
+    ) -> Failure | None:
+        """For the first output that an overflow changes. That of a mask changes none."""
         outputs = self._session.outputs(feeds)
         ends = np.array(outputs[self._outputs :], np.float64).reshape(-1, 2)
         # A mask overflows downwards, and what is infinite already is seldom the cause.
@@ -49,12 +65,14 @@ class Float16Range:
             if output.is_compared and (count := _moved(output, got, real)):
                 *_, number, end = suspects[0]
                 name, node = self._values[number]
-                return output, (
-                    f"{count} of {got.size} values differ once float16 overflows\n"
+                message = (
+                    f"{output.path}: {count} of {got.size} values differ once float16 overflows\n"
                     f"  the value {name!r} of node {label_of(node)} reaches {end:.6g}, "
                     f"and float16 ends at {_LARGEST:.0f}\n"
-                    "  this runtime hides that by computing in float32; keep that node in float32"
+                    "  this runtime hides that by computing in float32; keep that node in float32\n"
+                    f"the input was {label}"
                 )
+                return Failure(Verdict.MISMATCH, Stage.COMPARE, message, "range", output.path)
         return None
 
 

@@ -95,7 +95,9 @@ class Survey:
             judgement = replace(judgement, failure=Failure(failure.verdict, failure.stage, ""))
         sizes = {axis.formula.text: axis.size_in(sample.inputs) for axis in self._open_axes}
         shows, is_own = self._shown_by(judgement, expected), self.comparator.tolerance.binding
-        self.records.append(Record(sample.label, sample.is_probe, judgement, is_own, sizes, shows))
+        self.records.append(
+            Record(sample.label, sample.is_probe, judgement, sample.generated, is_own, sizes, shows)
+        )
         self.shown.update(path for path, each in shows.items() if each is Showing.VALUES)
         if sample is not self.example and not isinstance(sample.inputs, LaterCall):
             self.another = self.another or sample
@@ -107,7 +109,8 @@ class Survey:
 
     def doubts(self) -> dict[str, Showing]:
         """Without probes, the caller alone chooses the inputs, and may mean NaN or nothing."""
-        has_probed = any(record.is_probe for record in self.records)
+        # Stored probes have been through this already, when their case was written.
+        has_probed = not self.is_straight_line and any(r.is_generated for r in self.records)
         return {
             path: doubt
             for path, doubt in doubts_in(self.records).items()

@@ -1,137 +1,36 @@
-"""Holding a model to its case: the passes, the contract, the checker, then each sample."""
+"""Holding one model to its case: the contract, the checker, then each sample."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from onnxconform.backends.interface import Session
-from onnxconform.backends.request import Feeds
-from onnxconform.comparison.comparators import Allclose
 from onnxconform.comparison.doubts import inconclusive
 from onnxconform.comparison.judgements import Dropped, Failed, Judgement, Reason
 from onnxconform.comparison.masks import MaskError
 from onnxconform.comparison.pool import Pool
 from onnxconform.comparison.run import Run
 from onnxconform.core.compare import Output, in_expected_form
-from onnxconform.core.coverage import Coverage
 from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.memory import growing_at_most, is_out_of_memory
-from onnxconform.core.metrics import Metrics
-from onnxconform.core.naming import ByOutput
-from onnxconform.core.result import Result
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.steps import Follower, LaterStep
-from onnxconform.core.tolerance import Array, is_inexact
+from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Blame, Verdict
-from onnxconform.graph.precision import has_16_bit_floats, has_float16, is_quantized
+from onnxconform.graph.precision import has_16_bit_floats, is_quantized
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import Value, flat_arrays
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.failures import FailedInputs
-from onnxconform.verifier.float16_range import Float16Range
+from onnxconform.verifier.float16_range import Float16Range, hides_float16_range
 from onnxconform.verifier.inputs import Given, Inputs
-from onnxconform.verifier.source import OnnxFile, Product
+from onnxconform.verifier.source import OnnxFile
 from onnxconform.verifier.survey import Survey
 from onnxconform.verifier.workspace import Advance, Workspace
-
-_BEFORE_THE_PASSES = "this is the model before the passes, which is probed in full"
-
-
-@dataclass
-class Outcome:
-    """What the verifier found, before any diagnosis."""
-
-    case: Case
-    models: list[StoredModel] = field(default_factory=list)
-    """The source's model, then what each pass made of it."""
-    notes: list[str] = field(default_factory=list)
-    outputs: list[Value] = field(default_factory=list)
-    """On a pass, the backend's for the first sample."""
-    failure: Failure | None = None
-    coverage: Coverage = field(default_factory=Coverage)
-    metrics: ByOutput[Metrics] = field(default_factory=ByOutput)
-
-    @property
-    def model(self) -> StoredModel | None:
-        return self.models[-1] if self.models else None
-
-    @property
-    def result(self) -> Result:
-        passed = Result(
-            Verdict.PASS,
-            notes=tuple(dict.fromkeys(self.notes)),
-            model=self.model.proto if self.model else None,
-            coverage=self.coverage,
-            metrics=self.metrics,
-            shows_metrics=bool(self.case.comparator.criteria),
-        )
-        if (failure := self.failure) is None:
-            return replace(passed, outputs=tuple(flat_arrays(self.outputs)))
-        blame = failure.blame or Blame.UNKNOWN
-        return replace(passed, verdict=failure.verdict, blame=blame, message=failure.message)
-
-
-def verify_case(
-    case: Case,
-    product: Product,
-    workspace: Workspace,
-    is_known: Callable[[Failure], object] = lambda _: False,
-) -> Outcome:
-    """`product` is what the case's source gave, which several cases may have in common."""
-    outcome = Outcome(case, notes=[*case.notes, *product.notes])
-    models, verification = outcome.models, None
-    try:
-        models.append(product.model)
-        for onnx_pass in case.passes:
-            if workspace.wants_reproducer:
-                workspace.report(case.reproducer(models))
-            workspace.begin(f"the pass {onnx_pass.name}", Blame.OPTIMIZER)
-            models.append(onnx_pass.apply(models[-1], workspace.scratch))
-        if case.passes:
-            contract = case.contract.after_passes(models[0].proto, models[-1].proto)
-            outcome.case = case.but(contract=contract)
-        verification = Verification(
-            outcome.case, models[-1], workspace, outcome.notes, is_known, models[:-1]
-        )
-        verification.of_all_inputs()
-    except Failure as failure:
-        outcome.failure = failure.with_traceback(None)  # Its frames hold the session.
-    if verification is None:
-        return outcome
-    survey = verification.survey
-    outcome.outputs = verification.first_outputs
-    outcome.coverage = survey.conclude(passed=outcome.failure is None)
-    outcome.metrics = verification.pool.metrics([v.name for v in models[-1].proto.graph.output])
-    if (found := outcome.failure) and found.sample and found.sample.generated:
-        outcome.case = outcome.case.but(comparator=survey.comparator.pinned_to(found))
-    is_lossy = bool(case.passes and survey.comparator.criteria)
-    if is_lossy and not outcome.failure and not all(isinstance(x, Given) for x in case.inputs):
-        del verification, survey  # Or two models would be loaded at once.
-        return _with_the_model_before_the_passes(outcome, case, product, workspace)
-    return outcome
-
-
-def _with_the_model_before_the_passes(
-    outcome: Outcome, case: Case, product: Product, workspace: Workspace
-) -> Outcome:
-    """A lossy model cannot be held to all probes, but the one that it was made from can."""
-    inputs = [Given(x.given[:1]) if isinstance(x, Given) else x for x in case.inputs]
-    strict = case.but(passes=(), inputs=inputs, comparator=Allclose(case.comparator.tolerance))
-    before = verify_case(strict, product, workspace)
-    if (failure := before.failure) is None:
-        return outcome
-    # A pass may be there to mend the rest, and what is off on the example too is lossy itself.
-    if failure.sample and failure.sample.generated and failure.stage is not Stage.DECLARATION:
-        before.metrics = outcome.metrics
-        before.notes.append(_BEFORE_THE_PASSES)
-        return before
-    problem = f"{failure.verdict}: {headline(failure.message)}"
-    outcome.notes.append(f"the model before the passes could not be probed in full ({problem})")
-    return outcome
 
 
 @dataclass
@@ -222,23 +121,10 @@ class Verification:
 
     @functools.cached_property
     def _float16_range(self) -> Float16Range | None:
-        """For a model that a pass, or whoever wrote the file, has put into float16."""
-        case, earlier = self.case, self.earlier_models
-        is_converted = (
-            not has_float16(earlier[0].proto) if earlier else isinstance(case.source, OnnxFile)
-        )
-        if (
-            not is_converted
-            or not case.comparator.compares_values
-            or not has_float16(self.model.proto)
-        ):
-            return None
-        own = (x for name, x in case.example.inputs.items() if name not in case.contract.narrowed)
-        arrays = [*flat_arrays(own), *(output.value for output in case.example.expected)]
-        if any(is_inexact(x) and x.itemsize < 4 for x in arrays):  # So is the reference.
+        if not hides_float16_range(self.case, [*self.earlier_models, self.model]):
             return None
         try:
-            return Float16Range(self.model, case.backend, self.workspace.scratch)
+            return Float16Range(self.model, self.case.backend, self.workspace.scratch)
         except Exception as error:  # The model itself runs, so this is no verdict on it.
             self.notes.append(f"float16's range was not checked: {headline(describe(error))}")
             return None
@@ -260,7 +146,8 @@ class Verification:
         failed.raise_worst(tried)
         self.pool.require_a_comparison()
         self.pool.require_accuracy(self.notes)
-        if self._overflow:
+        if self._overflow:  # A limit that is missed says more, since it comes with a ranking.
+            self._overflow.blame = Blame.OPTIMIZER if self.earlier_models else Blame.EXPORTER
             raise self._overflow
 
     def _try(self, inputs: Inputs, sample: Sample) -> None:
@@ -299,7 +186,8 @@ class Verification:
             self.last_actual = actual = self._received(sample, outputs)
             case.contract.require_kinds(outputs, expected)
             if is_given and self._float16_range and not self._overflow:
-                self._look_for_overflow(self._float16_range, sample, fed, feeds, expected, actual)
+                found = self._float16_range.overflow(sample.label, feeds, expected, actual)
+                self._overflow = found and _attach(found, sample, fed, actual)
             if case.reference.is_run:
                 self.workspace.report(case.reference.activity)
             if isinstance(sample.inputs, LaterStep):
@@ -317,24 +205,6 @@ class Verification:
         ):
             self.misdeclared = _attach(wrong, sample, fed, actual)
         return judgement
-
-    def _look_for_overflow(
-        self,
-        real: Float16Range,
-        sample: Sample,
-        fed: NamedValues,
-        feeds: Feeds,
-        expected: Sequence[Output],
-        actual: Sequence[Array],
-    ) -> None:
-        if found := real.overflow(feeds, expected, actual):
-            output, how = found
-            blame = Blame.OPTIMIZER if self.earlier_models else Blame.EXPORTER
-            message = f"{output.path}: {how}\nthe input was {sample.label}"
-            failure = Failure(
-                Verdict.MISMATCH, Stage.COMPARE, message, "range", output.path, blame=blame
-            )
-            self._overflow = _attach(failure, sample, fed, actual)
 
     def _own_inputs(self, sample: Sample) -> NamedValues:
         """In a later step, the model is fed the state that it has computed itself."""

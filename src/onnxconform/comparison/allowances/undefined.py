@@ -42,6 +42,9 @@ class Reach:
         if mask.any():
             self.elements[position] = np.asarray(mask | self.elements.get(position, False))
 
+    def is_whole(self, position: int) -> bool:
+        return position in self.shapes or bool(np.all(self.elements.get(position, False)))
+
     def add_run(self, position: int, output: Output, other: Array) -> None:
         if other.shape != output.value.shape:
             self.shapes.add(position)
@@ -104,6 +107,11 @@ class Padding(Undefined):
         )
 
 
+def is_all_undefined(claim: Claim) -> bool:
+    reach, outputs = Undefined().reach(claim), enumerate(claim.expected)
+    return all(reach.is_whole(n) for n, output in outputs if output.is_compared)
+
+
 def undefined_in(claim: Claim) -> Reach:
     """Under either allowance."""
     first, second = Undefined().reach(claim), Padding().reach(claim)
@@ -127,7 +135,12 @@ def _of_irregular_values(claim: Claim) -> Reach:
         drawn = drawn - unrepeatable(claim.reference, example)
         for outputs in _other_draws(claim) if drawn else ():
             for position in drawn:
-                reach.add_run(position, probe.expected[position], outputs[position].value)
+                output, other = probe.expected[position], outputs[position].value
+                reach.add_run(position, output, other)
+                if other.shape == output.value.shape:  # The next draw may move it further.
+                    reach.add(position, np.asarray(other != output.value))
+            if all(map(reach.is_whole, drawn)):
+                break
     return reach
 
 
