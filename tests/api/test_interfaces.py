@@ -151,6 +151,7 @@ def test_an_input_with_a_default_is_varied(tmp_path):
     result = oc.compare(scaling("Mul"), scaling("Div"), artifacts=tmp_path)
     assert_mismatch(result, "than the default for 'scale'")
     assert_mismatch(replay(result.bundle, None, None))
+    assert_mismatch(oc.compare(scaling("Mul"), scaling("Div"), result.bundle, probe=False))
     folded = scaling("Mul", "float[2] x")
     assert_mismatch(oc.compare(scaling("Mul"), folded))
     assert_passes(oc.compare(scaling("Mul"), folded, values={"scale": "fixed"}))

@@ -47,6 +47,9 @@ class InputReader:
             given = {f"array {position}": x for position, x in enumerate(arrays)}
         declared = fed_inputs(self.reference)
         taken = {value.name for value in declared}
+        with_defaults = {value.name for value in self.reference.graph.input} - taken
+        optional = {name: _as_value(x, label) for name, x in given.items() if name in with_defaults}
+        given = {name: x for name, x in given.items() if name not in optional}
         theirs = {theirs: own for own, theirs in self.candidate_names.items()}
         renames = {} if given.keys() <= taken else theirs
         names = [renames.get(name, name) for name in given]
@@ -61,7 +64,8 @@ class InputReader:
         if len(values) > len(declared):
             raise UsageError(f"cannot match the inputs: {graph}, but {side}; {remedy}")
         positions = match_inputs(graph, side, remedy)
-        return {value.name: values[n] for value, n in zip(declared, positions, strict=True)}
+        pairs = zip(declared, positions, strict=True)
+        return {value.name: values[n] for value, n in pairs} | optional
 
     def _from_disk(self, path: Path) -> dict[str, NamedValues]:
         if not path.is_dir():

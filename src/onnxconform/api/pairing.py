@@ -53,7 +53,7 @@ class Pairing:
         return self.as_inputs(self.reader.named(given, label))
 
     def as_inputs(self, arguments: NamedValues) -> NamedValues:
-        return {self.names[name]: value for name, value in arguments.items()}
+        return {self.names.get(name, name): value for name, value in arguments.items()}
 
     def as_arguments(self, inputs: NamedValues) -> dict[str, Any]:
         return {self.own_names.get(name, name): value for name, value in inputs.items()}

@@ -79,4 +79,6 @@ def _write(case: Case, model: StoredModel, folder: Path) -> list[str]:
 
 def as_the_graph_gives(expected: Output, actual: Array) -> Array:
     """Eager's values, but a complex number as a pair, and a Python number in the graph's dtype."""
+    if not expected.is_compared:
+        return actual
     return np.asarray(in_graph_form(expected.value, actual.dtype), actual.dtype)
