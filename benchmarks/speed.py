@@ -137,7 +137,10 @@ def polygraphy() -> None:
             assert side()
             return time.perf_counter() - start
 
-        sides = {"Polygraphy": theirs, "compare": lambda: oc.compare(*files, inputs).ok}
+        sides = {
+            "Polygraphy": theirs,
+            "compare": lambda: oc.compare(*files, inputs, probe=False).ok,
+        }
         rounds = [list(map(seconds, sides.values())) for _ in range(9)]
     medians = list(map(statistics.median, zip(*rounds, strict=True)))
     for label, median in zip(sides, medians, strict=True):

@@ -219,6 +219,14 @@ def test_writing_again_keeps_other_cases_and_touches_no_file_of_the_users(home):
     assert {entry["case"] for entry in index_of(home)["cases"]} == WRITTEN
 
 
+def test_an_export_that_passed_where_it_was_written_outdates_no_shipped_entry(home):
+    index = index_of(home)
+    next(entry for entry in index["cases"] if entry["case"] == CELU)["case"] = WRONG
+    (home / "corpus" / "index.json").write_text(json.dumps(index))
+    done, results = run(home)
+    assert (done.returncode, WRONG in results) == (0, True)
+
+
 def test_a_case_whose_export_has_gone_wrong_is_taken_out(tmp_path):
     source = "import onnxconform as oc\ndef export(request): return oc.TorchScriptExporter()({})"
     for request, count in (("request", 1), ("request.replace(opset_version=17)", 0)):

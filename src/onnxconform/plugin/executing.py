@@ -59,7 +59,8 @@ class Executing:
             pytest.skip(reason)
         case = case_id(item, cell)
         family = cell.family if settings.use_shipped_baselines else None
-        expectations = expectations_of(case, cell.target, settings.baselines, family)
+        is_stored = cell.stored is not None
+        expectations = expectations_of(case, cell.target, settings.baselines, family, is_stored)
         repeat = repeat_arguments(item, cell, self._baselines_needed(expectations))
         known = [expectation.known for expectation in expectations]
         # A user's own model that never reaches the provider is a failure: they meant to ship it.

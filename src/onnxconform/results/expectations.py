@@ -43,14 +43,14 @@ class Assessment:
 
 
 def expectations_of(
-    case: str, target: Target, own: Sequence[Baseline], family: str | None
+    case: str, target: Target, own: Sequence[Baseline], family: str | None, is_stored: bool
 ) -> list[Expectation]:
     """The user's entries, or else those shipped for `family`, the built-in exporter it extends."""
     layers = [_own(case, target, own, Scope.TARGET)]
     if target.passes:
         layers.append(_own(case, dataclasses.replace(target, passes=()), own, Scope.EXPORT))
     if family:
-        layers.append(_shipped(case, target, family))
+        layers.append(_shipped(case, target, family, is_stored))
     found: list[Expectation] = []
     for layer in layers:
         is_displaced = any(expectation.entry.strict for expectation in found)
@@ -95,7 +95,7 @@ def _own(
                     yield Expectation(entry, Scope.GRAPH, baseline)
 
 
-def _shipped(case: str, target: Target, family: str) -> Iterator[Expectation]:
+def _shipped(case: str, target: Target, family: str, is_stored: bool) -> Iterator[Expectation]:
     plain = dataclasses.replace(target, exporter=family, passes=())
     for baseline, entry in ((b, e) for b in shipped_baselines() for e in b.entries_for(case)):
         recorded_on = plain.at_home if entry.blames_the_graph else plain
@@ -105,4 +105,6 @@ def _shipped(case: str, target: Target, family: str) -> Iterator[Expectation]:
             yield Expectation(entry, Scope.GRAPH, baseline)
         else:
             scope = Scope.EXPORT if target.passes else Scope.TARGET
-            yield Expectation(entry, scope, baseline, binding=recorded_on == target)
+            # A corpus holds the exports that passed where it was written, whatever is known here.
+            binding = recorded_on == target and not (is_stored and entry.blames_the_graph)
+            yield Expectation(entry, scope, baseline, binding)

@@ -128,6 +128,10 @@ def list_of_columns(x: Tensor) -> Tensor:
     return columns[len(columns) - 1]
 
 
+def list_of_factors(x: Tensor) -> Tensor:
+    return x.t() * list_of_columns(x)
+
+
 def list_of_integers(x: Tensor) -> Tensor:
     places = []
     for row in range(x.size(0)):
@@ -190,7 +194,13 @@ class TestControlFlow:
 
     @needs("scripting")
     @min_opset(11)
-    @each("function", columns=list_of_columns, integers=list_of_integers, length=list_length)
+    @each(
+        "function",
+        columns=list_of_columns,
+        factors=list_of_factors,
+        integers=list_of_integers,
+        length=list_length,
+    )
     def test_scripted_list(self, conform: Conform, function: Any) -> None:
         conform(scripted(function), randn(3, 2), dynamic_axes={"x": [0, 1]})
 
