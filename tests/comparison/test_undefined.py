@@ -165,6 +165,14 @@ def test_nor_may_it_be_nan_at_a_position_that_is_not_padded():
     assert_mismatch(attended(of_three_queries, (1, 0), np.nan))
 
 
+def test_nor_may_it_become_the_whole_answer_for_a_sequence():
+    def pooled(x, mask):
+        return causal_attention(x, mask)[:, 0]
+
+    assert_mismatch(attended(pooled, 1, 5))
+    assert_passes(traced(pooled, LEFT_PADDED))
+
+
 @pytest.mark.parametrize(("fill", "is_masked"), [(-9001.0, True), (-8999.0, False)])
 def test_a_key_counts_as_masked_far_below_any_score(fill, is_masked):
     def attention(x, mask):

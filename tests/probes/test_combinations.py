@@ -131,6 +131,13 @@ def test_the_end_of_a_table_of_positions_is_reached(by_slice):
         )
 
 
+def test_a_tensor_that_is_filled_and_sliced_is_no_table():
+    def model(x):
+        return torch.zeros(x.shape[0], 9)[:, : x.shape[1]] + x
+
+    assert_passes(traced(model, randn(2, 3), dynamic_axes={"x": [0]}))
+
+
 def test_one_patch_that_eager_takes_only_by_broadcasting_is_no_fair_test():
     class Patches(nn.Module):
         def __init__(self):

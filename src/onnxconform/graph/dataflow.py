@@ -51,11 +51,16 @@ class Dataflow:
             table = self._tensors.get(node.input[0]) if node.input else None
             if table is None or not table.dims or node.output[0] not in self._sources:
                 continue
+            rank = len(table.dims)
             if node.op_type == "Slice":
                 axes = self._numbers(node.input[3]) if len(node.input) > 3 else []
-                found.update([table.dims[int(axis)] for axis in axes] or table.dims)
+                axes = axes or list(range(rank))
             elif node.op_type == "Gather" and node.input[1] not in self._copies:
-                found.add(table.dims[attributes(node).get("axis", 0)])
+                axes = [attributes(node).get("axis", 0)]
+            else:
+                continue
+            # Of a ConstantOfShape, only the one value is stored, which lacks its axes.
+            found.update(table.dims[int(axis)] for axis in axes if -rank <= axis < rank)
         return found
 
     def numbers_beside_sizes(self) -> set[int]:

@@ -92,13 +92,14 @@ class Padding(Undefined):
         return claim.measured(_of_padding)
 
     def covered(self, claim: Claim, position: int) -> Array | None:
-        """A NaN spreads through any mask, so it may stand only at a position that is padded."""
+        """A NaN, or all that a sequence gives, is read by somebody unless it is padding."""
         reached, got = super().covered(claim, position), claim.actual[position]
-        if reached is None or not is_inexact(got):
-            return reached
-        return np.asarray(
-            reached & (np.isfinite(got) | under_padding(claim.sample.padding, got.shape))
-        )
+        if reached is None:
+            return None
+        is_read = _whole_sequences(reached, claim.sample.padding)
+        if is_inexact(got):
+            is_read = is_read | ~np.isfinite(got)
+        return np.asarray(reached & (~is_read | under_padding(claim.sample.padding, got.shape)))
 
     def note(self, excuse: Excuse, record: Record) -> str:
         return (
@@ -157,6 +158,16 @@ def _of_padding(claim: Claim) -> Reach:
     if claim.sample.is_probe and claim.sample.may_hide_positions:
         reach.add_runs(claim.sample, claim.reference.observe_padding(claim.sample.inputs))
     return reach
+
+
+def _whole_sequences(reached: Array, padding: Sequence[Array]) -> Array:
+    """The items of a batch that are reached throughout, though they have a real position."""
+    found = np.zeros(reached.shape, bool)
+    for mask in (mask for mask in padding if mask.ndim == 2 and len(mask) in reached.shape):
+        batch = reached.shape.index(len(mask))
+        others = tuple(axis for axis in range(reached.ndim) if axis != batch)
+        found |= np.expand_dims(reached.all(others) & ~mask.all(1), others)
+    return found
 
 
 def _keeps_to(plain: Observation, run: Observation) -> bool:
