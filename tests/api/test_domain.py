@@ -74,7 +74,8 @@ def test_probes_stay_inside_the_values_and_reach_both_ends():
 
     seen, axes = [], {"x": {0: "n"}, "ids": {0: "n"}}
     args = rand(6), tensor([3, 4, 3, 5, 4, 3]), tensor([2.0])
-    assert_mismatch(traced(model, args, dynamic_axes=axes), "values={'x': (low, high) or 'fixed'}")
+    advice = "values={'x': (low, high) or 'fixed', 'scale': (low, high) or 'fixed'}"
+    assert_mismatch(traced(model, args, dynamic_axes=axes), advice)
     values = {"x": (-0.5, 7), "ids": (3, 90), "scale": "fixed"}
     assert_passes(traced(model, args, dynamic_axes=axes, values=values, backend=recording(seen)))
     for name, ends in (values | {"scale": (2, 2)}).items():
