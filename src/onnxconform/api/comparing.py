@@ -119,10 +119,8 @@ class CompareTask(CheckTask):
             sequences=pairing.sequences,
             remedy_for_frozen_axis="if that is meant, pass sizes={sizes}",
         )
-        if not any(
-            axis.required and (axis.input_name, axis.axis) in fixed_sizes(tested.proto)
-            for axis in axes
-        ):
+        fixed = fixed_sizes(tested.proto)
+        if not any(axis.required and (axis.input_name, axis.axis) in fixed for axis in axes):
             contract.require_fit(tested.proto, example)
         output_names = [value.name for value in tested.proto.graph.output]
         comparator = chosen_comparator(options, example.expected, output_names, notes)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxconform.api.accepting import chosen_comparator
+from onnxconform.api.compared_outputs import chosen_outputs
 from onnxconform.api.domains import as_far_as_needed, domain_for
 from onnxconform.api.keywords import EXPORT_ONLY, Options
 from onnxconform.api.models import (
@@ -18,7 +19,6 @@ from onnxconform.api.models import (
 )
 from onnxconform.api.probing import chosen_probes
 from onnxconform.api.reexporting import export_script
-from onnxconform.api.selecting import chosen_outputs
 from onnxconform.comparison.comparators import Allclose, Comparator
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError

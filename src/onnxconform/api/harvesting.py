@@ -11,9 +11,7 @@ from typing import Any
 
 from onnxconform.api.writing import as_the_graph_gives
 from onnxconform.backends.interface import Backend, Session
-from onnxconform.comparison.allowances.allowance import Claim
 from onnxconform.comparison.allowances.ties import ORDERS, is_seen_to_order_nothing
-from onnxconform.comparison.allowances.undefined import undefined_in
 from onnxconform.core.compare import agree, compare, in_expected_form
 from onnxconform.core.errors import NO_SPACE, DiskFull, UsageError
 from onnxconform.core.failure import Failure
@@ -93,8 +91,7 @@ def _as_a_live_run_judges(inputs: Inputs, sample: Sample, survey: Survey) -> Sam
     """A corpus has no reference to ask, so what that leaves open is written down."""
     if not sample.is_probe:
         return sample
-    claim = Claim(sample, sample.expected, (), survey.model, survey.reference, survey.example)
-    reach = undefined_in(claim)
+    reach = survey.undefined_in(sample)
     if reach.shapes or inputs.disowns(sample, survey, has_raised=reach.may_raise):
         return dataclasses.replace(sample, caveat=_LEFT_OPEN)
     return dataclasses.replace(sample, undefined=reach.elements)

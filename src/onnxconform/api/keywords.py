@@ -15,8 +15,8 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
+from onnxconform.api.compared_outputs import OutputsSpec
 from onnxconform.api.domains import SizesSpec, ValuesSpec, read_domain
-from onnxconform.api.selecting import OutputsSpec
 from onnxconform.backends.interface import Backend
 from onnxconform.backends.providers import ProviderSpec
 from onnxconform.core.accuracy import Accuracy, Criterion
@@ -229,11 +229,8 @@ class Options:
 
     def _require_outputs(self) -> None:
         self._require("outputs", "a list of names or positions", list | tuple | None)
-        if self.outputs is not None and {type(each) for each in self.outputs} not in (
-            {str},
-            {int},
-            {str, int},
-        ):
+        kinds = {type(each) for each in self.outputs or ()}
+        if self.outputs is not None and not (kinds and kinds <= {str, int}):
             raise UsageError(
                 f"outputs must list at least one name or position, not {self.outputs!r:.60}"
             )

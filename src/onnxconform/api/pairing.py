@@ -11,10 +11,10 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from onnxconform.api.compared_outputs import OutputsSpec, lacking_outputs, paired_outputs
 from onnxconform.api.domains import renamed
 from onnxconform.api.given_inputs import InputReader
 from onnxconform.api.matching import Side, match_inputs, narrowed, unmatched
-from onnxconform.api.selecting import OutputsSpec, lacking_outputs, paired_outputs
 from onnxconform.core.sample import NamedValues
 from onnxconform.core.tolerance import Array, is_inexact
 from onnxconform.graph.reading import IR_WITH_PLAIN_INITIALIZERS, fed_inputs

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from onnxconform.api.accepting import chosen_comparator
+from onnxconform.api.compared_outputs import chosen_outputs, lacking_outputs, paired_outputs
 from onnxconform.api.domains import domain_for
 from onnxconform.api.keywords import Options, VerifyOptions
 from onnxconform.api.matching import Port, Side, match_inputs, narrowed
@@ -23,7 +24,6 @@ from onnxconform.api.models import (
 )
 from onnxconform.api.opening import interface_of, name_for, open_model
 from onnxconform.api.probing import chosen_probes
-from onnxconform.api.selecting import chosen_outputs, lacking_outputs, paired_outputs
 from onnxconform.core.compare import Output, in_graph_form
 from onnxconform.core.errors import UsageError
 from onnxconform.core.naming import aliases

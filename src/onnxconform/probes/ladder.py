@@ -46,6 +46,7 @@ def climb(sizes: SizeProbes) -> Iterator[Sample]:
     if not sizes.larger:
         return
     graph = Dataflow(survey.model)
+    numbers, table_lengths = graph.numbers_beside_sizes(), graph.table_lengths()
     for direction, larger in sizes.larger.items():
         ladder = _Ladder(sizes, direction, larger)
         rungs = _LOW_RUNGS if survey.reference.has_unseen_loops else _RUNGS
@@ -55,10 +56,10 @@ def climb(sizes: SizeProbes) -> Iterator[Sample]:
             yield from ladder.limits()
             yield from ladder.small_sizes()
             yield from ladder.rungs(rungs)
-            yield from ladder.guesses(graph.numbers_beside_sizes())
+            yield from ladder.guesses(numbers)
             yield from ladder.declared_maximum()
             yield from ladder.beyond()
-            yield from ladder.tables(graph.table_lengths())
+            yield from ladder.tables(table_lengths)
 
 
 class _Ladder:

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from onnxconform.comparison.allowances.allowance import Claim
-from onnxconform.comparison.allowances.undefined import undefined_in
 from onnxconform.comparison.judgements import Reason, Showing
 from onnxconform.comparison.nudge import Nudge, thresholds_of
 from onnxconform.core.sample import NamedValues, Sample
@@ -47,13 +45,12 @@ class GeneratedInputs(Inputs):
                 and seen.input_shapes != survey.usual.input_shapes
             ):
                 return Reason.BROADCAST
-            reach = undefined_in(
-                Claim(sample, sample.expected, (), survey.model, survey.reference, survey.example)
-            )
+            reach = survey.undefined_in(sample)
             if reach.may_raise or reach.shapes:
                 return Reason.UNDEFINED
         if any(decision.is_branch for decision in seen.decisions):
-            nudges = (Nudge(attempt, thresholds_of(survey.model)) for attempt in range(_NUDGES))
+            thresholds = thresholds_of(survey.model)
+            nudges = (Nudge(attempt, thresholds) for attempt in range(_NUDGES))
             for run in (survey.reference.observe_nudged(sample.inputs, nudge) for nudge in nudges):
                 if (
                     run.outputs

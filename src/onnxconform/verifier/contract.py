@@ -200,9 +200,11 @@ class Interface(Contract):
         outputs: Sequence[Value],
         expected: Sequence[Output],
     ) -> Failure | None:
-        is_aligned = self.checks_declarations and len(outputs) == len(expected)
+        if not self.checks_declarations:
+            return None
+        is_aligned = len(outputs) == len(expected)
         ignored = {n for n, out in enumerate(expected) if is_aligned and not out.is_compared}
-        for wrong in misdeclarations(model, feeds, outputs) if self.checks_declarations else ():
+        for wrong in misdeclarations(model, feeds, outputs):
             if wrong.position not in ignored:
                 failure = Failure(Verdict.INVALID_MODEL, Stage.DECLARATION, wrong.message, "shape")
                 if (wrong.name, wrong.axis) in self.named_by_caller:

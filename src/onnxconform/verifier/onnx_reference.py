@@ -93,8 +93,10 @@ class OnnxModel(Reference):
         return seen
 
     def observe_example(self, example: Sample, notes: list[str]) -> Observation:
-        seen = self.observe(example.inputs) if self._branches else None
-        seen = seen or super().observe_example(example, notes)
+        if self._branches:
+            seen = self.observe(example.inputs)
+        else:
+            seen = super().observe_example(example, notes)
         self._usual_outcomes.update(
             zip(self._branches, (x.outcome is True for x in seen.decisions), strict=False)
         )
@@ -106,10 +108,8 @@ class OnnxModel(Reference):
             for n, x in example.inputs.items()
             if isinstance(x, np.ndarray) and x.dtype.kind in "iu"
         ]
-        finder = UseFinder(self.model.proto) if integers else None
-        for name in integers if finder else ():
-            assert finder is not None
-            uses = finder.uses_of(self.input_names.get(name, name))
+        for name in integers:
+            uses = self._use_finder.uses_of(self.input_names.get(name, name))
             rows = min(uses.bounds, default=None)
             seen.uses[name] = IntegerUses(
                 rows, uses.is_index, False, uses.is_divided, uses.is_divisor
@@ -175,6 +175,10 @@ class OnnxModel(Reference):
     @functools.cached_property
     def _dataflow(self) -> Dataflow:
         return Dataflow(self.model.proto)
+
+    @functools.cached_property
+    def _use_finder(self) -> UseFinder:
+        return UseFinder(self.model.proto)
 
     @functools.cached_property
     def _branches(self) -> dict[int, tuple[Site, frozenset[str]]]:

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx
 
+from onnxconform.comparison.allowances.allowance import Claim
+from onnxconform.comparison.allowances.undefined import Reach, undefined_in
 from onnxconform.comparison.comparators import Comparator
 from onnxconform.comparison.doubts import doubts_in, showing
 from onnxconform.comparison.judgements import (
@@ -81,6 +83,11 @@ class Survey:
         """The bytes by which the reference, or the model, may grow the process on a probe."""
         is_resized = shapes_of(inputs) != shapes_of(self.example.inputs)
         return self._room * (_FOR_OTHER_SIZES if is_resized else 1)
+
+    def undefined_in(self, probe: Sample) -> Reach:
+        return undefined_in(
+            Claim(probe, probe.expected, (), self.model, self.reference, self.example)
+        )
 
     def drop(self, label: str, dropped: Dropped) -> None:
         self.records.append(Record(label, True, dropped))
