@@ -50,6 +50,7 @@ LIMITS = {
     "pytorch.undefined.MASKED": 0.1,
     "graph.instruments.MASKED": 0.1,
     "verifier.float16_range._MOVED": 10,
+    "verifier.survey._FAR_LARGER": 0.1,
 }
 
 

@@ -245,3 +245,13 @@ def test_and_a_tighter_tolerance_never_grows_past_the_default():
         return judged(model, tensor([-1.0, 1]), change, probe=True, atol=9e-6, rtol=1e-4).ok
 
     assert (with_an_error(9.5e-6), with_an_error(2e-5)) == (True, False)
+
+
+@inside_and_outside(0, 2e-6)
+def test_a_probe_that_fails_is_dropped_only_if_rounding_could_change_its_branch(amount, passes):
+    def model(x):
+        return x * 2 if x.sum() > 1 else x * 3
+
+    at_the_edge = tensor([0.3, 0.7 - amount])
+    result = traced(model, tensor([2.0, 3]), probe=lambda rng: at_the_edge, diagnose=False)
+    assert (result.ok, result.coverage.dropped) == (passes, 4 if passes else 0)

@@ -9,6 +9,8 @@ from torch import nn, rand, randn, tensor
 
 import onnxconform as oc
 from onnxconform.api.replay import replay
+from onnxconform.backends.onnxruntime import load
+from onnxconform.graph.precision import has_float16
 
 STRICT, LOOSE = oc.Accuracy(cosine=0.999), oc.Accuracy(cosine=0.9)
 BATCH = {"x": {0: "batch"}}
@@ -242,6 +244,30 @@ def test_a_value_that_does_not_fit_float16(largest, passes, tmp_path):
         oc.compare(wide, result.model, x.numpy(), rtol=0.02, atol=0.02), "(Mul) reaches"
     )
     return assert_mismatch(oc.verify(result.model, rms_norm, x, accept=LOOSE), "(Mul) reaches")
+
+
+def test_a_backend_that_cannot_show_float16s_range_gets_a_note():
+    def with_one_output_only(request):
+        if len(request.model.graph.output) > 1:
+            raise NotImplementedError("one output at most")
+        return load(request)
+
+    options = {"accept": LOOSE, "backend": with_one_output_only, "probe": False}
+    result = traced(rms_norm, randn(4, 32), passes=[lossy.to_float16], **options)
+    assert_passes(result)
+    assert "float16's range was not checked" in str(result)
+
+
+def test_so_does_a_model_that_only_its_passes_make_right():
+    def flipped(request):
+        is_half = has_float16(request.model)
+        return (load if is_half else changing(np.negative))(request)
+
+    result = traced(
+        torch.exp, randn(4, 8), passes=[lossy.to_float16], accept=LOOSE, backend=flipped
+    )
+    assert_passes(result)
+    assert "before the passes could not be probed in full (mismatch" in str(result)
 
 
 def test_a_mask_may_overflow_since_that_changes_nothing():

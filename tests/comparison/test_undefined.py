@@ -43,6 +43,7 @@ def drawing(*arguments):
 
 
 ONES = tensor([1.0, 1, 1])
+THREE = np.int64([3])
 ARBITRARY = {
     "NaN": (torch.sqrt, [ONES], [[-1.0, 4, 9]]),
     "hidden NaN": (lambda x: x.sqrt().view(3, 1).expand(3, 2).argmax(1), [ONES], [[-1.0, 4, 9]]),
@@ -76,6 +77,27 @@ def test_only_the_element_that_is_reached_may_hold_anything(kind, wrong):
     assert (result.verdict, result.coverage.undefined) == (
         ("mismatch", 0) if wrong else ("pass", 4)
     )
+
+
+def with_noise(longer_from):
+    """Like a voice: its noise moves every value at once, but the length only now and then."""
+
+    def model(scale):
+        noise = scale * torch.rand(3)
+        return (1 + noise[0]).expand(4 if noise[1] > longer_from else 3) * 1
+
+    return model
+
+
+@pytest.mark.parametrize(("longer_from", "passes"), [(0.95, True), (1, False)])
+def test_a_shape_is_undefined_only_if_some_draw_changes_it(longer_from, passes):
+    def backend(request):
+        return lambda feeds: [np.ones(4 if feeds["scale"] else 3, np.float32)]
+
+    graph = parsed("g (float scale) => (float[n] y) { y = Expand(scale, three) }", three=THREE)
+    options = {"backend": backend, "probe": drawing(1.0), "values": {"scale": "fixed"}}
+    result = oc.verify(graph, with_noise(longer_from), tensor(0.0), diagnose=False, **options)
+    assert result.verdict == ("pass" if passes else "mismatch"), str(result)
 
 
 def test_a_nan_that_the_example_has_too_is_no_excuse():

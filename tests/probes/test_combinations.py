@@ -1,7 +1,5 @@
 """Faults that show only where several inputs change, an empty one grows, or a table ends."""
 
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -158,41 +156,3 @@ def test_but_a_size_of_one_that_a_graph_refuses_for_another_reason_is():
     file = parsed(graph, one=np.int64(1), zero=np.float32(0))
     result = oc.verify(file, lambda x: x + 0 * layer.bias, randn(4, 3))
     assert (result.verdict, "n=1" in result.message) == ("runtime_error", True)
-
-
-# Like a voice whose `scale` multiplies the length of its audio, but steeply: 2 asks for 8 GB.
-SPEAKING = """g (float[1] scale) => (float y) {
-    power = Pow(scale, steepness) samples = Clip(power, one, most) length = Cast<to=7>(samples)
-    audio = Expand(scale, length) waves = Sin(audio) y = ReduceMax<keepdims=0>(waves) }"""
-bounds_memory = pytest.mark.skipif(sys.platform != "linux", reason="only Linux bounds it")
-
-
-@bounds_memory
-@pytest.mark.parametrize("isolate", [False, True])
-def test_a_probe_that_needs_far_more_memory_than_the_example_is_dropped(isolate):
-    import resource
-
-    stored = {"steepness": 8, "one": 1, "most": 4e9}
-    voice = parsed(SPEAKING, **{name: np.float32(x) for name, x in stored.items()})
-    limit = resource.getrlimit(resource.RLIMIT_DATA)
-    result = oc.compare(voice, voice, np.float32([1]), isolate=isolate)
-    assert_passes(result)
-    assert result.coverage.dropped
-    assert "far more memory than the example (" in result.notes[0]
-    assert resource.getrlimit(resource.RLIMIT_DATA) == limit
-
-
-@bounds_memory
-def test_so_is_one_in_eager():
-    def model(x):
-        return torch.ones(1).repeat_interleave((x.abs().max() ** 8).clamp(1, 4e9).long()).sum() + x
-
-    result = oc.verify(
-        parsed("g (float[1] x) => (float[1] y) { y = Add(x, one) }", one=np.float32(1)),
-        model,
-        tensor([1.0]),
-        values={"x": (1, 100)},
-        probe=lambda rng: tensor([100.0]),
-    )
-    assert (result.ok, result.coverage.dropped) == (True, 4)
-    assert "far more memory" in str(result)

@@ -16,6 +16,12 @@ _COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "E
 _KEEP_THE_SHAPE = frozenset({"Identity", "Cast", "CastLike", "DequantizeLinear"})
 _KEEP_THE_VALUES = _KEEP_THE_SHAPE | {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
 _SELECT_BY_VALUE = frozenset({"NonZero", "Compress", "Unique", "NonMaxSuppression"})
+# By operator, the first of the inputs from which on their values decide how much is computed.
+_SIZED_FROM = (
+    dict.fromkeys([*_SELECT_BY_VALUE, "ConstantOfShape", "Range", "If", "Loop"], 0)
+    | dict.fromkeys(["Expand", "Tile", "Reshape", "Slice", "Split", "Pad", "Resize", "TopK"], 1)
+    | dict.fromkeys(["OneHot", "Upsample", "AffineGrid", "Col2Im", "DFT", "STFT"], 1)
+)
 _MOST_NUMBERS = 8
 
 
@@ -73,6 +79,15 @@ class Dataflow:
                 is_a_size = self._sources.get(node.output[0]) == frozenset()
                 found += (n for name in node.input if is_a_size for n in self._numbers(name))
         return {abs(int(n)) for n in found if math.isfinite(n)}
+
+    def has_computed_sizes(self) -> bool:
+        """Whether the inputs' values, and not only their shapes, may decide the size of a value."""
+        return any(
+            self.sources_of(name)
+            for node in self._nodes
+            if node.op_type in _SIZED_FROM
+            for name in node.input[_SIZED_FROM[node.op_type] :]
+        )
 
     def has_an_infinity(self) -> bool:
         return any(math.isinf(n) for name in self._tensors for n in self._numbers(name))

@@ -75,9 +75,7 @@ class Draws(GeneratedInputs):
             if sample := prober.accepted(label, self.draw(prober.rng, label)):
                 yield replace(sample, is_typical=True)
         if not any(record.was_compared for record in survey.records[start:]):
-            survey.notes.append(
-                f"{survey.reference.name} rejected every input that the probe function gave"
-            )
+            survey.notes.append("every input that the probe function gave was dropped")
 
 
 @dataclass(frozen=True)

@@ -205,7 +205,8 @@ class Eager(Reference):
     def observe_undefined(self, probe: Sample, example: Sample) -> Iterator[Observation]:
         if not (seen := self._irregularities(probe.inputs)):
             return
-        usual = self._irregularities(example.inputs)
+        if (usual := self._irregularities(example.inputs)) is None:
+            return
         # A draw that the example's outputs do not show is none that the model is meant to make.
         if any(each.kind is Kind.DRAW for each in usual) and self.repeats(example, _OTHER_SEEDS):
             usual = {each for each in usual if each.kind is not Kind.DRAW}
@@ -256,12 +257,13 @@ class Eager(Reference):
                 call_model(model.eval(), call)
             self.copies.replace_model(model)
 
-    def _irregularities(self, inputs: NamedValues) -> set[Irregularity]:
+    def _irregularities(self, inputs: NamedValues) -> set[Irregularity] | None:
+        """None if the run cannot be watched to its end. Then nothing is excused."""
         watcher = Irregularities()
-        # What it could not see is no excuse, so the failure is then reported.
         with contextlib.suppress(Exception):
             self._run(inputs, below=watcher)
-        return watcher.seen
+            return watcher.seen
+        return None
 
     def _recalled(
         self, kind: str, inputs: NamedValues, observe: Callable[[], Observation]

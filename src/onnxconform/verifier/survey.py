@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,7 +30,7 @@ from onnxconform.core.failure import Failure
 from onnxconform.core.memory import resident_bytes
 from onnxconform.core.observation import Observation
 from onnxconform.core.sample import LaterCall, NamedValues, Sample, earlier_calls
-from onnxconform.graph.dataflow import selects_by_value
+from onnxconform.graph.dataflow import Dataflow, selects_by_value
 from onnxconform.graph.reading import fed_inputs
 from onnxconform.verifier.axes import DynamicAxis, fixed_sizes
 from onnxconform.verifier.decisions import Decisions
@@ -38,6 +39,8 @@ from onnxconform.verifier.references import Reference
 # A probe may add this many bytes, or as many as the process holds, and this many more for each
 # element of the example's largest value. One of another size may add several times that.
 _LEAST_ROOM, _ROOM_PER_ELEMENT, _FOR_OTHER_SIZES = 1 << 30, 64, 4
+# Memory may grow with the square of an input, as for attention. This growth then fills the room.
+_FAR_LARGER = 2
 
 
 @dataclass
@@ -83,6 +86,16 @@ class Survey:
         """The bytes by which the reference, or the model, may grow the process on a probe."""
         is_resized = shapes_of(inputs) != shapes_of(self.example.inputs)
         return self._room * (_FOR_OTHER_SIZES if is_resized else 1)
+
+    def may_outgrow_its_room(self, inputs: NamedValues) -> bool:
+        """Whether a right graph may need far more memory on these than on the example."""
+        usual = shapes_of(self.example.inputs)
+        is_far_larger = any(
+            math.prod(map(max, shape, usual[name])) >= _FAR_LARGER * math.prod(usual[name])
+            for name, shape in shapes_of(inputs).items()
+            if shape != usual.get(name, shape)
+        )
+        return is_far_larger or Dataflow(self.model).has_computed_sizes()
 
     def undefined_in(self, probe: Sample) -> Reach:
         return undefined_in(

@@ -165,13 +165,37 @@ class Verification:
         failure = judgement.failure if isinstance(judgement, Failed) else None
         if self.misdeclared is not had_misdeclared:
             failure = failure or self.misdeclared
-        if failure and (dropped := _unfair(inputs, sample, failure, survey)):
+        if failure and (dropped := self._unfair(inputs, sample, failure)):
             judgement, failure, self.misdeclared = dropped, None, had_misdeclared
         survey.record(sample, judgement, () if isinstance(judgement, Failed) else expected)
         if failure:
             failure.message += f"\n{inputs.describe(sample, survey)}".rstrip()
         if isinstance(judgement, Failed):
             raise judgement.failure
+
+    def _unfair(self, inputs: Inputs, sample: Sample, failure: Failure) -> Dropped | None:
+        """Why a sample that has failed is no fair test, if it is not."""
+        survey, has_raised = self.survey, failure.stage is Stage.RUN
+        if sample.is_probe and has_raised and is_out_of_memory(failure.message):
+            if survey.may_outgrow_its_room(sample.inputs) or self._example_needs_more_room():
+                return Dropped(Reason.MEMORY, "the backend ran out")
+            failure.blame = Blame.UNKNOWN  # A diagnosis would run it again, without the bound.
+        if reason := inputs.disowns(sample, survey, has_raised=has_raised):
+            return Dropped(reason)
+        if sample.caveat:
+            return Dropped(Reason.CAVEAT, headline(failure.message), sample.caveat)
+        return None
+
+    def _example_needs_more_room(self) -> bool:
+        """Than a probe gets. Then the bound is too tight for this model."""
+        inputs = self.case.example.inputs
+        feeds = self.case.contract.feeds(self.model.proto, inputs)
+        try:
+            with growing_at_most(self.survey.room_for(inputs)):
+                self._session.outputs(feeds)
+        except Failure as failure:
+            return is_out_of_memory(failure.message)
+        return False
 
     def _judged(self, sample: Sample, expected: Sequence[Output], *, is_given: bool) -> Judgement:
         case, proto, session, survey = self.case, self.model.proto, self._session, self.survey
@@ -247,14 +271,3 @@ def _attach(
 ) -> Failure:
     failure.sample, failure.fed, failure.actual = sample, fed, actual
     return failure
-
-
-def _unfair(inputs: Inputs, sample: Sample, failure: Failure, survey: Survey) -> Dropped | None:
-    """Why a sample that has failed is no fair test, if it is not."""
-    if sample.is_probe and failure.stage is Stage.RUN and is_out_of_memory(failure.message):
-        return Dropped(Reason.MEMORY, "the backend ran out")
-    if reason := inputs.disowns(sample, survey, has_raised=failure.stage is Stage.RUN):
-        return Dropped(reason)
-    if sample.caveat:
-        return Dropped(Reason.CAVEAT, headline(failure.message), sample.caveat)
-    return None

@@ -24,7 +24,9 @@ from onnxconform.core.observation import Observation
 from onnxconform.core.sample import Sample, under_padding
 from onnxconform.core.tolerance import Array, has_nan, is_inexact
 
-_OTHER_SEEDS = range(1, 9)
+_DRAWS = 8
+# A random length repeats far more often than random values do, so it takes more draws to tell.
+_DRAWS_FOR_A_SHAPE = 100
 
 
 @dataclass
@@ -79,7 +81,7 @@ class Undefined(Allowance):
         return self.reach(claim).elements.get(position)
 
     def explains_shape(self, claim: Claim, position: int) -> bool:
-        return position in self.reach(claim).shapes
+        return position in self.reach(claim).shapes or _has_a_random_shape(claim, position)
 
     def reach(self, claim: Claim) -> Reach:
         return claim.measured(_of_irregular_values)
@@ -90,6 +92,9 @@ class Padding(Undefined):
 
     def reach(self, claim: Claim) -> Reach:
         return claim.measured(_of_padding)
+
+    def explains_shape(self, claim: Claim, position: int) -> bool:
+        return position in self.reach(claim).shapes
 
     def covered(self, claim: Claim, position: int) -> Array | None:
         """A NaN, or all that a sequence gives, is read by somebody unless it is padding."""
@@ -132,21 +137,33 @@ def _of_irregular_values(claim: Claim) -> Reach:
         if has_nan([output.value]) and not has_nan([usual.value]):
             reach.add(position, np.isnan(output.value))
     reach.add_runs(probe, claim.reference.observe_undefined(probe, example))
-    if drawn := claim.measured(random_outputs):
-        drawn = drawn - unrepeatable(claim.reference, example)
-        for outputs in _other_draws(claim) if drawn else ():
-            for position in drawn:
-                output, other = probe.expected[position], outputs[position].value
-                reach.add_run(position, output, other)
-                if other.shape == output.value.shape:  # The next draw may move it further.
-                    reach.add(position, np.asarray(other != output.value))
-            if all(map(reach.is_whole, drawn)):
-                break
+    drawn = claim.measured(_random_on_the_probe_alone)
+    for outputs in _other_draws(claim, _DRAWS) if drawn else ():
+        for position in drawn:
+            output, other = probe.expected[position], outputs[position].value
+            reach.add_run(position, output, other)
+            if other.shape == output.value.shape:  # The next draw may move it further.
+                reach.add(position, np.asarray(other != output.value))
+        if drawn <= reach.shapes:
+            break
     return reach
 
 
-def _other_draws(claim: Claim) -> Iterator[list[Output]]:
-    for seed in _OTHER_SEEDS:
+def _random_on_the_probe_alone(claim: Claim) -> set[int]:
+    drawn = claim.measured(random_outputs) if claim.sample.is_probe else set()
+    return drawn and drawn - unrepeatable(claim.reference, claim.example)
+
+
+def _has_a_random_shape(claim: Claim, position: int) -> bool:
+    shape = claim.sample.expected[position].value.shape
+    return position in claim.measured(_random_on_the_probe_alone) and any(
+        outputs[position].value.shape != shape
+        for outputs in _other_draws(claim, _DRAWS_FOR_A_SHAPE)
+    )
+
+
+def _other_draws(claim: Claim, count: int) -> Iterator[list[Output]]:
+    for seed in range(1, count + 1):
         with contextlib.suppress(Exception):  # Such a run excuses nothing.
             outputs = claim.reference.run_again(claim.sample.inputs, seed)
             if len(outputs) == len(claim.sample.expected):
