@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from onnx_files import parsed
-from planted import assert_passes, changing, traced
+from planted import assert_mismatch, assert_passes, changing, traced
 from torch import tensor
 
 import onnxconform as oc
@@ -93,8 +93,15 @@ def test_or_where_it_computes_a_size_from_values():
 
 
 @pytest.mark.parametrize("on_the_example", [True, False])
-def test_or_where_the_example_itself_needs_more_than_a_probe_gets(on_the_example):
+def test_a_probe_gets_as_much_room_as_the_example_needs(on_the_example):
     room, x = resident_bytes() + (2 << 30), tensor([1.0, 2, 3])
     backend = needing(lambda y: room if on_the_example or not np.array_equal(y, x) else 0)
     result = traced(torch.relu, x, backend=backend)
     assert result.verdict == ("pass" if on_the_example else "runtime_error")
+    assert not result.coverage.dropped
+
+
+def test_so_a_frozen_branch_is_caught_in_a_large_model_too():
+    room = resident_bytes() + (2 << 30)
+    options = {"backend": needing(lambda _: room), "diagnose": False}
+    assert_mismatch(traced(lambda x: x * 2 if x.max() > 10 else x + 0, torch.ones(3), **options))

@@ -62,6 +62,8 @@ class Survey:
     """The first sample on which the call changed the model."""
     shown: set[str] = field(default_factory=set)
     """The outputs of which some record shows the values."""
+    doublings: int = 0
+    """Of a probe's room in memory, for a model whose example needs more."""
 
     @functools.cached_property
     def usual(self) -> Observation:
@@ -85,7 +87,7 @@ class Survey:
     def room_for(self, inputs: NamedValues) -> int:
         """The bytes by which the reference, or the model, may grow the process on a probe."""
         is_resized = shapes_of(inputs) != shapes_of(self.example.inputs)
-        return self._room * (_FOR_OTHER_SIZES if is_resized else 1)
+        return (self._room << self.doublings) * (_FOR_OTHER_SIZES if is_resized else 1)
 
     def may_outgrow_its_room(self, inputs: NamedValues) -> bool:
         """Whether a right graph may need far more memory on these than on the example."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from onnxconform.backends.interface import Session
+from onnxconform.backends.request import Feeds
 from onnxconform.comparison.doubts import inconclusive
 from onnxconform.comparison.judgements import Dropped, Failed, Judgement, Reason
 from onnxconform.comparison.masks import MaskError
@@ -31,6 +32,9 @@ from onnxconform.verifier.inputs import Given, Inputs
 from onnxconform.verifier.source import OnnxFile
 from onnxconform.verifier.survey import Survey
 from onnxconform.verifier.workspace import Advance, Workspace
+
+# Where memory is really short, no room is enough for the example.
+_MOST_DOUBLINGS = 8
 
 
 @dataclass
@@ -177,7 +181,7 @@ class Verification:
         """Why a sample that has failed is no fair test, if it is not."""
         survey, has_raised = self.survey, failure.stage is Stage.RUN
         if sample.is_probe and has_raised and is_out_of_memory(failure.message):
-            if survey.may_outgrow_its_room(sample.inputs) or self._example_needs_more_room():
+            if survey.may_outgrow_its_room(sample.inputs):
                 return Dropped(Reason.MEMORY, "the backend ran out")
             failure.blame = Blame.UNKNOWN  # A diagnosis would run it again, without the bound.
         if reason := inputs.disowns(sample, survey, has_raised=has_raised):
@@ -186,16 +190,32 @@ class Verification:
             return Dropped(Reason.CAVEAT, headline(failure.message), sample.caveat)
         return None
 
-    def _example_needs_more_room(self) -> bool:
-        """Than a probe gets. Then the bound is too tight for this model."""
-        inputs = self.case.example.inputs
-        feeds = self.case.contract.feeds(self.model.proto, inputs)
+    def _run_within_room(self, fed: NamedValues, feeds: Feeds) -> list[Value]:
+        def run() -> list[Value]:
+            with growing_at_most(self.survey.room_for(fed)):
+                return self._session.outputs(feeds)
+
         try:
-            with growing_at_most(self.survey.room_for(inputs)):
-                self._session.outputs(feeds)
+            return run()
         except Failure as failure:
-            return is_out_of_memory(failure.message)
-        return False
+            if not (is_out_of_memory(failure.message) and self._makes_room_for_the_example()):
+                raise
+        return run()
+
+    def _makes_room_for_the_example(self) -> bool:
+        """Double the room until the example fits in half of it. False if it does already."""
+        inputs, survey = self.case.example.inputs, self.survey
+        feeds, before = self.case.contract.feeds(self.model.proto, inputs), survey.doublings
+        while survey.doublings < _MOST_DOUBLINGS:
+            try:
+                with growing_at_most(survey.room_for(inputs) // 2):
+                    self._session.outputs(feeds)
+                break
+            except Failure as failure:
+                if not is_out_of_memory(failure.message):
+                    raise
+            survey.doublings += 1
+        return survey.doublings > before
 
     def _judged(self, sample: Sample, expected: Sequence[Output], *, is_given: bool) -> Judgement:
         case, proto, session, survey = self.case, self.model.proto, self._session, self.survey
@@ -204,8 +224,7 @@ class Verification:
             fed = self._own_inputs(sample)
             self._announce(f"the run by {case.backend.name} on {sample.label}", sample, fed)
             feeds = case.contract.feeds(proto, fed)
-            with contextlib.nullcontext() if is_given else growing_at_most(survey.room_for(fed)):
-                outputs = session.outputs(feeds)
+            outputs = session.outputs(feeds) if is_given else self._run_within_room(fed, feeds)
             self.first_outputs = self.first_outputs or outputs
             self.last_actual = actual = self._received(sample, outputs)
             case.contract.require_kinds(outputs, expected)
