@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from onnxconform.backends.request import BackendRequest
     from onnxconform.core.accuracy import Accuracy
     from onnxconform.core.errors import Unsupported, UsageError
-    from onnxconform.core.result import ConformanceError, Result
+    from onnxconform.core.result import ConformanceError, ConformanceWarning, Result
     from onnxconform.core.verdicts import Blame, Verdict
     from onnxconform.exporters.dynamo import DynamoExporter
     from onnxconform.exporters.interface import Exporter, ExportRequest
@@ -41,6 +41,7 @@ __all__ = [
     "Blame",
     "Conform",
     "ConformanceError",
+    "ConformanceWarning",
     "DynamoExporter",
     "ExportRequest",
     "Exporter",
@@ -82,7 +83,7 @@ _HOMES = {
     "backends.request": ("BackendRequest",),
     "core.accuracy": ("Accuracy",),
     "core.errors": ("Unsupported", "UsageError"),
-    "core.result": ("ConformanceError", "Result"),
+    "core.result": ("ConformanceError", "ConformanceWarning", "Result"),
     "core.verdicts": ("Blame", "Verdict"),
     "exporters.dynamo": ("DynamoExporter",),
     "exporters.interface": ("Exporter", "ExportRequest"),

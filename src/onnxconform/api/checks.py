@@ -39,10 +39,11 @@ def run_model_test(
     kwargs: Mapping[str, Any] | None = None,
     **options: Unpack[CheckOptions],
 ) -> Result:
-    """Like `check`, but raises `ConformanceError` unless the verdict is a pass."""
+    """Like `check`, but raises `ConformanceError` unless it is a pass, and warns of its notes."""
     __tracebackhide__ = True
     result = check(model, args, kwargs, **options)
     result.raise_for_failure()
+    result.warn_of_notes()
     return result
 
 
@@ -74,4 +75,5 @@ def export_testcase(
             require_free(folder)  # Again, since an export can take minutes.
     except OSError as error:
         raise UsageError(f"cannot write the test case to {folder}: {error}") from error
+    result.warn_of_notes()
     return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from onnxconform.api.reexporting import export_script
 from onnxconform.comparison.comparators import Allclose, Comparator
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError
+from onnxconform.core.notes import about
 from onnxconform.core.result import Result
 from onnxconform.core.sample import Sample
 from onnxconform.core.verdicts import RUNTIME_BLAMES
@@ -41,6 +43,7 @@ from onnxconform.pytorch.axes import dynamic_axes_of, dynamic_numbers, flat_shap
 from onnxconform.pytorch.call import Call, identifiers, is_scripted
 from onnxconform.pytorch.eager import Eager, as_module
 from onnxconform.pytorch.pickling import fingerprint
+from onnxconform.pytorch.settings import Settings
 from onnxconform.results.bundle import Attachments, Reproducer
 from onnxconform.verifier.axes import DynamicAxis
 from onnxconform.verifier.case import Case
@@ -95,6 +98,8 @@ class ExportTask(ModelTask):
         extras = [output.name for output in example.expected if output.name]
         chosen = {*options.output_names, *extras}
         notes = notes_on_hidden_tensors(call, "the export")
+        if flatten and not isinstance(exporter, TorchScriptExporter):
+            notes += _notes_on_repeated_tensors(call)
         notes += _notes_on_dynamic_numbers(options, model, call, flatten)
         comparator = (self.comparator or Allclose)(options.tolerance)
         if self.comparator is Allclose:
@@ -136,6 +141,10 @@ class ExportTask(ModelTask):
     def packages(self) -> list[str]:
         return [*packages_of(resolve_exporter(self.options.exporter)), *super().packages]
 
+    @property
+    def tools(self) -> list[object]:
+        return [resolve_exporter(self.options.exporter), *super().tools]
+
     def attachments(
         self, result: Result, reproducer: Reproducer | None, policy: RunPolicy
     ) -> Attachments | None:
@@ -164,9 +173,10 @@ class ExportTask(ModelTask):
         group = self.sharing_group
         # Another exporter may do anything to the model, or to torch, depending on the opset.
         captures = group and group.spans_targets and self.warm and type(exporter) is DynamoExporter
-        return shared_work(group, self._digest(example) if group else None, captures=bool(captures))
+        digest = self._digest(exporter, example) if group else None
+        return shared_work(group, digest, captures=bool(captures))
 
-    def _digest(self, example: Sample) -> str | None:
+    def _digest(self, exporter: Exporter, example: Sample) -> str | None:
         """All that the exporter is given; and the outputs, for state that pickling leaves out."""
         names = (*sorted(EXPORT_ONLY), "input_names", "output_names", "training", "state_dict")
         settings = [getattr(self.options, name) for name in names if name not in _OF_THE_TARGET]
@@ -174,7 +184,8 @@ class ExportTask(ModelTask):
             (out.path, out.is_compared, out.value.shape, out.value.tobytes())
             for out in example.expected
         ]
-        return fingerprint((self.model, self.args, self.kwargs, settings, outputs))
+        request = (self.model, self.args, self.kwargs, settings, Settings.current(), outputs)
+        return fingerprint(request, [exporter])
 
 
 def warm_up_exporter(options: Options) -> None:
@@ -208,7 +219,19 @@ def _notes_on_dynamic_numbers(options: Options, model: Any, call: Call, flatten:
             f"dynamic_shapes marks the Python integer {paths[0]} as dynamic, but only tensors "
             "become inputs; pass it as a tensor, or pass flatten=False"
         )
-    return [f"the integer {path} is dynamic, but no other value was tried" for path in paths]
+    return [
+        about("the integer ", path, " is dynamic, but no other value was tried") for path in paths
+    ]
+
+
+def _notes_on_repeated_tensors(call: Call) -> list[str]:
+    """The export that is checked gets a copy for each."""
+    paths: defaultdict[int, list[str]] = defaultdict(list)
+    for leaf in call.tensor_leaves:
+        paths[id(leaf.value)].append(leaf.path)
+    advice = "; this graph has an input for each, but your own export may keep only one of them"
+    repeated = (" and ".join(each) for each in paths.values() if len(each) > 1)
+    return [about("one tensor is given for ", names, advice) for names in repeated]
 
 
 def _dynamic_axes(

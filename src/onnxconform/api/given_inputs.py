@@ -1,4 +1,4 @@
-"""The `inputs` of `compare`: arrays, an .npz file or a folder of ONNX test data."""
+"""The `inputs` of `compare`: arrays, a file of them or a folder of ONNX test data."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from onnxconform.api.matching import Port, Side, match_inputs
 from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.sample import NamedValues
 from onnxconform.graph.reading import fed_inputs
-from onnxconform.graph.testdata import read_data_sets
+from onnxconform.graph.testdata import read_data_sets, read_tensor
 
 _OneInput = Mapping[str, Any] | str | os.PathLike[str]
 GivenInputs = _OneInput | ArrayLike | Iterable[_OneInput | ArrayLike]
@@ -68,6 +68,8 @@ class InputReader:
         return {value.name: values[n] for value, n in pairs} | optional
 
     def _from_disk(self, path: Path) -> dict[str, NamedValues]:
+        if path.suffix.lower() in (".npy", ".pb") and not path.is_dir():
+            return {str(path): self.named(_read_one(path), str(path))}
         if not path.is_dir():
             return {str(path): self.named(read_npz(path), str(path))}
         data_sets = read_data_sets(path, self.reference, self.candidate_names)
@@ -103,6 +105,17 @@ def _as_value(given: Any, label: str, *, is_sequence: bool = False) -> Any:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
+def _read_one(path: Path) -> object:
+    if path.suffix.lower() == ".pb":
+        name, value = read_tensor(path)
+        return {name: value} if name else value
+    try:
+        with path.open("rb") as file:
+            return np.lib.format.read_array(file)
+    except (OSError, ValueError, MemoryError) as error:
+        raise UsageError(f"cannot read {path}: {headline(describe(error))}") from error
+
+
 def read_npz(path: Path) -> dict[str, Any]:
     advice = "write it with numpy.savez(file, name=array, ...)"
     try:
@@ -110,5 +123,7 @@ def read_npz(path: Path) -> dict[str, Any]:
             return dict(archive)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror or error}; {advice}") from error
+    except MemoryError as error:
+        raise UsageError(f"cannot read {path}: {headline(describe(error))}") from error
     except (zipfile.BadZipFile, ValueError, EOFError) as error:
         raise UsageError(f"{path} is not an .npz file of plain arrays; {advice}") from error

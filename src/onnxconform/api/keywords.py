@@ -178,6 +178,10 @@ class Options:
         return Backend.resolve(self.backend, self.providers)
 
     @property
+    def tools(self) -> list[object]:
+        return [self.resolved_backend().function, *(p.function for p in self.resolved_passes())]
+
+    @property
     def packages(self) -> list[str]:
         """Those that the passes and the backend come from."""
         own = (packages_behind(onnx_pass.function) for onnx_pass in self.resolved_passes())

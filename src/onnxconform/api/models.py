@@ -18,6 +18,7 @@ from onnxconform.comparison.masks import Masking, by_leading_axes
 from onnxconform.core.compare import Output
 from onnxconform.core.loading import name_of
 from onnxconform.core.naming import aliases, require_own_names
+from onnxconform.core.notes import about
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array
 from onnxconform.execution.pickling import Pickler
@@ -30,6 +31,7 @@ from onnxconform.pytorch.dynamic_shapes import of_program, spelled_out
 from onnxconform.pytorch.eager import Eager
 from onnxconform.pytorch.pickling import pickler_for
 from onnxconform.pytorch.reachability import holds_state
+from onnxconform.pytorch.settings import Settings
 from onnxconform.pytorch.state import RandomState, as_for_a_check
 from onnxconform.pytorch.stepping import EagerSteps
 from onnxconform.verifier.inputs import Given
@@ -89,6 +91,9 @@ class ModelTask(CheckTask):
     def pickler(self) -> Pickler:
         return pickler_for(self.model)
 
+    def settings(self) -> Settings:
+        return Settings.to_send()
+
     def given(self, eager: Eager, example: Sample) -> Given:
         options, further = self.options, self.options.test_with_inputs
 
@@ -133,8 +138,12 @@ def require_own_output_names(given: Sequence[str], outputs: Sequence[Output]) ->
 def notes_on_hidden_tensors(call: Call, where: str) -> list[str]:
     """Arguments that the caller may take for inputs, though they are not."""
     return [
-        f"{leaf.path} is a {type(leaf.value).__name__}, whose values are fixed in {where}; "
-        "to have them as inputs, pass tensors, or register its type as a pytree"
+        about(
+            "",
+            leaf.path,
+            f" is a {type(leaf.value).__name__}, whose values are fixed in {where}; "
+            "to have them as inputs, pass tensors, or register its type as a pytree",
+        )
         for leaf in call.leaves
         if not torch.is_tensor(leaf.value) and not callable(leaf.value)
         if holds_state(leaf.value)

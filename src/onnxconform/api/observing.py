@@ -24,6 +24,7 @@ from onnxconform.exporters.warm import modules_for
 from onnxconform.graph.storage import StoredModel
 from onnxconform.pytorch.call import Call
 from onnxconform.pytorch.pickling import TorchPickler
+from onnxconform.pytorch.settings import Settings
 from onnxconform.pytorch.state import as_for_a_check
 from onnxconform.verifier.workspace import Workspace
 
@@ -49,7 +50,7 @@ class ObserveTask(Task):
             }
             request = ExportRequest(model, call.args, call.kwargs, **defaults | fields)
             with exporting(exporter, warm=self.warm):
-                return StoredModel.of(exporter(request), workspace.scratch).proto
+                return StoredModel.of(exporter(request), workspace.scratch).whole
 
         workspace.begin(f"the export by {exporter.name}", Blame.EXPORTER)
         try:
@@ -71,6 +72,13 @@ class ObserveTask(Task):
 
     def pickler(self) -> Pickler:
         return TorchPickler()
+
+    @property
+    def tools(self) -> list[object]:
+        return [resolve_exporter(self.options.exporter)]
+
+    def settings(self) -> Settings:
+        return Settings.to_send()
 
     def warm_up(self) -> None:
         warm_up_exporter(self.options)

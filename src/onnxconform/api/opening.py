@@ -4,28 +4,39 @@ from __future__ import annotations
 
 import copy
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnxconform.core.errors import UsageError, describe, headline
+from onnxconform.backends.ort_format import from_ort_format, is_ort_format
+from onnxconform.core.errors import NO_SPACE, UsageError, describe, headline, shortened
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.graph.reading import opset_of
-from onnxconform.graph.storage import ModelSource, StoredModel, data_files_of, is_too_large
+from onnxconform.graph.storage import (
+    ModelSource,
+    StoredModel,
+    data_files_of,
+    is_plain_file_in,
+    is_too_large,
+)
 from onnxconform.verifier.axes import DynamicAxis
 from onnxconform.verifier.contract import Interface
 
 _LFS_POINTER = b"version https://git-lfs"
+_IR_VERSION = b"\x08"
+"""The first field of a binary model."""
+_LONGEST_PROBLEM = 300
 
 
 def open_model(source: object, role: str, scratch: Path) -> StoredModel:
-    """`role` names it in errors. A file is run where it lies, and nothing is written beside it."""
+    """`role` names it in errors. Nothing is written beside a file; one with links is copied."""
     if isinstance(source, str | os.PathLike):
-        return _open_file(Path(source))
+        return _open_file(Path(source), scratch)
     if isinstance(source, bytes):
-        source = _parsed(source, role)
+        source = _parsed(source, role, scratch)
     if not isinstance(source, onnx.ModelProto):
         raise UsageError(
             f"{role} must be the path of an ONNX file, its bytes or a ModelProto, "
@@ -63,21 +74,27 @@ def interface_of(
     )
 
 
-def _open_file(path: Path) -> StoredModel:
+def _open_file(path: Path, scratch: Path) -> StoredModel:
     try:
-        proto = _parsed(path.read_bytes(), str(path))
+        content = path.read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}; name an .onnx file") from error
+    text_format = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
+    is_text = text_format not in (None, "protobuf") and not content.startswith(_IR_VERSION)
+    is_as_onnx_reads_it = not is_text and not is_ort_format(content)
+    proto = _parsed(content, str(path), scratch, text_format if is_text else None)
+    del content
     _require_graph(proto, str(path))
     for name in data_files_of(proto):
-        if not (path.parent / name).exists():
-            raise UsageError(
-                f"{path} keeps its weights as external data in {name}, which is missing; "
-                "put that file beside the model"
-            )
+        _require_data_file(path, name)
+        is_as_onnx_reads_it &= is_plain_file_in(path.parent, name)
     try:
-        return StoredModel.with_weights(proto, path.absolute())
+        stored = StoredModel(proto, path.absolute())
+        stored = stored if is_as_onnx_reads_it else stored.within(scratch)
+        return StoredModel.with_weights(proto, stored.path)
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in NO_SPACE:
+            raise
         problem = headline(describe(error))
         raise UsageError(
             f"cannot read the external data of {path} ({problem}); "
@@ -85,14 +102,42 @@ def _open_file(path: Path) -> StoredModel:
         ) from error
 
 
-def _parsed(content: bytes, name: str) -> onnx.ModelProto:
+def _require_data_file(model: Path, name: str) -> None:
+    """As onnxruntime does: it may be a link, if it lies beside the model or the model's target."""
+    file, homes = model.parent / name, (model.parent.resolve(), model.resolve().parent)
+    climbs = Path(name).anchor or Path(os.path.normpath(name)).parts[:1] == ("..",)
+    if climbs or not any(map(file.resolve().is_relative_to, homes)):
+        raise UsageError(
+            f"cannot read the external data of {model}: {name} leads outside the model's folder; "
+            "put a whole copy of it beside the model"
+        )
+    if not file.exists():
+        raise UsageError(
+            f"{model} keeps its weights as external data in {name}, which is missing; "
+            "put that file beside the model"
+        )
+
+
+def _parsed(
+    content: bytes, name: str, scratch: Path, text_format: str | None = None
+) -> onnx.ModelProto:
     if content.startswith(_LFS_POINTER):
         raise UsageError(f"{name} is not an ONNX model but a Git LFS pointer; run git lfs pull")
     try:
-        return onnx.load_model_from_string(content)
+        if is_ort_format(content):
+            return from_ort_format(content, scratch)
+        if text_format is None:
+            return onnx.load_model_from_string(content)
+        with warnings.catch_warnings(action="ignore"):  # That ONNX's own syntax is experimental.
+            return onnx.load_model_from_string(content.decode("utf-8-sig"), text_format)
     except DecodeError as error:
         raise UsageError(
             f"{name} is not an ONNX model, or is cut short; name a whole .onnx file"
+        ) from error
+    except Exception as error:
+        problem = shortened(" ".join(describe(error).split()), _LONGEST_PROBLEM)
+        raise UsageError(
+            f"cannot read {name} as {text_format or 'an .ort file'}: {problem}"
         ) from error
 
 

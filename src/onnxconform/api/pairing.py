@@ -15,6 +15,7 @@ from onnxconform.api.compared_outputs import OutputsSpec, lacking_outputs, paire
 from onnxconform.api.domains import renamed
 from onnxconform.api.given_inputs import InputReader
 from onnxconform.api.matching import Side, match_inputs, narrowed, unmatched
+from onnxconform.core.notes import about
 from onnxconform.core.sample import NamedValues
 from onnxconform.core.tolerance import Array, is_inexact
 from onnxconform.graph.reading import IR_WITH_PLAIN_INITIALIZERS, fed_inputs
@@ -118,7 +119,8 @@ class Pairing:
         self.halves += narrowed(theirs, own, positions)
         pairs = zip(positions, theirs.ports, strict=True)
         names = {own.ports[position].name: port.name for position, port in pairs}
-        self.notes += [f"{CANDIDATE} has no input for {n}" for n in unmatched(own, positions)]
+        lacking = unmatched(own, positions)
+        self.notes += [about(f"{CANDIDATE} has no input for ", name) for name in lacking]
         return {port.name: port.name for port in own.ports} | names
 
     def _compared_outputs(self, outputs: OutputsSpec | None) -> OutputSelection:
@@ -126,7 +128,7 @@ class Pairing:
         selection = paired_outputs(theirs, own, outputs, may_lack_some=False)
         self.halves += narrowed(theirs, own, selection.order or ())
         lacking = lacking_outputs(theirs, own, selection, outputs)
-        self.notes += [f"{CANDIDATE} has no output for {name}" for name in lacking]
+        self.notes += [about(f"{CANDIDATE} has no output for ", name) for name in lacking]
         return selection
 
     def _sides(

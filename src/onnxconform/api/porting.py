@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import re
-import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +19,7 @@ from onnxconform.comparison.judgements import Compared, Excuse, Excused, Judgeme
 from onnxconform.comparison.run import Run
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError, describe, headline
+from onnxconform.core.notes import about
 from onnxconform.core.tolerance import Array, is_inexact
 from onnxconform.exporters.interface import Exporter
 from onnxconform.pytorch.call import Call, is_scripted
@@ -102,9 +102,10 @@ def used_axes(model: Any, args: Any, kwargs: Any, options: Options, notes: list[
     call = Call.of(as_module(model), args, kwargs, options.input_names)
     names = {*call.input_names(options.input_names, outputs), *outputs}
     unused = [key for key in axes if key not in names and not re.fullmatch(r"output_\d+", str(key))]
-    for key in unused:  # It may be a slip that leaves an axis fixed, and few tests read notes.
-        notes.append(f"dynamic_axes[{key!r}] has no effect: it names no input or output")
-        warnings.warn(notes[-1], stacklevel=4)
+    for key in unused:  # It may be a slip that leaves an axis fixed.
+        notes.append(
+            about("dynamic_axes[", repr(key), "] has no effect: it names no input or output")
+        )
     return {key: value for key, value in axes.items() if key not in unused}
 
 

@@ -85,6 +85,7 @@ def _export(script: Script, module: torch.nn.Module, example: Call, recipe: Reci
     keywords = (f"{name}={x!r}" for name, x in recipe.keywords.items() if x not in (None, {}))
     need_scratch(script)
     script.steps += [
+        *_grad_mode(),
         f"example, failing = {stored}[2:]\n"
         f"{scripts.call('torch.onnx.export', ['Model().eval()', 'example', 'path', *keywords])}\n"
         "onnx_model = onnx.load(path)",
@@ -116,12 +117,17 @@ def _check(script: Script, model: Any, args: Any, kwargs: Any, options: Options)
     else:
         keywords.append(f"backend={named_backend(script, backend, options.resolved_backend())}")
     stored = script.pickled("model", (model, args, kwargs, chosen), TorchPickler())
-    script.imports.append("import onnxconform as oc")
+    script.imports += ["import onnxconform as oc", *(["import torch"] if _grad_mode() else [])]
+    script.steps += _grad_mode()
     check = scripts.call("result = oc.check", ["model, args, kwargs", *keywords, "**options"])
     script.steps.append(
         f"model, args, kwargs, options = {stored}\n{check}\n"
         "print(result)\nsys.exit(0 if result.ok else 1)"
     )
+
+
+def _grad_mode() -> list[str]:
+    return [] if torch.is_grad_enabled() else ["torch.set_grad_enabled(False)"]
 
 
 def _is_the_same(value: object, default: object) -> bool:

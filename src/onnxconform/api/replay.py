@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,17 @@ from onnxconform.backends.interface import BUILT_IN, Backend
 from onnxconform.backends.providers import ProviderSpec
 from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Result
+from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.runner import run_task
 from onnxconform.execution.task import Ready
 from onnxconform.graph.testdata import MODEL_FILE
 from onnxconform.results.bundle import BEFORE_PASSES, SCRIPT_FILE
 from onnxconform.results.folders import read_meta, reading_meta
+from onnxconform.results.scripts import SECONDS_FOR_A_HANG
 from onnxconform.verifier.passes import Pass
+
+_IN_THIS_PROCESS = RunPolicy(diagnose=False, debugging=True)
 
 
 def replay(
@@ -27,6 +32,7 @@ def replay(
     passes: Sequence[str] = (),
     *,
     optimize: bool = True,
+    policy: RunPolicy = _IN_THIS_PROCESS,
 ) -> Result:
     """By default on the backend and providers that the bundle names, if those are built in."""
     if not folder.is_dir():
@@ -48,8 +54,9 @@ def replay(
             notes.append("no pass was run again; to try yours, name it with --pass")
     resolved = list(map(Pass.resolve, passes))
     case = stored_case(folder, meta, resolved, backend if optimize else backend.unoptimized)
-    policy = RunPolicy(diagnose=False, debugging=True)
-    return run_task(Ready(case.but(notes=[*notes, *case.notes])), policy)
+    if meta.get("verdict") == Verdict.TIMEOUT and policy.timeout is None:
+        policy = dataclasses.replace(policy, timeout=SECONDS_FOR_A_HANG)
+    return run_task(Ready(case), policy).noting(*notes)
 
 
 def _backend(meta: dict[str, Any], name: str | None, providers: ProviderSpec) -> Backend:

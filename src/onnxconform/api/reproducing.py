@@ -28,6 +28,9 @@ def tensors(folder, kind):
     return [(x.name, onnx.numpy_helper.to_array(x)) for x in map(onnx.load_tensor, files)]"""
 _AS_MODEL = """\
 def as_model(returned):
+    if isinstance(returned, tuple):
+        returned, is_right = returned
+        assert is_right, "the pass says that its own check failed"
     if isinstance(returned, onnx.ModelProto):
         return returned
     return (onnx.load_from_string if isinstance(returned, bytes) else onnx.load)(returned)"""
@@ -65,6 +68,10 @@ class CheckTask(CaseTask, ABC):
     @property
     def packages(self) -> list[str]:
         return self.options.packages
+
+    @property
+    def tools(self) -> list[object]:
+        return self.options.tools
 
     def attachments(
         self, result: Result, reproducer: Reproducer | None, policy: RunPolicy
@@ -195,5 +202,5 @@ def _replay(script: Script, options: Options, *, with_passes: bool) -> None:
         flags.append(f'f"--backend={{__name__}}:{named_backend(script, options.backend, backend)}"')
         flags += [repr(f"--provider={name}") for name, _ in backend.providers]
     script.imports.append("import onnxconform.cli")
-    arguments = ", ".join(['"replay"', "str(HERE)", *flags])
+    arguments = ", ".join(['"replay"', "str(HERE)", '"--no-isolation"', *flags])
     script.steps.append(f"sys.exit(onnxconform.cli.main([{arguments}]))")

@@ -62,23 +62,25 @@ class TestCase(unittest.TestCase):
         """`run_model_test` with the class's settings, and with the keywords of PyTorch's tests.
 
         Without `input` or `kwargs`, the input is a batch of `batch_size` random images. `use_gpu`
-        means CUDA where it works, else the CPU. What has no effect here gets a note.
+        means CUDA, and skips the test where there is none. What has no effect here gets a note.
         """
         __tracebackhide__ = True
         self._skip_unless_applicable()  # Again, for a subclass whose setUp replaces this one's.
         if not (self.is_script_test_enabled if self.is_script else self.is_trace_test_enabled):
             self.skipTest(f"is_{'script' if self.is_script else 'trace'}_test_enabled is False")
+        if use_gpu and not _cuda_works():
+            self.skipTest("use_gpu is set, and CUDA does not start")
         given = {name: getattr(self, name, None) for name in porting.CLASS_ATTRIBUTES} | {
             "exporter": self._exporter(),
             "opset_version": self.opset_version,
             "keep_initializers_as_inputs": self.keep_initializers_as_inputs,
-            "providers": "cuda" if use_gpu and _cuda_works() else None,
+            "providers": "cuda" if use_gpu else None,
             "input": input,
             "kwargs": kwargs,
             "fixed_batch_size": fixed_batch_size,
             "example_outputs": example_outputs,
         }
-        notes = ["use_gpu has no effect: CUDA does not start"] * (use_gpu and not _cuda_works())
+        notes: list[str] = []
         given = porting.translated(given | dict(options), notes)
         is_verbose = given.pop("verbose", False)
         task = self._task(model, given, batch_size, notes)
@@ -86,6 +88,7 @@ class TestCase(unittest.TestCase):
         if is_verbose:
             print(result, canonical(result.model) if result.model else "", sep="\n")
         result.raise_for_failure()
+        result.warn_of_notes()
         return result
 
     def _task(

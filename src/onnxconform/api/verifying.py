@@ -27,6 +27,7 @@ from onnxconform.api.probing import chosen_probes
 from onnxconform.core.compare import Output, in_graph_form
 from onnxconform.core.errors import UsageError
 from onnxconform.core.naming import aliases
+from onnxconform.core.notes import about
 from onnxconform.core.result import Result
 from onnxconform.core.sample import NamedValues
 from onnxconform.core.tolerance import Array
@@ -146,7 +147,7 @@ def _match_inputs(
     halves += narrowed(graph, side, positions)
     in_graph = {paths[position]: name for position, name in zip(positions, taken, strict=True)}
     lacking = [path for path in tensors if path not in in_graph]
-    notes += [f"{_FILE} has no input for {path}" for path in lacking]
+    notes += [about(f"{_FILE} has no input for ", path) for path in lacking]
     in_graph |= dict(zip(lacking, identifiers(lacking, taken), strict=True))
     fixed = {in_graph[path]: value for path, value in extras.items() if path in in_graph}
     return [in_graph[path] for path in tensors], fixed
@@ -177,7 +178,7 @@ def _match_outputs(
     selection = paired_outputs(graph, model, options.outputs, may_lack_some=True)
     halves += narrowed(graph, model, selection.order or ())
     notes += [
-        f"{_FILE} has no output for {path}"
+        about(f"{_FILE} has no output for ", path)
         for path in lacking_outputs(graph, model, selection, options.outputs)
     ]
     return selection

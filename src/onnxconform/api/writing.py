@@ -10,6 +10,7 @@ import numpy as np
 from onnxconform.api.exports import ExportTask
 from onnxconform.core.compare import Output, compare, in_graph_form
 from onnxconform.core.errors import UsageError
+from onnxconform.core.notes import about
 from onnxconform.core.result import Result
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Verdict
@@ -67,13 +68,15 @@ def _write(case: Case, model: StoredModel, folder: Path) -> list[str]:
         if compare(sample.expected, actual, tolerance) is None:
             outputs = grouped_like(outputs, map(as_the_graph_gives, sample.expected, actual))
         else:  # It passed by rounding, ties, a mask or `accept`, which no reader could allow for.
-            notes.append(f"for {sample.label}, the outputs of {case.backend.name} are stored")
+            notes.append(
+                about("for ", sample.label, f", the outputs of {case.backend.name} are stored")
+            )
         data_sets.append(DataSet(feeds, outputs))
         bounds += (output.bounds(tolerance) for output in sample.expected)
     write_tolerance(folder, bounds)
     write_test_data(folder, model, data_sets)
-    about = {"verdict": Verdict.PASS, "target": case.target, "tolerance": vars(tolerance)}
-    write_meta(folder, about | environment())
+    meta = {"verdict": Verdict.PASS, "target": case.target, "tolerance": vars(tolerance)}
+    write_meta(folder, meta | environment())
     return notes
 
 

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from onnxconform.backends.onnx_api import OnnxApiBackend, follows_onnx_api
-from onnxconform.backends.providers import Provider, ProviderSpec, parse_providers
+from onnxconform.backends.providers import CPU, Provider, ProviderSpec, parse_providers
 from onnxconform.backends.request import BackendRequest, Feeds, Runner
+from onnxconform.core import device
 from onnxconform.core.distributions import packages_behind
 from onnxconform.core.errors import Unsupported, UsageError, causes, describe, kind_of
 from onnxconform.core.failure import Failure, Stage
@@ -73,13 +74,14 @@ class Backend:
 
     def load(self, model: StoredModel) -> Session:
         """Raises a `Failure` if the backend will not have the model."""
-        request = BackendRequest(model.proto, model.path, self.providers, self.optimize)
+        proto = model.proto if getattr(self.function, "reads_the_file", False) else model.whole
+        request = BackendRequest(proto, model.path, self.providers, self.optimize)
         try:
-            return Session(self.name, self.function(request))
+            return Session(self, self.function(request))
         except UsageError:
             raise
         except Exception as error:
-            failure = _failure(error, self.name, Stage.LOAD)
+            failure = _failure(error, self, Stage.LOAD)
             # The scratch folder will be gone, and has another name in every run.
             failure.message = failure.message.replace(str(model.path), "model.onnx")
             raise failure from error
@@ -96,7 +98,7 @@ class Backend:
 class Session:
     """A loaded model."""
 
-    backend_name: str
+    backend: Backend
     runner: Runner
 
     @property
@@ -116,7 +118,7 @@ class Session:
                 raise TypeError(f"it returned a {type(returned).__name__}, not a list of arrays")
             return [_copied(output) for output in returned]
         except Exception as error:
-            raise _failure(error, self.backend_name, Stage.RUN) from error
+            raise _failure(error, self.backend, Stage.RUN) from error
 
 
 def _copied(value: Any) -> Value:
@@ -125,8 +127,10 @@ def _copied(value: Any) -> Value:
     return None if value is None else np.array(value, order="C")
 
 
-def _failure(error: Exception, backend: str, stage: Stage) -> Failure:
+def _failure(error: Exception, backend: Backend, stage: Stage) -> Failure:
     declined = any(isinstance(link, _DECLINING) for link in causes(error))
     verdict = Verdict.NO_KERNEL if declined else Verdict.RUNTIME_ERROR
-    cause = describe(error) if declined or backend in BUILT_IN else with_origin(error)
-    return Failure(verdict, stage, f"{backend} cannot {stage} the model: {cause}", kind_of(error))
+    device.has_failed |= not declined and any(name != CPU for name, _ in backend.providers)
+    cause = describe(error) if declined or backend.name in BUILT_IN else with_origin(error)
+    message = f"{backend.name} cannot {stage} the model: {cause}"
+    return Failure(verdict, stage, message, kind_of(error))

@@ -59,5 +59,7 @@ class _Prepared:
 
     def __call__(self, feeds: Feeds) -> Sequence[Any]:
         # Not every implementation takes a dict, but all take a list in the graph's order.
+        listed = [feeds[name] for name in self.input_names]
+        overrides_a_default = len(feeds) > len(listed)
         with declining_missing_kernels():
-            return list(self.representation.run([feeds[name] for name in self.input_names]))
+            return list(self.representation.run(feeds if overrides_a_default else listed))

@@ -20,6 +20,7 @@ from onnxconform.core.errors import Unsupported, UsageError, describe, headline,
 from onnxconform.core.runtime_builds import remedy
 from onnxconform.core.target import USUAL_OPSET
 from onnxconform.graph.single_node import smallest_model
+from onnxconform.graph.storage import weight_bytes
 
 # A thread pool takes longer to start than a model below this size takes to run.
 _SMALL_MODEL_BYTES = 1 << 20
@@ -40,6 +41,7 @@ class OnnxRuntime:
     """By provider. They serve where providers are given by name alone, as on the command line."""
 
     name = "OnnxRuntime"
+    reads_the_file = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.custom_op_libraries, list | tuple):
@@ -78,8 +80,7 @@ class OnnxRuntime:
     def _options(self, request: BackendRequest) -> Any:
         options = _quiet()
         threads = os.environ.get("OMP_NUM_THREADS", "")
-        is_whole = not any(tensor.external_data for tensor in request.model.graph.initializer)
-        if is_whole and request.path.stat().st_size < _SMALL_MODEL_BYTES:
+        if max(request.path.stat().st_size, weight_bytes(request.model)) < _SMALL_MODEL_BYTES:
             options.intra_op_num_threads = 1
         elif threads.isdecimal():
             options.intra_op_num_threads = int(threads)

@@ -50,6 +50,8 @@ def load(request: BackendRequest) -> Runner:
     declared = [output.type.tensor_type.elem_type for output in request.model.graph.output]
 
     def run(feeds: Feeds) -> Sequence[Array]:
+        if defaults := feeds.keys() - fed:
+            raise Unsupported(f"it takes the initializer of input {min(defaults)!r} for a constant")
         inference = compiled.create_infer_request()
         try:
             for name, port in ports.items():
@@ -78,6 +80,9 @@ def _core() -> Any:
     finally:
         if blocked:
             del sys.modules[_CONVERTER]
+
+
+load.reads_the_file = True  # type: ignore[attr-defined]
 
 
 def _to_tensor(array: Array, port: Any) -> Any:

@@ -16,16 +16,13 @@ from onnxconform.backends.request import BackendRequest, Feeds, Runner
 from onnxconform.core.spilling import LARGEST_IN_MEMORY
 from onnxconform.graph.reading import nodes, operator_of
 from onnxconform.graph.slicing import last_used
-from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import flat_arrays
 
 
 def load(request: BackendRequest) -> Runner:
     require_cpu(request.providers, "reference")
-    stored = StoredModel(request.model, request.path)
-    whole = stored.whole_copy() if stored.data_files else stored.proto
-    evaluator = ReferenceEvaluator(whole)
-    forgetful = functools.cache(lambda: ReferenceEvaluator(_forgetful(whole)))
+    evaluator = ReferenceEvaluator(request.model)
+    forgetful = functools.cache(lambda: ReferenceEvaluator(_forgetful(request.model)))
 
     def run(feeds: Feeds) -> Sequence[Any]:
         is_large = any(x.nbytes > LARGEST_IN_MEMORY for x in flat_arrays(feeds.values()))

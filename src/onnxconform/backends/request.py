@@ -23,7 +23,7 @@ _NO_KERNEL = re.compile(
 
 @dataclass(frozen=True)
 class BackendRequest:
-    """A model to load. Past 2 GB, `model` lacks its weights: they lie beside `path`."""
+    """A model to load. Past 2 GB, protobuf cannot serialize `model`, so load it from `path`."""
 
     model: onnx.ModelProto
     path: Path

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from onnxconform.cli import domain_flags
-from onnxconform.core.errors import NO_SPACE, UsageError, printable, unknown_name
+from onnxconform.core.errors import NO_SPACE, UsageError, describe, printable, unknown_name
 from onnxconform.core.versions import version_of
 from onnxconform.execution.processes import share_imports
 from onnxconform.plugin.options import (
@@ -28,7 +28,7 @@ from onnxconform.plugin.options import (
 
 USAGE_ERROR = 2
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
-_ISOLATING = ("check", "verify", "compare", "fuzz")
+_ISOLATING = ("check", "verify", "compare", "fuzz", "replay")
 _FOR_EXPORTING = ("exporter", "opset", "initializers", "cold")
 _FILE_OPTIONS = [o for o in (*MATRIX_OPTIONS, *CHECK_OPTIONS) if o.name not in _FOR_EXPORTING]
 _FOR_FUZZING = (
@@ -76,6 +76,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except UsageError as error:
         print(f"onnxconform: {printable(str(error))}", file=sys.stderr)
+        return USAGE_ERROR
+    except MemoryError as error:
+        print(f"onnxconform: there is not enough memory: {describe(error)}", file=sys.stderr)
         return USAGE_ERROR
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -178,7 +181,7 @@ def _parser() -> argparse.ArgumentParser:
         "--inputs",
         action="append",
         metavar="PATH",
-        help="an .npz file or a folder of ONNX test data; by default inputs are generated",
+        help="an .npz, .npy or .pb file, or a folder of ONNX test data; by default generated",
     )
     for sub in (verify, compare):
         for name, settings in _FILE_FLAGS.items():
@@ -192,7 +195,8 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (run, corpus, fuzz):
         sub.add_argument("-n", dest="workers", metavar="N", help="processes; by default one a core")
 
-    replay = command("replay", "Run a failure's bundle, or other ONNX test data.", ())
+    isolating = (option for option in CHECK_OPTIONS if option.name in ("timeout", "no-isolation"))
+    replay = command("replay", "Run a failure's bundle, or other ONNX test data.", isolating)
     replay.add_argument("folder", metavar="FOLDER")
     replay.add_argument(
         "--backend", metavar="NAME", help="by default the one that failed, if built in"

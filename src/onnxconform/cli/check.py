@@ -62,7 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
             command=command_line(["onnxconform", "check", arguments.builder, *flags]),
         )
         result = run_task(task, parsed.applied_to(policy))
-        results[cell.target] = dataclasses.replace(result, model=None)
+        results[cell.target] = dataclasses.replace(result, tested=None)
     _print(results)
     return 0 if all(result.ok for result in results.values()) else 1
 

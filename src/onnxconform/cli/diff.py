@@ -25,4 +25,5 @@ def main(arguments: argparse.Namespace) -> int:
     print(as_text(changes))
     for warning in dict.fromkeys((*old.warnings, *new.warnings)):
         print(printable(f"warning: {warning}"))
-    return 1 if any(change.kind is Kind.REGRESSION for change in changes) else 0
+    has_regressed = any(change.kind is Kind.REGRESSION for change in changes)
+    return 1 if has_regressed or old.gaps or new.gaps else 0

@@ -17,7 +17,8 @@ from onnxconform.api.keywords import parse_seconds
 from onnxconform.core.errors import UsageError, printable
 from onnxconform.core.machine import usable_cores
 from onnxconform.core.shell import command_line
-from onnxconform.core.verdicts import Verdict
+from onnxconform.core.target import Target
+from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.core.versions import STACK, installed
 from onnxconform.fuzz.bench import Setup, digest
 from onnxconform.fuzz.campaign import Campaign, Tally
@@ -93,7 +94,7 @@ class _Fuzzing:
         for cell in self._cells:
             if not self._interrupted.is_set():
                 tally = self._fuzz(cell)
-                is_void = tally.programs and not (tally.fates[Fate.PASSED] or tally.findings)
+                is_void = not (tally.fates[Fate.PASSED] or tally.findings or tally.stray_crashes)
                 untested += [str(cell.target)] if is_void else []
         new = [record for record in self._records if record.is_new]
         if self._record:
@@ -131,6 +132,8 @@ class _Fuzzing:
             )
         for finding in (finding for finding in tally.findings if finding.result.known):
             self._add(finding.record(target))
+        if tally.stray_crashes:
+            self._add(self._of_stray_crashes(target, tally.stray_crashes))
         passed = tally.fates[Fate.PASSED]
         verdict = Verdict.PASS if passed else Verdict.SKIPPED
         case = f"{FUZZ_CASES}programs[seed {arguments.seed}, shard {self._shard.number}]"
@@ -138,6 +141,14 @@ class _Fuzzing:
         self._add(Record(case, target, verdict, seconds=seconds, message=message))
         print(summary(target, tally, seconds), flush=True)
         return tally
+
+    def _of_stray_crashes(self, target: Target, crashes: list[str]) -> Record:
+        """No program can be named for them, but they are no less a failure."""
+        case = f"{FUZZ_CASES}a crash that does not recur"
+        baselines = () if self._arguments.onnx_no_baseline else self._baselines
+        entries = (entry for baseline in baselines for entry in baseline.entries_for(case))
+        is_known = any(entry.applies_to(case, target) for entry in entries)
+        return Record(case, target, Verdict.CRASH, Blame.UNKNOWN, is_known, message=crashes[0])
 
     def _add(self, record: Record) -> None:
         self._records.append(record)

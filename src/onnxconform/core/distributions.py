@@ -29,7 +29,7 @@ def _behind_module(module: str) -> Iterator[str]:
     yield from own
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     if file.endswith(".py") and not any(map(version_of, own)):
-        for imported in sorted(_imported_by(Path(file)) - _NOT_UNDER_TEST):
+        for imported in sorted(imported_by(Path(file)) - _NOT_UNDER_TEST):
             yield from _packages_of(imported)
 
 
@@ -45,10 +45,14 @@ def _distributions() -> dict[str, list[str]]:
     return dict(importlib.metadata.packages_distributions())
 
 
-def _imported_by(file: Path) -> set[str]:
+def imported_by(file: Path) -> set[str]:
     """Also inside its functions, which may not have run yet."""
     modules = []
-    for node in ast.walk(ast.parse(file.read_bytes() if file.is_file() else b"")):
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError):  # Then Python imports nothing by it either.
+        return set()
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             modules += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:

@@ -62,19 +62,22 @@ def replace_text(path: Path, text: str) -> None:
 @contextlib.contextmanager
 def taking_turns(path: Path) -> Iterator[None]:
     """For a block that reads `path` and then replaces it. Other processes wait for its end."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = portalocker.TemporaryFileLock(
-        path.with_name(f".{path.name}.lock"),
-        timeout=_LONGEST_WAIT_SECONDS,
-        check_interval=0.02,
-        fail_when_locked=False,
-    )
     try:
-        with lock:
+        with lock_beside(path, wait=True):
             yield
     except portalocker.LockException as error:
         raise OSError(f"cannot lock {path}: {error}") from error
+
+
+def lock_beside(path: Path, *, wait: bool) -> portalocker.TemporaryFileLock:
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return portalocker.TemporaryFileLock(
+        path.with_name(f".{path.name}.lock"),
+        timeout=_LONGEST_WAIT_SECONDS,
+        check_interval=0.02,
+        fail_when_locked=not wait,
+    )
 
 
 def open_stream(path: Path) -> BinaryIO | None:

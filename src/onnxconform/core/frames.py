@@ -1,8 +1,9 @@
-"""The few lines of a traceback that say where someone else's error came from."""
+"""Whose code a file or a module is, and the lines that say where an error came from."""
 
 from __future__ import annotations
 
 import site
+import sys
 import sysconfig
 import traceback
 from pathlib import Path
@@ -12,11 +13,26 @@ from onnxconform.core.errors import causes, describe
 _OWN = str(Path(__file__).parents[1])
 _INSTALLED = (_OWN, "<", sysconfig.get_path("stdlib"), *site.getsitepackages())
 _INNERMOST = 2
+STACK_MODULES = frozenset({"torch", "numpy", "onnx", "onnx_ir", "onnxscript", "onnxruntime"})
+_MACHINERY = frozenset({"onnxconform", "pytest", "_pytest", "google", *STACK_MODULES})
 
 
 def is_users_code(file: str) -> bool:
     """As opposed to that of Python, of an installed package or of onnxconform."""
     return not file.startswith(_INSTALLED)
+
+
+def is_users_module(name: str) -> bool:
+    """Not one of the stack, though that be installed from a checkout."""
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    is_own = isinstance(file, str) and is_users_code(file)
+    return name == "__main__" or (is_own and name.partition(".")[0] not in _MACHINERY)
+
+
+def is_of_the_stack(module: str) -> bool:
+    """Or of Python, pytest or onnxconform: what runs in every check, and keeps state of its own."""
+    top = module.partition(".")[0]
+    return top in _MACHINERY or (top in sys.stdlib_module_names and not is_users_module(module))
 
 
 def with_origin(error: BaseException) -> str:

@@ -13,6 +13,7 @@ from onnxconform.core.verdicts import Blame, Verdict
 # How a message starts where a pass or a backend was held to a wrong graph's own values.
 AGAINST_THE_EXPORT = "against the model before the passes"
 AGAINST_THE_HOME_BACKEND = "against the model on onnxruntime"
+WINDOWS_STATUS = "on Windows, that is exit status "
 
 
 class Scope(Enum):
@@ -37,7 +38,10 @@ class KnownFailure:
 
     def matches(self, verdict: Verdict, message: str) -> bool:
         """`message` is the failure's own, without evidence, location or notes."""
-        forms = (message, printable(message))  # Results files have the second.
+        forms = [message, printable(message)]  # Results files have the second.
+        words, _, status = message.rpartition(f"\n{WINDOWS_STATUS}")
+        if words:  # As the baselines of 0.1 and 0.2 have it.
+            forms.append(re.sub(r"was killed by \w+", f"exited with status {status}", words))
         return verdict == self.verdict and any(re.search(self.pattern, text) for text in forms)
 
 

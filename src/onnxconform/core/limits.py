@@ -9,3 +9,5 @@ LONGEST_MESSAGE = 1 * MIB
 DEEPEST_NESTING = 100
 MOST_ARGUMENTS = 100_000
 """Counting every value in the containers among them."""
+MOST_GENERATED = 500_000_000
+"""Values in the inputs that `compare` makes up."""

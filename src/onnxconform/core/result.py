@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
 import textwrap
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from onnxconform.core.coverage import Coverage
-from onnxconform.core.errors import printable
+from onnxconform.core.errors import UsageError, printable
 from onnxconform.core.known import KnownFailure
 from onnxconform.core.layers import LayerError
 from onnxconform.core.naming import ByOutput
+from onnxconform.core.notes import joined
 from onnxconform.core.operators import Operators
 from onnxconform.core.verdicts import Blame, Verdict
 
@@ -29,6 +32,15 @@ _OUTPUTS_SHOWN = 4
 _AFTER_THE_MESSAGE = re.compile(r"\n(?:evidence:\n  |location:\n  |note: |bundle: )")
 
 
+class Tested(Protocol):
+    @property
+    def whole(self) -> onnx.ModelProto: ...
+
+    def save(self, path: Path) -> None: ...
+
+    def move_out_of(self, scratch: Path) -> None: ...
+
+
 @dataclass(frozen=True)
 class Result:
     """The outcome of one check. `str()` of it is the report to read."""
@@ -42,7 +54,7 @@ class Result:
     bundle: Path | None = None
     known: bool = False
     """Whether a baseline expects this failure, and so supplied the blame."""
-    model: onnx.ModelProto | None = field(default=None, repr=False, compare=False)
+    tested: Tested | None = field(default=None, repr=False, compare=False)
     outputs: tuple[Array, ...] = field(default=(), repr=False, compare=False)
     """On a pass, what the backend gave for the example."""
     known_as: KnownFailure | None = field(default=None, repr=False, compare=False)
@@ -64,6 +76,17 @@ class Result:
 
     def __bool__(self) -> bool:
         return self.ok
+
+    @property
+    def model(self) -> onnx.ModelProto | None:
+        """The graph that was tested, with its weights. Past 2 GB, this reads them from disk."""
+        return self.tested.whole if self.tested else None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph that was tested. Past 2 GB, its weights go beside it, into NAME.data."""
+        if self.tested is None:
+            raise UsageError(f"there is no model to save: the verdict is {self.verdict}")
+        self.tested.save(Path(path))
 
     @property
     def details(self) -> str:
@@ -90,8 +113,14 @@ class Result:
         if not self.ok:
             raise ConformanceError(self)
 
+    def warn_of_notes(self) -> None:
+        """For the caller of a function whose result few people print."""
+        if self.notes:
+            text = "\n  ".join(["the check passed, but:", *self.notes])
+            warnings.warn(printable(text), ConformanceWarning, stacklevel=3)
+
     def noting(self, *notes: str) -> Result:
-        return dataclasses.replace(self, notes=(*self.notes, *notes))
+        return dataclasses.replace(self, notes=(*self.notes, *joined(notes)))
 
     def recognised_as(self, known: KnownFailure) -> Result:
         return dataclasses.replace(self, known=True, known_as=known, blame=known.blame)
@@ -109,6 +138,10 @@ class ConformanceError(AssertionError):
     def __init__(self, result: Result) -> None:
         super().__init__(result)
         self.result = result
+
+
+class ConformanceWarning(UserWarning):
+    """A check passed, and its notes say what that pass does not cover."""
 
 
 def _section(title: str, body: str) -> str:

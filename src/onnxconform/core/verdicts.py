@@ -32,3 +32,4 @@ class Blame(StrEnum):
 
 
 RUNTIME_BLAMES = (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER)
+DEATHS = (Verdict.CRASH, Verdict.TIMEOUT)

@@ -24,12 +24,14 @@ from typing import IO, Any, TypeVar
 
 from onnxconform.core.errors import UsageError, describe
 from onnxconform.core.result import Result
+from onnxconform.core.threads import OWN_THREAD
 from onnxconform.core.verdicts import Verdict
-from onnxconform.execution.last_words import last_words
+from onnxconform.execution.last_words import how_it_died
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.processes import STARTUP_SECONDS, start_python
 from onnxconform.execution.streams import Supplier, Wanted
 from onnxconform.execution.task import Job
+from onnxconform.execution.transfer import Differing, Ledger, digests_for
 from onnxconform.execution.worker import ACTIVITY_FILE, Assignment, Finished, last_activity
 from onnxconform.verifier.workspace import Checkpoint, Progress
 
@@ -55,9 +57,26 @@ class WorkerLost(Exception):
         return f"{self.how} during {activity}\n{self.last_words}".strip()
 
 
+class _Parcel:
+    """A job as it is sent, with the state of the code that it refers to."""
+
+    def __init__(self, job: Job[Any]) -> None:
+        self.pickler, settings = job.pickler(), job.settings()
+        try:
+            self.pickled = self.pickler.dumps((job, settings))
+        except Exception as error:
+            raise UsageError(
+                f"cannot send the check to another process ({describe(error)}); "
+                "pass isolate=False and no timeout"
+            ) from error
+        self.code = [*self.pickler.code, *job.tools]
+        self.digests = digests_for(self.code)
+
+
 class _Worker:
     def __init__(self, modules: Iterable[str]) -> None:
         self.owner = os.getpid()
+        self.ledger, self.is_used = Ledger(), False
         self.home = Path(tempfile.mkdtemp(prefix="onnxconform-"))
         self._log = self.home / "log"
         with self._log.open("ab") as log:
@@ -70,15 +89,17 @@ class _Worker:
                 new_session=True,  # So that whatever it starts can be killed with it.
             )
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._reader = threading.Thread(target=self._read, args=[self.process.stdout], daemon=True)
+        self._reader = threading.Thread(
+            target=self._read, name=OWN_THREAD, args=[self.process.stdout], daemon=True
+        )
         self._reader.start()
 
     def run(
-        self, task: Job[Any], policy: RunPolicy, scratch: Path, report: Callable[[Progress], None]
-    ) -> Any:
-        supplier = self._assign(task, policy, scratch)
+        self, parcel: _Parcel, policy: RunPolicy, scratch: Path, report: Callable[[Progress], None]
+    ) -> Finished:
+        self._assign(parcel, policy, scratch)
         try:
-            return self._outcome(supplier, policy, report)
+            return self._outcome(parcel, policy, report)
         except WorkerLost:
             if activity := last_activity(self.home):
                 report(activity)
@@ -100,15 +121,19 @@ class _Worker:
         shutil.rmtree(self.home, ignore_errors=True)
 
     def _outcome(
-        self, supplier: Supplier, policy: RunPolicy, report: Callable[[Progress], None]
-    ) -> Any:
+        self, parcel: _Parcel, policy: RunPolicy, report: Callable[[Progress], None]
+    ) -> Finished:
         # The clock starts with the first activity; and again with a batch, diagnosis or checkpoint.
         limit: float | None = STARTUP_SECONDS
         since, started = time.monotonic(), False
+        supplier = Supplier(parcel.pickler.streams)
         while True:
             message = self._receive(limit, since)
             if isinstance(message, Finished):
-                return message.outcome
+                return message
+            if isinstance(message, Differing):
+                self._send(self.ledger.values_of(message.variables, parcel.pickler.for_variables))
+                continue
             if isinstance(message, Wanted):
                 self._send(supplier.answer(message))
                 since = time.monotonic()
@@ -121,18 +146,14 @@ class _Worker:
         """With a temporary folder of its own, so that a crash leaves no file behind."""
         return os.environ | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self.home))
 
-    def _assign(self, task: Job[Any], policy: RunPolicy, scratch: Path) -> Supplier:
-        pickler = task.pickler()
-        try:
-            payload = pickler.dumps(task)
-        except Exception as error:
-            raise UsageError(
-                f"cannot send the check to another process ({describe(error)}); "
-                "pass isolate=False and no timeout"
-            ) from error
+    def _assign(self, parcel: _Parcel, policy: RunPolicy, scratch: Path) -> None:
+        news = self.ledger.news(parcel.digests, parcel.code)
+        for variable in news:
+            parcel.pickler.note_module(variable.module)
         assignment = Assignment(
-            payload,
-            _conftest_files() | pickler.module_files,
+            parcel.pickled,
+            _conftest_files() | parcel.pickler.module_files,
+            news,
             policy,
             scratch,
             sys.path,
@@ -142,7 +163,6 @@ class _Worker:
         self._log.write_bytes(b"")
         (self.home / ACTIVITY_FILE).write_bytes(b"")
         self._send(assignment)
-        return Supplier(pickler.streams)
 
     def _send(self, message: object) -> None:
         assert self.process.stdin is not None
@@ -181,8 +201,7 @@ class _Worker:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(timeout=_LAST_WORD_SECONDS)
         self.kill()
-        how = _cause_of_death(self.process.wait())
-        return WorkerLost(Verdict.CRASH, how, last_words(self._log))
+        return WorkerLost(Verdict.CRASH, *how_it_died(self.process.wait(), self._log))
 
 
 class Isolation:
@@ -192,31 +211,39 @@ class Isolation:
         self._modules: dict[str, None] = {}
         """Those of all its jobs so far, so that a later process need not import them."""
         self._worker: _Worker | None = None
-        self.is_fresh = True
-        """Whether the next job is the first in its process."""
+        self.had_other_jobs = False
+        """Whether the process of the latest job had run others before."""
+
+    @property
+    def home(self) -> Path:
+        """The folder with all that the present job writes."""
+        assert self._worker is not None
+        return self._worker.home
 
     @contextlib.contextmanager
     def run(
         self, job: Job[T], policy: RunPolicy, report: Callable[[Progress], None]
     ) -> Iterator[T | WorkerLost]:
         """The job's outcome. Files that it reported stay until the block ends."""
-        worker = self._worker
+        worker, parcel = self._worker, _Parcel(job)
         self._modules |= dict.fromkeys(job.modules)
-        if worker is None or worker.owner != os.getpid() or worker.process.poll() is not None:
+        if (
+            worker is None
+            or worker.owner != os.getpid()
+            or worker.process.poll() is not None
+            or worker.ledger.is_outdated(parcel.digests, parcel.code)
+        ):
             self.stop()
             worker = self._worker = _Worker(self._modules)
+        self.had_other_jobs, worker.is_used = worker.is_used, True
         scratch = Path(tempfile.mkdtemp(dir=worker.home))
         reusable = False
         try:
             try:
-                outcome = worker.run(job, policy, scratch, report)
-                reusable = True
+                finished = worker.run(parcel, policy, scratch, report)
+                outcome, reusable = finished.outcome, finished.is_sound
             except WorkerLost as lost:
                 outcome = lost
-            except UsageError:
-                reusable = True
-                raise
-            self.is_fresh = isinstance(outcome, WorkerLost)
             if isinstance(outcome, Exception) and not isinstance(outcome, WorkerLost):
                 raise outcome
             yield outcome
@@ -226,7 +253,7 @@ class Isolation:
             shutil.rmtree(scratch, ignore_errors=True)
 
     def stop(self) -> None:
-        worker, self._worker, self.is_fresh = self._worker, None, True
+        worker, self._worker = self._worker, None
         if worker is not None and worker.owner == os.getpid():
             worker.close()
 
@@ -234,12 +261,6 @@ class Isolation:
 SHARED = Isolation()
 """The one in which this process's checks run."""
 stop_worker = atexit.register(SHARED.stop)
-
-
-def _cause_of_death(code: int) -> str:
-    if -code in list(signal.Signals):
-        return f"the process was killed by {signal.Signals(-code).name}"
-    return f"the process exited with status {code}"
 
 
 def _conftest_files() -> dict[str, str]:

@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 import sys
 import types
+from collections.abc import Collection
 from typing import Any
 
 import cloudpickle
 
 from onnxconform.execution.streams import Ask, RemoteStream, Stream
+from onnxconform.execution.variables import Absent, Variable
+
+_CACHED = type(functools.cache(len))
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """It notes the file of each module whose code it holds or refers to."""
+    """It notes the code that it holds or refers to, and the file of each of its modules."""
 
-    def __init__(self) -> None:
+    def __init__(self, changed: Collection[Variable] | None = None) -> None:
         self._stream = io.BytesIO()
         super().__init__(self._stream)
+        self._changed = changed
+        self.code: list[object] = []
         self.module_files: dict[str, str] = {}
         self.streams: list[Stream] = []
         """Those that it has left behind, for the other process to ask for."""
+
+    def for_variables(self, changed: Collection[Variable]) -> Pickler:
+        """A new one, for a value that is to go into one of these in the other process."""
+        return Pickler(changed)
 
     def dumps(self, value: object) -> bytes:
         self.dump(value)
@@ -31,10 +42,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Stream):
             self.streams.append(value)
             return RemoteStream, (_channel, len(self.streams) - 1, value.option, value.count)
+        if type(value) is object and (home := self._home_of_sentinel(value)):
+            return getattr, home
         if isinstance(value, types.FunctionType | type):
             self.note_module(value.__module__)
+            self.code.append(value)
         elif isinstance(value, types.ModuleType):
             self.note_module(value.__name__)
+            self.code.append(value)
+        if self._changed is not None and type(value) is _CACHED and self._is_changed(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        if self._changed is not None and isinstance(value, types.FunctionType):
+            return self._for_its_own_module(value)
         return super().reducer_override(value)
 
     def note_module(self, name: str) -> None:
@@ -42,8 +61,43 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(file, str) and name != "__main__":
             self.module_files[name] = file
 
+    def _is_changed(self, function: Any) -> bool:
+        home = Variable.home_of(function)
+        return home in (self._changed or ()) or home.value is Absent
 
-def loads(pickled: bytes, ask: Ask) -> Any:
+    def _for_its_own_module(self, function: types.FunctionType) -> Any:
+        """cloudpickle would name one that is changed, and give any other a copy of its globals."""
+        reduced = super().reducer_override(function)
+        if reduced is NotImplemented and Variable.home_of(function) in (self._changed or ()):
+            reduced = self._dynamic_function_reduce(function)
+        module = sys.modules.get(name := function.__globals__.get("__name__", ""))
+        is_at_home = module and name != "__main__" and vars(module) is function.__globals__
+        if reduced is NotImplemented or not (module and is_at_home):
+            return reduced
+        make, (code, _, *arguments), (attributes, slots), *rest = reduced
+        state = attributes, slots | {"__globals__": {}}
+        return make, (code, NamespaceOf(module), *arguments), state, *rest
+
+    def _home_of_sentinel(self, sentinel: object) -> tuple[types.ModuleType, str] | None:
+        """It is nothing but its identity, which a copy would lose."""
+        modules = (sys.modules[name] for name in self.module_files)
+        homes = ((m, name) for m in modules for name, x in vars(m).items() if x is sentinel)
+        return next(homes, None)
+
+
+class NamespaceOf:
+    def __init__(self, module: types.ModuleType) -> None:
+        self._module = module
+
+    def __reduce__(self) -> Any:
+        return vars, (self._module,)
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def loads(pickled: bytes, ask: Ask | None = None) -> Any:
     """`ask` is how its streams get their items."""
     return _Unpickler(pickled, ask).load()
 
@@ -53,7 +107,7 @@ def _channel() -> None:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, pickled: bytes, ask: Ask) -> None:
+    def __init__(self, pickled: bytes, ask: Ask | None) -> None:
         super().__init__(io.BytesIO(pickled))
         self._ask = ask
 

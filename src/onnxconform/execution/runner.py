@@ -17,10 +17,10 @@ from onnxconform.core.quiet import quiet
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.diagnosis.blame import WITHOUT_THE_EXPORTERS_OPTIMIZER
-from onnxconform.execution.disk import require_room, telling_a_full_disk
 from onnxconform.execution.isolation import SHARED, Isolation, WorkerLost
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.progress import ProgressBar
+from onnxconform.execution.shortages import require_room, telling_what_ran_out
 from onnxconform.execution.task import Altered, CaseTask, Task
 from onnxconform.results.bundle import Reproducer, write_bundle
 from onnxconform.verifier.case import Case
@@ -28,6 +28,7 @@ from onnxconform.verifier.workspace import Activity, Advance, Progress, Used, Wo
 
 # A check redirects the process's output and sets its random state.
 _one_at_a_time = threading.RLock()
+_STARTING = Activity("starting up", Blame.UNKNOWN)
 
 
 @dataclass
@@ -35,7 +36,7 @@ class _Latest:
     """The last report of each kind."""
 
     bar: ProgressBar | None = None
-    activity: Activity = Activity("starting up", Blame.UNKNOWN)  # noqa: RUF009
+    activity: Activity = _STARTING
     reproducer: Reproducer | None = None
     result: Result | None = None
     operators: Operators = field(default_factory=dict)
@@ -55,7 +56,7 @@ class _Latest:
 
 
 def run_task(task: Task, policy: RunPolicy) -> Result:
-    with _one_at_a_time, ProgressBar() as bar, telling_a_full_disk():
+    with _one_at_a_time, ProgressBar() as bar, telling_what_ran_out():
         if policy.is_isolated:
             return run_isolated(task, policy, SHARED, bar)
         latest = _Latest(bar)
@@ -64,24 +65,23 @@ def run_task(task: Task, policy: RunPolicy) -> Result:
             # The user's code may change directory, even into `home`.
             with contextlib.chdir("."), contextlib.nullcontext() if policy.debugging else quiet():
                 result = with_a_deep_stack(lambda: task.run(policy, workspace))
-            return _concluded(task, policy, result, latest)
+            return _lasting(_concluded(task, policy, result, latest), Path(home))
 
 
 def run_isolated(
     task: Task, policy: RunPolicy, isolation: Isolation, bar: ProgressBar | None = None
 ) -> Result:
-    latest, was_fresh = _Latest(bar), isolation.is_fresh
+    latest = _Latest(bar)
     with isolation.run(task, policy, latest) as outcome:
         result = outcome if isinstance(outcome, Result) else _after_loss(outcome, policy, latest)
-        is_new_crash = result.verdict is Verdict.CRASH and not result.known
-        # An earlier check may have corrupted the process's memory.
-        is_in_doubt = is_new_crash and not was_fresh and task.can_be_repeated
-        if not is_in_doubt:
-            result = _concluded(task, policy, result, latest)
-    if is_in_doubt:
-        again = run_isolated(task, policy, isolation, bar)
-        first = f"in a process that had run other checks, {headline(result.message)}"
-        return again if again.verdict is Verdict.CRASH else again.noting(first)
+        result = _lasting(_concluded(task, policy, result, latest), isolation.home)
+    is_new_crash = result.verdict is Verdict.CRASH and not result.known
+    if is_new_crash and isolation.had_other_jobs and task.can_be_repeated:
+        again = run_isolated(task, _bare(policy), isolation)
+        if again.verdict is not Verdict.CRASH:
+            evidence = (f"again, in a fresh process: {'right' if again.ok else again.verdict}",)
+            doubted = dataclasses.replace(result, blame=Blame.UNKNOWN, evidence=evidence)
+            return doubted.noting("an earlier check may have corrupted the process's memory")
     if is_new_crash and policy.diagnose and latest.activity.optimizes:
         return _with_crash_blame(task, policy, result, isolation)
     return result
@@ -89,7 +89,9 @@ def run_isolated(
 
 def _after_loss(lost: WorkerLost, policy: RunPolicy, latest: _Latest) -> Result:
     activity = latest.activity
-    if latest.result is not None:
+    if activity is _STARTING:
+        raise UsageError(f"the check could not start: {lost.during('the imports')}")
+    if latest.result is not None and not latest.result.ok:
         return latest.result.noting(
             f"the diagnosis was cut short: {lost.how} during {activity.name}"
         )
@@ -114,14 +116,23 @@ def _with_crash_blame(
         label, optimizer = WITHOUT_THE_EXPORTERS_OPTIMIZER, Blame.OPTIMIZER
         retry = Altered(task, _without_exporter_optimizer)
     try:
-        bare = dataclasses.replace(policy, diagnose=False, artifacts=None)
-        again = run_isolated(retry, bare, isolation)
+        again = run_isolated(retry, _bare(policy), isolation)
     except UsageError as error:  # As when the caller's data can be read only once.
         return result.noting(f"it could not be tried {label}: {error}")
     evidence = (f"{label}: {'right' if again.ok else again.verdict}",)
     return dataclasses.replace(
         result, evidence=evidence, blame=optimizer if again.ok else result.blame
     )
+
+
+def _lasting(result: Result, scratch: Path) -> Result:
+    if result.tested:
+        result.tested.move_out_of(scratch)
+    return result
+
+
+def _bare(policy: RunPolicy) -> RunPolicy:
+    return dataclasses.replace(policy, diagnose=False, artifacts=None)
 
 
 def _without_runtime_optimizer(case: Case) -> Case:

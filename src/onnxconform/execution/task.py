@@ -33,6 +33,15 @@ class Job(ABC, Generic[T]):
     def pickler(self) -> Pickler:
         return Pickler()
 
+    @property
+    def tools(self) -> list[object]:
+        """The exporter, passes and backend that it names, and so does not hold."""
+        return []
+
+    def settings(self) -> Callable[[], contextlib.AbstractContextManager[object]]:
+        """Those of this process that bear on it, as a context for the process that runs it."""
+        return contextlib.nullcontext
+
     def warm_up(self) -> None:
         """Do what is slow only the first time, before a short time limit starts."""
 
@@ -78,7 +87,7 @@ class CaseTask(Task):
 
 @dataclass(frozen=True)
 class Ready(CaseTask):
-    """A case that was built without running anything, to be run in this process."""
+    """A case that was built without running anything."""
 
     built: Case
 
@@ -104,6 +113,13 @@ class Wrapping(CaseTask):
 
     def pickler(self) -> Pickler:
         return self.task.pickler()
+
+    @property
+    def tools(self) -> list[object]:
+        return self.task.tools
+
+    def settings(self) -> Callable[[], contextlib.AbstractContextManager[object]]:
+        return self.task.settings()
 
     @property
     def can_be_repeated(self) -> bool:

@@ -21,14 +21,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from onnxconform.core import device
 from onnxconform.core.errors import NO_SPACE, DiskFull, UsageError, describe, headline
 from onnxconform.core.loading import import_as
 from onnxconform.core.machine import with_a_deep_stack
 from onnxconform.core.result import Result
+from onnxconform.core.threads import OWN_THREAD
 from onnxconform.execution.pickling import loads
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.streams import Supplied, Wanted
-from onnxconform.execution.task import Job
+from onnxconform.execution.transfer import Unsent, catch_up
+from onnxconform.execution.variables import Variable
 from onnxconform.verifier.workspace import Activity, Checkpoint, Workspace
 
 # The parent enforces the time limit. This much later, a worker that has lost it ends itself.
@@ -45,6 +48,7 @@ class Assignment:
 
     task: bytes
     module_files: dict[str, str]
+    digests: dict[Variable, bytes]
     policy: RunPolicy
     scratch: Path
     sys_path: list[str]
@@ -57,6 +61,8 @@ class Finished:
     """The last message about a task: its result, or the exception that it raised."""
 
     outcome: Any
+    is_sound: bool
+    """Whether the process can take another task."""
 
 
 def main(home: Path) -> None:
@@ -79,7 +85,9 @@ def main(home: Path) -> None:
         answers.flush()
 
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(tasks, inbox, home), daemon=True).start()
+    threading.Thread(
+        target=_listen, name=OWN_THREAD, args=(tasks, inbox, home), daemon=True
+    ).start()
     while True:
         outcome: object
         try:
@@ -87,7 +95,7 @@ def main(home: Path) -> None:
         except Exception as error:
             outcome = _sendable(error)
         faulthandler.cancel_dump_traceback_later()
-        send(Finished(outcome))
+        send(Finished(outcome, is_sound=not (device.has_failed or Unsent.used)))
 
 
 def _sendable(error: Exception) -> Exception:
@@ -96,6 +104,8 @@ def _sendable(error: Exception) -> Exception:
         return (DiskFull if isinstance(error, DiskFull) else UsageError)(str(error))
     if isinstance(error, OSError) and error.errno in NO_SPACE:
         return OSError(error.errno, error.strerror)
+    if isinstance(error, MemoryError):
+        return MemoryError(str(error))
     return RuntimeError(f"the isolated check failed:\n{traceback.format_exc()}")
 
 
@@ -117,7 +127,7 @@ def _listen(tasks: IO[bytes], inbox: queue.SimpleQueue[Any], home: Path) -> None
 
 
 def _carry_out(
-    assignment: Assignment, send: Callable[[object], None], receive: Callable[[], Supplied]
+    assignment: Assignment, send: Callable[[object], None], receive: Callable[[], Any]
 ) -> object:
     policy, timeout = assignment.policy, assignment.policy.timeout
 
@@ -125,17 +135,21 @@ def _carry_out(
         if timeout:
             faulthandler.dump_traceback_later(timeout + _GRACE_SECONDS, exit=True)
 
+    def exchange(question: object) -> Any:
+        send(question)
+        return receive()
+
     def ask(wanted: Wanted) -> Supplied:
         faulthandler.cancel_dump_traceback_later()
-        send(wanted)
-        supplied = receive()
+        supplied: Supplied = exchange(wanted)
         start_clock()
         return supplied
 
     _adopt(assignment)
     notes = list(_import_all(assignment.module_files))
+    catch_up(assignment.digests, exchange)
     try:
-        task: Job[object] = loads(assignment.task, ask)
+        task, settings = loads(assignment.task, ask)
     except Exception as error:
         causes = "; ".join([describe(error), *notes])
         raise UsageError(f"cannot rebuild the model in another process: {causes}") from None
@@ -159,10 +173,14 @@ def _carry_out(
 
     workspace = Workspace(assignment.scratch, report, policy.artifacts is not None)
     try:
-        return noted(with_a_deep_stack(lambda: task.run(policy, workspace)))
+        with settings():
+            return noted(with_a_deep_stack(lambda: task.run(policy, workspace)))
     except UsageError as error:
         error.args = ("; ".join([str(error), *notes]),)
         raise
+    finally:
+        if Unsent.used:
+            raise Unsent.used[0]
 
 
 def _adopt(assignment: Assignment) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from onnxconform.core.errors import Unsupported, describe, kind_of
+from onnxconform.core.errors import describe, kind_of
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.frames import with_origin
 from onnxconform.core.sample import NamedValues
@@ -161,14 +161,7 @@ def exporting(exporter: Exporter, *, warm: bool) -> Iterator[WarmPath]:
 def _exported(exporter: Exporter, request: ExportRequest) -> ModelSource:
     """A user's exporter gets the dynamic axes in both forms, and reads the one it likes."""
     is_built_in = type(exporter) in (DynamoExporter, TorchScriptExporter)
-    both = request if is_built_in else _in_both_forms(request)
-    try:
-        return exporter(both)
-    except (Unsupported, ValueError) as error:
-        # It may refuse the other form, as `torch.onnx.export(dynamo=False)` does if handed both.
-        if both is request or not (isinstance(error, Unsupported) or "dynamic_" in str(error)):
-            raise
-    return exporter(request)
+    return exporter(request if is_built_in else _in_both_forms(request))
 
 
 def _in_both_forms(request: ExportRequest) -> ExportRequest:

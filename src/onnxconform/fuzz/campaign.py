@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxconform.core.result import Result
+from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.isolation import Isolation, WorkerLost
 from onnxconform.fuzz.findings import Finding, WriteUp
 from onnxconform.fuzz.jobs import Attempt, Explore, Failing
@@ -41,6 +42,7 @@ class Tally:
     """Of programs and of their shrunk versions."""
     graph_pairs: int = 0
     findings: list[Finding] = field(default_factory=list)
+    stray_crashes: list[str] = field(default_factory=list)
     notes: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -124,16 +126,21 @@ class Campaign:
         notes: list[str] = []
         try:
             first, *others = self._workers.carry_out(job, isolation, notes)
-            return [dataclasses.replace(first, notes=tuple(notes)), *others]
+            return [
+                dataclasses.replace(first, notes=(*notes,), stray_crash="".join(notes)),
+                *others,
+            ]
         except (WorkerLost, RuntimeError) as error:  # Not even one of ours may end a night's run.
             how = last_line(error)
+            crash = how if isinstance(error, WorkerLost) and error.verdict is Verdict.CRASH else ""
         if len(job.numbers) == 1:
             note = f"a program was dropped: {how}"
             return [Attempt(Fate.DROPPED, has_cost_a_process=True, notes=(note,))]
         singly = (dataclasses.replace(job, numbers=range(n, n + 1)) for n in job.numbers)
         first, *others = (x for each in singly for x in self._explore(each, isolation))
         if not any(x.has_cost_a_process or x.notes for x in (first, *others)):
-            first = dataclasses.replace(first, notes=(f"this did not happen again: {how}",))
+            note = f"this did not happen again: {how}"
+            first = dataclasses.replace(first, notes=(note,), stray_crash=crash)
         return [first, *others]
 
     def _take_in(self, attempt: Attempt) -> None:
@@ -143,6 +150,7 @@ class Campaign:
         tally.exported += attempt.is_exported
         tally.checks += attempt.checks
         tally.graph_pairs = len(self._experience.graph_pairs)
+        tally.stray_crashes += filter(None, [attempt.stray_crash])
         tally.notes.update(attempt.notes)
         if attempt.failing:
             self._experience.avoid(attempt.failing.trap)

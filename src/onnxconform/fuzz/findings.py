@@ -9,7 +9,7 @@ from pathlib import Path
 from onnxconform.core.result import Result
 from onnxconform.core.shell import command_line
 from onnxconform.core.target import Target
-from onnxconform.core.verdicts import Verdict
+from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.execution.isolation import Isolation, WorkerLost
 from onnxconform.execution.runner import run_isolated
 from onnxconform.fuzz.bench import Setup
@@ -79,7 +79,11 @@ class WriteUp:
             command=self.command,
             attachments=attachments_for(listing, self.setup, failing),
         )
-        return program, run_isolated(self.setup.task(listing), policy, isolation).noting(*notes)
+        result = run_isolated(self.setup.task(listing), policy, isolation)
+        if result.ok and failing.verdict is Verdict.CRASH:
+            evidence = ("again, as an ordinary check: right",)
+            result = Result(Verdict.CRASH, Blame.UNKNOWN, failing.message, evidence)
+        return program, result.noting(*notes)
 
     def _polished(self, failing: Failing, isolation: Isolation, notes: list[str]) -> Program:
         if failing.verdict is Verdict.TIMEOUT:  # Each step would be waited out.

@@ -71,6 +71,8 @@ class Attempt:
     failing: Failing | None = None
     checks: int = 0
     has_cost_a_process: bool = False
+    stray_crash: str = ""
+    """How a process died that did not when it ran the same again."""
     notes: tuple[str, ...] = ()
 
 

@@ -144,6 +144,7 @@ def _applying(spec: str) -> Iterator[str]:
         yield 'onnx_model = onnx.load(f"{path}.after.onnx")'
     else:
         yield f"onnx_model = {function}(onnx_model)"
+        yield "onnx_model = onnx_model[0] if isinstance(onnx_model, tuple) else onnx_model"
 
 
 def _folders_of_users_code(setup: Setup) -> Iterator[str]:

@@ -71,6 +71,11 @@ class StoredModel:
         """The files, relative to `path`'s folder, that hold weights which `proto` does not."""
         return data_files_of(self.proto)
 
+    @property
+    def whole(self) -> onnx.ModelProto:
+        """With all its weights, for anyone outside. It is not to be changed."""
+        return self.whole_copy() if self.data_files else self.proto
+
     def whole_copy(self) -> onnx.ModelProto:
         """A proto to change at will, with all its weights."""
         proto = copy.deepcopy(self.proto)
@@ -97,14 +102,25 @@ def data_files_of(model: onnx.ModelProto) -> list[str]:
     return sorted({ExternalDataInfo(tensor).location for tensor in tensors})
 
 
+def is_plain_file_in(folder: Path, name: str) -> bool:
+    """onnx reads no other: no link of either kind, and nothing outside the folder."""
+    file = (folder / name).resolve()
+    is_inside = file.is_relative_to(home := folder.resolve())
+    return is_inside and file == Path(os.path.normpath(home / name)) and file.stat().st_nlink == 1
+
+
 def is_too_large(model: onnx.ModelProto) -> bool:
-    """Whether the weights would not fit in one protobuf message. Reads none of them."""
-    size = sum(
+    """Whether the weights would not fit in one protobuf message."""
+    return weight_bytes(model) > LARGEST_INLINE_BYTES
+
+
+def weight_bytes(model: onnx.ModelProto) -> int:
+    """Reads none of them."""
+    return sum(
         math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
         for tensor in stored_tensors(model)
         if tensor.data_type != onnx.TensorProto.UNDEFINED
     )
-    return size > LARGEST_INLINE_BYTES
 
 
 def load_if_small(path: Path) -> onnx.ModelProto | Path:

@@ -17,7 +17,7 @@ from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.files import read_json
 from onnxconform.core.tolerance import Array, Tolerance
 from onnxconform.graph.reading import fed_inputs
-from onnxconform.graph.storage import StoredModel
+from onnxconform.graph.storage import StoredModel, is_plain_file_in
 from onnxconform.graph.values import Value
 
 MODEL_FILE, TOLERANCE_FILE = "model.onnx", "data.json"
@@ -102,7 +102,11 @@ def read_model(folder: Path) -> StoredModel:
     if len(files) != 1:
         raise UsageError(f"{folder} has no {MODEL_FILE}")
     try:
-        return StoredModel.read(files[0])
+        model = StoredModel.read(files[0])
+        for name in model.data_files:  # onnx has seen to those that it has read in.
+            if not is_plain_file_in(folder, name):
+                raise ValueError(f"its external data, {name}, is a link or is outside its folder")
+        return model
     except Exception as error:
         raise _unreadable(files[0], error) from error
 
@@ -132,17 +136,26 @@ def _read_data_set(folder: Path, model: onnx.ModelProto, aliases: Mapping[str, s
     """Inputs go by their names if those fit, and else by position."""
     taken = fed_inputs(model)
     names = os.listdir(folder)  # noqa: PTH208 (Making a Path of each takes as long as reading it.)
+    if len(_numbered(folder, r"input_(\d+)\.pb", names)) > len(taken):
+        taken = list(model.graph.input)  # Some have an initializer, whose place a file takes.
     inputs = _read_all(folder, names, "input", taken)
     by_name = dict(inputs)
     if aliases and by_name.keys() == set(aliases.values()) != aliases.keys():
         by_name = {name: by_name[alias] for name, alias in aliases.items()}
-    if not by_name.keys() >= {value.name for value in taken}:
-        if len(inputs) != len(taken):
-            raise UsageError(f"{folder} has {len(inputs)} inputs; the model takes {len(taken)}")
-        by_name = {value.name: read for value, (_, read) in zip(taken, inputs, strict=True)}
+    needed = {value.name for value in fed_inputs(model)}
+    known = {value.name for value in model.graph.input}
+    # A value under a name that no input has may be left over, unless an input has a default.
+    if not by_name.keys() >= needed or (known > needed and not by_name.keys() <= known):
+        by_name = {value.name: read for value, (_, read) in zip(taken, inputs, strict=False)}
+        if len(inputs) > len(taken) or not by_name.keys() >= needed:
+            raise UsageError(f"{folder} has {len(inputs)} inputs; the model takes {len(needed)}")
     outputs = [read for _, read in _read_all(folder, names, "output", model.graph.output)]
     fed = {x.name: by_name[x.name] for x in model.graph.input if x.name in by_name}
     return DataSet(fed, outputs, folder.name)
+
+
+def read_tensor(file: Path) -> tuple[str, Value]:
+    return _read(file, None)
 
 
 def _read_all(

@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
+from onnx.external_data_helper import uses_external_data
 
 from onnxconform.core.errors import describe, headline
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.verdicts import Verdict
 from onnxconform.graph.ordering import in_order
-from onnxconform.graph.reading import STANDARD_DOMAINS, nodes
+from onnxconform.graph.reading import (
+    STANDARD_DOMAINS,
+    nodes,
+    operator_of,
+    opset_of,
+    schema_of,
+    stored_tensors,
+)
 from onnxconform.graph.storage import StoredModel
+
+_UNCHECKED = "onnxruntime"
 
 
 @contextlib.contextmanager
@@ -25,9 +36,17 @@ def checked(
 
     Strict shape inference has faults of its own, some runtimes still have operators that were
     taken out of ONNX, and some sort the nodes themselves. So these make a model invalid only if it
-    then fails to run; otherwise they are a note.
+    then fails to run; otherwise they are a note. A model that `may_be_unsorted` comes from a file
+    or a pass, and may have onnxruntime's own operators too.
     """
     doubt, note = _objection(model, strict=True), ""
+    if doubt and may_be_unsorted and (own := _onnxruntimes_own(model.proto)):
+        notes.append(f"ONNX does not define {', '.join(own)}, which other runtimes may refuse")
+        doubt = _objection_apart_from(own, model)
+        if doubt:
+            raise Failure(Verdict.INVALID_MODEL, Stage.CHECKER, f"onnx.checker: {doubt}")
+        yield
+        return
     confirmed_by = {Verdict.RUNTIME_ERROR}
     if doubt and (rejection := _objection(model, strict=False)):
         doubt = f"onnx.checker: {rejection}"
@@ -56,6 +75,41 @@ def checked(
 def _is_valid_once_sorted(model: StoredModel) -> bool:
     with tempfile.TemporaryDirectory(prefix="onnxconform-") as folder:
         return _objection(in_order(model, Path(folder)), strict=False) is None
+
+
+def _onnxruntimes_own(model: onnx.ModelProto) -> list[str]:
+    """Operators that it has put among ONNX's, or whose domain it lets a model leave unimported."""
+    imported = {"", "ai.onnx", *(opset.domain for opset in model.opset_import)}
+    undefined = {
+        operator_of(node)
+        for node in nodes(model)
+        if schema_of(node, model) is None
+        if node.domain in STANDARD_DOMAINS or node.domain not in imported
+    }
+    return sorted(undefined & _operators_of_onnxruntime(opset_of(model) or 0) if undefined else ())
+
+
+def _operators_of_onnxruntime(opset: int) -> set[str]:
+    from onnxruntime.capi import onnxruntime_pybind11_state as bindings
+
+    return {
+        f"{schema.domain}::{schema.name}" if schema.domain else schema.name
+        for schema in bindings.get_all_operator_schema()
+        if not schema.deprecated and (schema.domain or schema.since_version <= opset)
+    }
+
+
+def _objection_apart_from(operators: list[str], model: StoredModel) -> str | None:
+    """The checker passes over an operator of a domain that it does not know."""
+    proto = copy.deepcopy(model.proto)
+    proto.opset_import.add(domain=_UNCHECKED, version=1)
+    for node in nodes(proto):
+        node.domain = _UNCHECKED if operator_of(node) in operators else node.domain
+    for tensor in filter(uses_external_data, stored_tensors(proto)):
+        tensor.CopyFrom(onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=[0]))
+    with tempfile.TemporaryDirectory(prefix="onnxconform-") as folder:
+        rest = in_order(StoredModel.of(proto, Path(folder)), Path(folder))
+        return _objection(rest, strict=False)
 
 
 def _removed_operators(model: onnx.ModelProto) -> list[str]:

@@ -23,6 +23,7 @@ class Checks:
     def __init__(self, target: Target, defaults: Mapping[str, Any], policy: RunPolicy) -> None:
         self._target, self._knows_its_target = target, False
         self.results: list[Result] = []
+        self.was_called = False
         self._defaults = dict(defaults)
         self._policy = policy
         self._last: tuple[Task, Options] | None = None
@@ -44,6 +45,7 @@ class Checks:
     def run(self, task_for: Callable[[Options], Task], given: Mapping[str, Any]) -> Result:
         """`given` are the options of the call, which come before the target's. It is not public."""
         __tracebackhide__ = True
+        self.was_called = True
         in_process = {"timeout": None} if given.get("isolate") is False else {}
         try:
             options = Options.parse({**self._defaults, **in_process, **given})

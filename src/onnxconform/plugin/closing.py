@@ -46,7 +46,7 @@ class Closing:
             lines += verdicts_and_causes(self.records, verbose=verbose)
             lines += commonest_notes(self.records)
         if self.drift:
-            lines.append("\nOn versions that the baseline was not recorded with:")
+            lines.append("\nKnown failures that end otherwise here than where they were recorded:")
             lines += some_of(sorted(self.drift), verbose=verbose)
         if left_out and self.config.option.tbstyle != "no":
             lines.append(f"\n{left_out:,} failures are not shown in full above; -v shows them")

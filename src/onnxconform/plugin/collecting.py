@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Generator
 from typing import Any
 
@@ -12,12 +13,14 @@ from onnxconform.core.errors import UsageError
 from onnxconform.core.quiet import quiet
 from onnxconform.core.versions import installed
 from onnxconform.exporters.absent import NoExporter
+from onnxconform.exporters.interface import BUILT_IN, resolve_exporter
 from onnxconform.plugin.cases import capture_key, case_id, export_key, with_cells
 from onnxconform.plugin.matrix import Cell, packages_of_all
 from onnxconform.plugin.settings import Settings
 from onnxconform.plugin.tiers import TIERS
 from onnxconform.results.journal import Plan
 from onnxconform.results.records import Key
+from onnxconform.results.sources import corpus_digest, source_digests
 
 CASES_KEY = "onnxconform_cases"
 NO_TARGET = "none of the selected opsets is among this test's"
@@ -31,6 +34,9 @@ class Collecting:
         self._settings = settings
         self._cells: dict[type | None, list[Cell]] = {}
         self._selected: list[Cell] = []
+        self._without_a_target: dict[type | None, list[str]] = {}
+        self._modules: set[str] = set()
+        self._exporters: set[str] = set()
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
         if metafunc.cls not in self._cells:
@@ -42,6 +48,9 @@ class Collecting:
                 pytest.fail(f"{metafunc.definition.nodeid}: {error}", pytrace=False)
         cells = self._cells[metafunc.cls]
         left_out = pytest.mark.skip(reason=NO_TARGET)
+        if not cells:
+            specs = self._settings.matrix.for_class(metafunc.cls).exporters
+            self._without_a_target[metafunc.cls] = [resolve_exporter(x).name for x in specs]
         parameters = [pytest.param(cell, id=cell.label) for cell in cells]
         parameters = parameters or [pytest.param(None, id="no-target", marks=left_out)]
         metafunc.parametrize("conform", parameters, indirect=True)
@@ -60,6 +69,11 @@ class Collecting:
         unwanted = {i for i, c in with_cells(items) if selection.takes(case_id(i, c), c) is False}
         self._keep(items, [item for item in items if item not in unwanted])
         self._selected = [cell for _, cell in with_cells(items)]
+        self._modules = {item.function.__module__ for item, _ in with_cells(items)}
+        self._modules |= {item.module.__name__ for item, _ in with_cells(items)}
+        classes = {getattr(item, "cls", None) for item in items}
+        self._exporters = {x for cls in classes for x in self._without_a_target.get(cls, ())}
+        self._exporters |= {cell.target.exporter for cell in self._selected if not cell.stored}
         keys: dict[pytest.Item, Key] = {
             item: (case_id(item, cell), cell.target) for item, cell in with_cells(items)
         }
@@ -73,7 +87,23 @@ class Collecting:
         with quiet():
             wanted = by_name.items() if self._settings.results else ()
             translates = {name: sorted(exporter.operators) for name, exporter in wanted}
-        return {"versions": installed(*packages_of_all(self._selected)), "translates": translates}
+        return {
+            "versions": installed(*packages_of_all(self._selected)),
+            "sources": self._sources() if self._settings.results else {},
+            "translates": translates,
+        }
+
+    @property
+    def own_exporters(self) -> list[str]:
+        """The user's, which the selected tests were to run on, if only at other opsets."""
+        return sorted(self._exporters - {*BUILT_IN, NoExporter.name})
+
+    def _sources(self) -> dict[str, str]:
+        cells = {cell.target: cell for cell in self._selected}.values()
+        conftests = (name for name in list(sys.modules) if name.endswith("conftest"))
+        modules = {*self._modules, *conftests, *(name for x in cells for name in x.modules)}
+        folders = dict.fromkeys(cell.stored.folder for cell in self._selected if cell.stored)
+        return source_digests(modules) | ({"the corpus": corpus_digest(folders)} if folders else {})
 
     def _keep(self, items: list[pytest.Item], taken: list[pytest.Item]) -> None:
         if others := set(items).difference(taken):

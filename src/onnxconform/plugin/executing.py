@@ -18,10 +18,16 @@ from onnxconform.core.result import ConformanceError, Result, message_in
 from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.isolation import stop_worker
 from onnxconform.execution.policy import RunPolicy
-from onnxconform.plugin.cases import case_id, repeat_arguments, repeat_command
+from onnxconform.plugin.cases import case_id, is_shipped, repeat_arguments, repeat_command
 from onnxconform.plugin.checks import Checks
 from onnxconform.plugin.collecting import Collecting
-from onnxconform.plugin.judging import LEFT_TO_THE_CPU, RUNNING_TEST, Judging, RunningTest
+from onnxconform.plugin.judging import (
+    IS_NOT_FOR_ITS_TARGET,
+    LEFT_TO_THE_CPU,
+    RUNNING_TEST,
+    Judging,
+    RunningTest,
+)
 from onnxconform.plugin.matrix import Cell
 from onnxconform.plugin.settings import Settings, ending_on_usage_error, worker_input_of
 from onnxconform.results.bundle import Attachments
@@ -56,6 +62,7 @@ class Executing:
             pytest.fail("`conform` must be a parameter of a pytest-style test", pytrace=False)
         marks = item.iter_markers()
         if reason := reason_to_skip(marks, cell.target.opset, cell.exporter.features):
+            item.stash[IS_NOT_FOR_ITS_TARGET] = True
             pytest.skip(reason)
         case = case_id(item, cell)
         family = cell.family if settings.use_shipped_baselines else None
@@ -64,10 +71,9 @@ class Executing:
         repeat = repeat_arguments(item, cell, self._baselines_needed(expectations))
         known = [expectation.known for expectation in expectations]
         # A user's own model that never reaches the provider is a failure: they meant to ship it.
-        is_shipped = item.function.__module__.startswith("onnxconform.")
         policy = RunPolicy(
             debugging=not settings.isolated,
-            known=(LEFT_TO_THE_CPU, *known) if is_shipped else tuple(known),
+            known=(LEFT_TO_THE_CPU, *known) if is_shipped(item) else tuple(known),
             records_operators=not cell.stored or bool(cell.options["passes"]),
             title=f"{case}-{cell.target}",
             command=repeat_command(repeat),
@@ -93,6 +99,7 @@ class Executing:
         test = pyfuncitem.stash.get(RUNNING_TEST, None)
         if test is None or (earlier := self._finished.get((test.case, test.target))) is None:
             return None
+        test.conform.was_called = True
         if earlier.verdict is Verdict.SKIPPED:
             pytest.skip(earlier.message)
         if earlier.failed:

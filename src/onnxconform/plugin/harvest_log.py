@@ -6,8 +6,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from onnxconform.core.errors import UsageError
-from onnxconform.core.verdicts import Verdict
+from onnxconform.core.errors import UsageError, headline
+from onnxconform.core.verdicts import DEATHS
 from onnxconform.results import corpus_writing
 from onnxconform.results.records import Record
 
@@ -18,7 +18,7 @@ class HarvestLog:
         self.problems: list[str] = []
         self._root = root
         self._started = time.time()
-        self._written = 0
+        self._written = self._kept = 0
         self._left_out: dict[str, dict[str, str]] = {}
 
     def add(self, record: Record, left_out: str = "skipped", problem: str = "") -> None:
@@ -31,16 +31,19 @@ class HarvestLog:
         else:
             about = {"case": record.case, "target": str(record.target), "reason": left_out}
             self._left_out[folder.relative_to(self._root).as_posix()] = about
-            try:
-                if record.verdict is not Verdict.SKIPPED:  # That says nothing against it.
-                    corpus_writing.remove(self._root, folder)
-            except (UsageError, OSError) as error:
-                self.problems.append(str(error))
+            self._kept += folder.exists()
+            if record.verdict in DEATHS and not record.known:
+                how = headline(record.message)
+                self.problems.append(f"{record.case} on {record.target} was not written: {how}")
 
     def finish(self) -> list[str]:
         """Write the index, and return the lines that end the run."""
         reasons = Counter(about["reason"] for about in self._left_out.values())
         lines = [f"{count:6} left out: {reason}" for reason, count in reasons.most_common()]
+        if self._kept:
+            lines.append(f"{self._kept:6} of those keep the case that an earlier run wrote")
+        if not self._written:
+            self.problems.append("no case was written")
         try:
             total = corpus_writing.write_index(self._root, self._left_out, self._started)
             lines.insert(0, f"\nwrote {self._written:,} cases to {self._root}, which has {total:,}")

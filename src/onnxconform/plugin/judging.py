@@ -17,7 +17,13 @@ from onnxconform.core.operators import Operators, is_torch_operator, merged
 from onnxconform.core.result import ConformanceError, Result
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Blame, Verdict
-from onnxconform.plugin.cases import case_id, repeat_arguments, repeat_command, with_cells
+from onnxconform.plugin.cases import (
+    case_id,
+    is_shipped,
+    repeat_arguments,
+    repeat_command,
+    with_cells,
+)
 from onnxconform.plugin.checks import Checks
 from onnxconform.plugin.collecting import PLAN, Collecting
 from onnxconform.plugin.matrix import Cell
@@ -28,6 +34,7 @@ from onnxconform.results.records import NOT_TESTED, Record
 
 LEFT_TO_THE_CPU = KnownFailure(Verdict.NO_KERNEL, TAKES_NO_NODE, Blame.RUNTIME)
 """It says nothing for or against the provider, so such a case counts as not tested."""
+NEVER_CALLED = "the test never called conform, so nothing was checked"
 
 
 @dataclass
@@ -70,6 +77,7 @@ class RunningTest:
 
 
 RUNNING_TEST = pytest.StashKey[RunningTest]()
+IS_NOT_FOR_ITS_TARGET = pytest.StashKey[bool]()
 
 
 class Judging:
@@ -111,7 +119,10 @@ class Judging:
                     self._judge_subtest(test, report, error)
             elif is_skip and call.when != "teardown" and not (test and test.subtest_errors):
                 case = case_id(function, cell)
-                self._attach(report, Record(case, cell.target, Verdict.SKIPPED, message=str(error)))
+                record = Record(case, cell.target, Verdict.SKIPPED, message=str(error))
+                attachment = self._attach(report, record)
+                if IS_NOT_FOR_ITS_TARGET not in item.stash:
+                    attachment["is_own_skip"] = True
             elif test and call.when == "call":
                 self._judge(function, cell, report, test.worst_of(None if is_skip else error))
                 del item.stash[RUNNING_TEST]  # It holds the exported models.
@@ -123,6 +134,7 @@ class Judging:
         attachment: dict[str, Any] = {"record": record.to_json(), "plan": plan}
         if self._is_first:
             self._is_first, attachment["collected"] = False, self._collecting.about()
+            attachment["exporters"] = self._collecting.own_exporters
         report.onnxconform = attachment  # type: ignore[attr-defined]
         return attachment
 
@@ -132,7 +144,7 @@ class Judging:
         if (result := test.result_of(error)) is not None:
             if isinstance(error, ConformanceError):
                 report.longrepr = str(result)
-            self._show(report, result, assess(test.expectations, result.verdict, result.known_as))
+            self._show(report, result, self._assess(test, result))
 
     def _judge(
         self,
@@ -145,13 +157,13 @@ class Judging:
         if (result := test.result_of(error)) is None:
             return
         operators = merged([test.conform.operators, cell.stored.operators if cell.stored else {}])
-        if reason := self._why_it_does_not_count(test, cell, result, operators):
+        if reason := self._why_it_does_not_count(item, cell, result, operators):
             test.conform.conclude(Result(Verdict.PASS))
             self._attach(report, Record(test.case, cell.target, Verdict.SKIPPED, message=reason))
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, reason)
             return
         result = test.conform.conclude(result)
-        assessment = assess(test.expectations, result.verdict, result.known_as)
+        assessment = self._assess(test, result)
         is_accepted = assessment.acceptable or self._settings.accepts_failures
         repeat = repeat_command(repeat_arguments(item, cell)) if result.known else test.repeat
         record = Record(
@@ -180,6 +192,10 @@ class Judging:
             attachment["bundle"] = packed(result.bundle)
         self._show(report, result, assessment)
 
+    def _assess(self, test: RunningTest, result: Result) -> Assessment:
+        strict = self._settings.strict
+        return assess(test.expectations, result.verdict, result.known_as, strict=strict)
+
     def _is_unwanted(self, case: str, cell: Cell, operators: Operators) -> bool:
         """For a case that had to be run to learn its operators. With no graph, it stays."""
         selection = self._settings.selection
@@ -189,9 +205,14 @@ class Judging:
         return has_a_graph or (bool(operators) and all(map(is_torch_operator, selection.uses)))
 
     def _why_it_does_not_count(
-        self, test: RunningTest, cell: Cell, result: Result, operators: Operators
+        self, item: pytest.Function, cell: Cell, result: Result, operators: Operators
     ) -> str:
-        if self._is_unwanted(test.case, cell, operators):
+        test = item.stash[RUNNING_TEST]
+        if result.ok and not test.conform.was_called:
+            return NEVER_CALLED
+        # A user's test may have failed on its way to the check that uses the operator.
+        is_whole = result.ok or result.known or is_shipped(item)
+        if is_whole and self._is_unwanted(test.case, cell, operators):
             return f"it does not use {' or '.join(self._settings.selection.uses)}"
         if result.known_as == LEFT_TO_THE_CPU:
             return NOT_TESTED + headline(result.message).rpartition("Unsupported: ")[2]
@@ -213,7 +234,7 @@ def _remark(assessment: Assessment, result: Result) -> str:
     if assessment.standing is Standing.KNOWN:
         return f"known {result.verdict}: {entry.reason}"
     if assessment.standing is Standing.FIXED:
-        advice = ": remove this entry" * assessment.expectation.baseline.is_current
+        advice = "" if assessment.acceptable else ": remove this entry"
         return f"this known failure now passes{advice} ({entry.place})"
     pattern = entry.failure.pattern
     expected = f"{entry.failure.verdict} matching {pattern!r}" if pattern else entry.failure.verdict

@@ -54,4 +54,5 @@ class _Lister:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if attachment := getattr(report, "onnxconform", None):
             record, selection = attachment["record"], Settings.of(self._config).selection
-            self._is_taken[record["case"]] |= selection.is_met_by(record.get("operators", ()))
+            is_met = selection.is_met_by(record.get("operators", ()))
+            self._is_taken[record["case"]] |= is_met or report.failed

@@ -12,6 +12,7 @@ from onnxconform.api.keywords import Options
 from onnxconform.backends.interface import Backend
 from onnxconform.backends.providers import short_name
 from onnxconform.core.errors import UsageError, unknown_name
+from onnxconform.core.loading import name_of
 from onnxconform.core.target import INITIALIZER_STYLES, Target, format_opsets, parse_opsets
 from onnxconform.execution.trying_out import require_working
 from onnxconform.exporters.interface import (
@@ -56,6 +57,13 @@ class Cell:
         """Those of its exporter, passes and backend."""
         after = Options(passes=self.options["passes"], backend=self.options["backend"])
         return [*packages_of(self.exporter), *after.packages]
+
+    @property
+    def modules(self) -> list[str]:
+        """Those that define its exporter, passes and backend."""
+        tools = Options(passes=self.options["passes"], backend=self.options["backend"]).tools
+        wrapped = (getattr(self.exporter, "function", self.exporter), *tools)
+        return [name_of(getattr(each, "api", each)).partition(":")[0] for each in wrapped]
 
     @property
     def flags(self) -> list[tuple[str, str]]:

@@ -59,6 +59,7 @@ RUN_OPTIONS = (
     Option("baseline", "list", "FILE", "read known failures from this file"),
     Option("record", "text", "FILE", "bring this baseline into line with the run"),
     Option("no-baseline", "flag", "", "ignore all known failures, even the shipped ones"),
+    Option("strict", "flag", "", "fail on a shipped known failure that passes, as on your own"),
     Option("results", "text", "FILE", "write a line of JSON for each case and target"),
     Option("resume", "flag", "", "go on from the results that are in that file already"),
 )

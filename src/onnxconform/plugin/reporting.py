@@ -10,7 +10,9 @@ import pytest
 from onnxconform.core.errors import UsageError, printable
 from onnxconform.core.runtime_builds import conflict
 from onnxconform.core.shell import command_line
+from onnxconform.core.verdicts import Verdict
 from onnxconform.exporters.absent import NoExporter
+from onnxconform.exporters.interface import BUILT_IN, resolve_exporter
 from onnxconform.plugin.closing import Closing
 from onnxconform.plugin.collecting import CASES_KEY, COLLECTED_CASES, NO_TARGET
 from onnxconform.plugin.corpus_matrix import CorpusMatrix
@@ -20,6 +22,7 @@ from onnxconform.plugin.matrix import Matrix
 from onnxconform.plugin.options import names_the_suite
 from onnxconform.plugin.remote_bundles import unpack
 from onnxconform.plugin.settings import WORKER_INPUT, Settings, ending_on_usage_error
+from onnxconform.reports.merging import without_a_verdict
 from onnxconform.results.corpus import require_sound
 from onnxconform.results.journal import Plan
 from onnxconform.results.journal_writing import ResultsWriter
@@ -31,7 +34,8 @@ class Reporting:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._closing = Closing(config)
-        self._left_out = False
+        self._left_out, self._skipped_by_tests = False, 0
+        self._exporters: set[str] = set()
         self._results: ResultsWriter | None = None
         self._harvest: HarvestLog | None = None
         with ending_on_usage_error():
@@ -105,6 +109,8 @@ class Reporting:
             record = self._with_bundle_here(record, attachment.pop("bundle"), report)
         self._closing.keys[report.nodeid] = record.key
         self._packages += attachment.get("collected", {}).get("versions", ())
+        self._skipped_by_tests += "is_own_skip" in attachment
+        self._exporters.update(attachment.get("exporters", ()))
         if self._harvest:
             self._harvest.add(record, **attachment.get("stored", {}))
         if self._results:
@@ -120,8 +126,8 @@ class Reporting:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         closing = self._closing
         closing.cases |= self._config.stash.get(COLLECTED_CASES, set())
-        if self._left_out and not closing.records and session.exitstatus == pytest.ExitCode.OK:
-            closing.last_lines.append("onnxconform: the selected opsets leave no case to run")
+        if session.exitstatus == pytest.ExitCode.OK and (gaps := self._not_run()):
+            closing.last_lines += [f"onnxconform: {gap}" for gap in gaps]
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
         if (path := self._settings.record) and closing.records:
             try:
@@ -136,6 +142,24 @@ class Reporting:
             closing.last_lines += self._harvest.finish()
             if self._harvest.problems:
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    def _not_run(self) -> list[str]:
+        """What was asked for and got no verdict. Of shards, only `report` can tell."""
+        records, matrix = self._closing.records, self._settings.matrix
+        if not records:
+            return ["the selected opsets leave no case to run"] if self._left_out else []
+        if self._settings.shard.count > 1 or self._config.getoption("onnx_list"):
+            return []
+        # Outside the suite, it is up to a test that skips itself.
+        if not names_the_suite(self._config) and self._skipped_by_tests == len(records):
+            return []
+        asked = () if self._settings.corpus else map(resolve_exporter, matrix.exporters)
+        own = {each.name for each in asked if names_the_suite(self._config)} | self._exporters
+        judged = {r.target.exporter for r in records if r.verdict is not Verdict.SKIPPED}
+        return without_a_verdict(records) or [
+            f"every case of exporter {name} was skipped, or is outside its opsets"
+            for name in sorted(own - judged - BUILT_IN.keys())
+        ]
 
     def _whole_matrix(self) -> Matrix:
         """The suite's single nodes go on to opsets that no exporter has."""

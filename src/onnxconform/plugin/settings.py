@@ -62,6 +62,7 @@ class Settings:
     matrix: Matrix
     baselines: tuple[Baseline, ...]
     use_shipped_baselines: bool
+    strict: bool
     record: Path | None
     results: Path | None
     artifacts: Path | None
@@ -141,6 +142,7 @@ class Settings:
             matrix=matrix,
             baselines=() if values["no-baseline"] else tuple(baselines),
             use_shipped_baselines=not values["no-baseline"],
+            strict=values["strict"],
             record=record,
             results=results,
             artifacts=artifacts,

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from onnxconform.core.notes import about
 from onnxconform.core.sample import NamedValues
 from onnxconform.probes.roles import Shapes
 from onnxconform.verifier.axes import DynamicAxis, fixed_sizes, size_formulas
@@ -143,10 +144,11 @@ class Dimensions:
             self.values = values
             self.axes.append(axis)
             return
-        notes.append(
-            f"axis {axis.axis} of {axis.input_name!r} is named {formula.text!r}, which does not "
-            f"come to its size in the example, {size}; the probes take that for a plain name"
+        problem = (
+            f" is named {formula.text!r}, which does not come to its size in the example, {size}; "
+            "the probes take that for a plain name"
         )
+        notes.append(about(f"axis {axis.axis} of ", repr(axis.input_name), problem))
         self._add(dataclasses.replace(axis, formula=SizeFormula.named(formula.text)), size, notes)
 
     def _axes_of(self, name: str) -> list[DynamicAxis]:

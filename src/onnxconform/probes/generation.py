@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ import onnx
 
 from onnxconform.core.errors import UsageError
 from onnxconform.core.failure import Failure, Stage
+from onnxconform.core.limits import MOST_GENERATED
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array, has_nan, is_inexact
 from onnxconform.graph.reading import declared_dtype, declared_shape, fed_inputs
@@ -80,8 +82,11 @@ class InputGenerator:
 
     def example_for(self, reference: Reference) -> Sample:
         """The first that it takes. Raises its first `Failure` if it takes none."""
-        rng, failures = np.random.default_rng(1), []
+        rng = np.random.default_rng(1)
+        failures: list[Failure] = []
         for shapes, narrow in itertools.product(self._shape_choices(), _NARROWINGS):
+            if failures and sum(map(math.prod, shapes.values())) > MOST_GENERATED:
+                continue
             inputs = self._draw(shapes, narrow, rng)
             try:
                 example = Sample("a generated input", inputs, reference.run(inputs), generated=True)
@@ -130,6 +135,7 @@ class InputGenerator:
         return allowed[min(bisect.bisect_left(allowed, value), len(allowed) - 1)]
 
     def _draw(self, shapes: Shapes, narrow: Narrowing, rng: np.random.Generator) -> NamedValues:
+        _require_within_limit(shapes)
         # No sequence is longer than the shortest dynamic axis, or else than any leading one.
         dynamic = [shapes[name][axis] for name, axis in self._formulas]
         shortest = min(dynamic or [n for shape in shapes.values() for n in shape[:2]], default=1)
@@ -169,6 +175,15 @@ class InputGenerator:
             return _padding_mask(shape, rng) if len(shape) > 1 else rng.integers(0, 2, shape)
         lowest = 1 if uses.is_divisor or dtype.kind != "i" or not shape else -_SMALL_INTEGERS
         return rng.integers(lowest, _SMALL_INTEGERS, shape)
+
+
+def _require_within_limit(shapes: Shapes) -> None:
+    if (count := sum(map(math.prod, shapes.values()))) > MOST_GENERATED:
+        name = max(shapes, key=lambda each: math.prod(shapes[each]))
+        raise UsageError(
+            f"cannot generate input {name!r} of shape {list(shapes[name])}: {count:,} values are "
+            f"over the limit of {MOST_GENERATED:,}; {ASK_FOR_INPUTS}"
+        )
 
 
 def _padding_mask(shape: Sequence[int], rng: np.random.Generator) -> Array:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from onnxconform.core.notes import about
 from onnxconform.core.observation import Observation
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import is_inexact
@@ -59,9 +60,9 @@ class SizeProbes:
                 varied.update(direction)
                 yield sample
         survey = self.prober.survey
+        rejected = f": {survey.reference.name} rejected each size"
         survey.notes += [
-            f"no probe could vary the dynamic axis {name!r}: "
-            f"{survey.reference.name} rejected each size"
+            about("no probe could vary the dynamic axis ", repr(name), rejected)
             for name in names
             if name not in varied and name not in self.dimensions.allowed
         ]
@@ -77,13 +78,13 @@ class SizeProbes:
             for size in allowed if len(allowed) <= _FEW_SIZES else (allowed[0], allowed[-1]):
                 attempts = [{name: size}, dict.fromkeys(alike, size), *self._as_a_sum(name, size)]
                 if (self.elements_at({name: size}) or 0) > _MOST_ELEMENTS:
-                    survey.notes.append(f"{name}={size} is among the sizes, but too large to run")
+                    survey.notes.append(_not_run(name, size, "too large to run"))
                     continue
                 if not any(map(self.has_run, attempts)):
                     yield from self.first_accepted(attempts)
                 if not any(map(self.has_run, attempts)):
                     survey.notes.append(
-                        f"{name}={size} is among the sizes, but {survey.reference.name} rejected it"
+                        _not_run(name, size, f"{survey.reference.name} rejected it")
                     )
 
     def first_accepted(self, attempts: Iterable[Values]) -> Iterator[Sample]:
@@ -223,3 +224,7 @@ class SizeProbes:
 def _equal(first: NamedValues, second: NamedValues) -> bool:
     arrays = ((x, second[name]) for name, x in first.items() if isinstance(x, np.ndarray))
     return all(x.tobytes() == y.tobytes() for x, y in arrays)
+
+
+def _not_run(name: str, size: int, cause: str) -> str:
+    return about("", f"{name}={size}", f" is among the sizes, but {cause}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from onnxconform.pytorch.state import RandomState, preserved_random_state
+from onnxconform.pytorch.state import RandomState, may_seed, preserved_random_state
 from onnxconform.pytorch.tree import cloned
 
 _END = object()
@@ -16,6 +16,9 @@ def batches_of(source: Iterable[Any], state: RandomState) -> Iterator[Any]:
 
     Each is a copy: a loader may reuse its buffers, and a slice would be pickled with all its base.
     """
+    if not may_seed():
+        yield from map(cloned, source)
+        return
     batches = None
     while True:
         with preserved_random_state():

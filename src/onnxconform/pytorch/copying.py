@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.parameter import UninitializedBuffer
 
+from onnxconform.core.bytecode import globals_read
 from onnxconform.pytorch.reachability import (
     COLLECTIONS,
     STATE,
-    globals_read,
     reachable,
     stateful_slots,
 )
@@ -45,6 +45,11 @@ def private_copy(
             memo[id(value)] = _lazy_like(value)
         elif isinstance(value, torch.Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()
+            holders.append((memo[id(value)], vars(value)))
+        elif isinstance(value, torch.nn.Parameter) and vars(value):  # deepcopy drops those.
+            holders.append((copy.deepcopy(value, memo), vars(value)))
+        elif type(value) is object:  # A sentinel, which is nothing but its identity.
+            memo[id(value)] = value
         elif type(value) in (OrderedDict, set) and not value:
             memo[id(value)] = type(value)()  # A module has a dozen, and deepcopy is slow on them.
         elif isinstance(value, _TRANSPARENT):

@@ -36,7 +36,7 @@ from onnxconform.pytorch.repeats import RepeatedTests
 from onnxconform.pytorch.running import Copies, Tensors, call_model
 from onnxconform.pytorch.scripts import AtTheDispatcher
 from onnxconform.pytorch.shared_state import SharedState
-from onnxconform.pytorch.state import default_dtype, fast_paths
+from onnxconform.pytorch.state import default_dtype, fast_paths, insist_on_seeds, may_seed
 from onnxconform.pytorch.tapping import tap_layers
 from onnxconform.pytorch.tracing import SubmoduleTracer
 from onnxconform.pytorch.undefined import ATTEMPTS, Irregularities, Irregularity, Kind, UnmaskedRows
@@ -91,6 +91,7 @@ class Eager(Reference):
         self.example = example
         self.input_names = list(input_names)
         self.selection = OutputSelection()
+        self._is_steady = False
         self.remembered: RememberedRuns | None = None
         self.copies = Copies(model, example, input_names, training=training)
         self._observer = Observer(self.copies, self.input_names, self.compared)
@@ -106,7 +107,12 @@ class Eager(Reference):
         """A sample of the caller's own, so it is the caller's mistake if the model rejects it."""
         inputs = self.inputs_of(tensors)
         try:
-            return Sample(label, inputs, self.run(inputs))
+            sample = Sample(label, inputs, self.run(inputs))
+            if not (may_seed() or self._is_steady or self.repeats(sample, seeds=[0])):
+                insist_on_seeds()
+                return Sample(label, inputs, self.run(inputs))
+            self._is_steady = True
+            return sample
         except UsageError:
             raise
         except Exception as error:

@@ -10,13 +10,17 @@ import io
 import sys
 import types
 from collections import defaultdict
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
-from torch._library.custom_ops import CustomOpDef
+from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch.nn.utils import parametrize
 
-from onnxconform.execution.pickling import Pickler
+from onnxconform.core.frames import is_users_module
+from onnxconform.execution.pickling import NamespaceOf, Pickler
+from onnxconform.execution.transfer import digests_for
+from onnxconform.execution.variables import Variable, digest_of
 from onnxconform.pytorch.arrays import to_numpy
 from onnxconform.pytorch.call import is_scripted
 from onnxconform.pytorch.decoding import is_from_transformers
@@ -24,9 +28,19 @@ from onnxconform.pytorch.shared_state import SharedState, contents_of, refill
 
 
 class TorchPickler(Pickler):
+    def for_variables(self, changed: Collection[Variable]) -> Pickler:
+        return TorchPickler(changed)
+
+    def note_module(self, name: str) -> None:
+        """Code reaches a custom operator by way of `torch.ops`, so its module has to lead to it."""
+        if name not in self.module_files and is_users_module(name):
+            self.code += [op._init_fn for op in OPDEFS.values() if op._init_fn.__module__ == name]
+        super().note_module(name)
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CustomOpDef):
             self.note_module(value._init_fn.__module__)
+            self.code.append(value._init_fn)
             return _operator, (value._qualname.replace("::", "."),)
         if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             return _operator, (str(value),)
@@ -47,6 +61,7 @@ class TorchPickler(Pickler):
         is_special = isinstance(value, types.ModuleType) and type(value) is not types.ModuleType
         if is_special and sys.modules.get(name := value.__name__) is value:
             self.note_module(name)
+            self.code.append(value)
             return importlib.import_module, (name,)
         return super().reducer_override(value)
 
@@ -57,10 +72,12 @@ def pickler_for(model: object) -> TorchPickler:
     return _SharedStatePickler(shared) if could_part else TorchPickler()
 
 
-def fingerprint(value: object) -> str | None:
-    """Equal only for values with the same code, settings and tensors; None if that is unknown."""
+def fingerprint(value: object, used: Iterable[object] = ()) -> str | None:
+    """Equal only for values with the same code, variables and tensors; None if that is unknown."""
     try:
-        return hashlib.blake2b(_Fingerprinter().dumps(value)).hexdigest()
+        digest = hashlib.blake2b((pickler := _Fingerprinter()).dumps(value))
+        digest.update(digest_of(sorted(digests_for([*pickler.code, *used]).items())))
+        return digest.hexdigest()
     except Exception:  # The caller then takes it to be like no other.
         return None
 
@@ -89,7 +106,7 @@ class _SharedStatePickler(TorchPickler):
             closure = tuple(self._cells[id(old)] if joint else new for new, old, joint in cells)
         module = value.__globals__.get("__name__")
         if self._shared.needs_its_module(value) and module != "__main__" and module in sys.modules:
-            namespace = _NamespaceOf(sys.modules[module])
+            namespace = NamespaceOf(sys.modules[module])
         return make, (code, namespace, name, defaults, closure), *state
 
     def persistent_id(self, value: object) -> Any:
@@ -99,14 +116,6 @@ class _SharedStatePickler(TorchPickler):
         is_new = id(value) not in self._sent
         self._sent.add(id(value))
         return _global, *name, type(value), contents_of(value) if is_new else None
-
-
-class _NamespaceOf:
-    def __init__(self, module: types.ModuleType) -> None:
-        self._module = module
-
-    def __reduce__(self) -> Any:
-        return vars, (self._module,)
 
 
 class _Fingerprinter(TorchPickler):

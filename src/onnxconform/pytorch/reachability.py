@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import functools
 import types
 from collections import deque
@@ -12,6 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from onnxconform.core.bytecode import globals_read
 
 STATE = (torch.Tensor, torch.nn.Module, np.ndarray)
 COLLECTIONS = (list, tuple, set, frozenset, deque)
@@ -68,6 +69,13 @@ def holds_state(root: object) -> bool:
     return any(isinstance(value, STATE) for value in walk(root, peek))
 
 
+def is_plain_array(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        is_dense = value.layout == torch.strided and not (value.is_nested or value.is_meta)
+        return is_dense and not torch.nn.parameter.is_lazy(value) and not value.is_inference()
+    return isinstance(value, np.ndarray)
+
+
 def _same_module(value: object, other: object) -> bool:
     return isinstance(value, types.FunctionType) and value.__globals__ is getattr(
         other, "__globals__", None
@@ -94,6 +102,8 @@ def walk(root: object, look_into: Callable[[object], Any]) -> Iterator[Any]:
         elif isinstance(value, torch.nn.Module):
             if not isinstance(value, torch.jit.ScriptModule):
                 pending += vars(value).values()
+        elif isinstance(value, torch.nn.Parameter):
+            pending += vars(value).values()
         elif not isinstance(value, STATE):
             pending += look_into(value)
 
@@ -108,17 +118,3 @@ def slots_of(holder: object) -> dict[str, Any]:
         with contextlib.suppress(ValueError):  # The variable is not assigned yet.
             slots[name] = cell.cell_contents
     return slots | {"__defaults__": holder.__defaults__, "__kwdefaults__": holder.__kwdefaults__}
-
-
-def globals_read(code: types.CodeType) -> tuple[str, ...]:
-    return operands(code, "LOAD_GLOBAL")
-
-
-@functools.lru_cache(maxsize=8192)
-def operands(code: types.CodeType, instruction: str) -> tuple[str, ...]:
-    """The names that this instruction is given in the code, or in code nested in it."""
-    own = []
-    if dis.opmap[instruction] in code.co_code[::2]:  # Disassembling is slow.
-        own = [op.argval for op in dis.get_instructions(code) if op.opname == instruction]
-    nested = (c for c in code.co_consts if isinstance(c, types.CodeType))
-    return (*own, *(name for inner in nested for name in operands(inner, instruction)))

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from onnxconform.core import device
 from onnxconform.core.compare import Output
 from onnxconform.core.sample import NamedValues, earlier_calls
 from onnxconform.core.tolerance import Array
+from onnxconform.pytorch import gpu_guard
 from onnxconform.pytorch.annotations import checking_labels, collecting_extra_outputs
 from onnxconform.pytorch.arrays import from_numpy, to_numpy
 from onnxconform.pytorch.call import Call
@@ -21,7 +23,7 @@ from onnxconform.pytorch.outputs import flat_outputs
 from onnxconform.pytorch.reachability import tensor_bytes
 from onnxconform.pytorch.shared_state import SharedState
 from onnxconform.pytorch.snapshot import Snapshot
-from onnxconform.pytorch.state import fast_paths, seed_from
+from onnxconform.pytorch.state import fast_paths, reseed
 
 # A larger copy is not kept between calls, so that it is not in memory beside the exporter's.
 _LARGEST_KEPT = 1 << 30
@@ -142,7 +144,7 @@ def returned_by(
     model: Any, call: Call, seed: int = 0, watchers: Sequence[Any] = ()
 ) -> tuple[Any, dict[str, torch.Tensor]]:
     """What the model returns, and the outputs that `as_output` adds."""
-    seed_from(f"eager {seed}")
+    reseed(f"eager {seed}")
     with (
         torch.no_grad(),
         fast_paths(False),
@@ -150,9 +152,13 @@ def returned_by(
         collecting_extra_outputs() as extras,
         contextlib.ExitStack() as stack,
     ):
-        for watcher in watchers:
+        for watcher in (*([gpu_guard.GpuGuard()] if gpu_guard.uses_a_gpu() else ()), *watchers):
             stack.enter_context(watcher)
-        return model(*call.args, **call.kwargs), extras
+        try:
+            return model(*call.args, **call.kwargs), extras
+        except torch.AcceleratorError:
+            device.has_failed = True
+            raise
 
 
 def call_model(model: Any, call: Call, seed: int = 0, watchers: Sequence[Any] = ()) -> list[Output]:

@@ -8,7 +8,6 @@ stale values. So whatever uncopied code can change stays shared, and is put back
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import sys
 import types
@@ -18,14 +17,15 @@ from typing import Any
 
 import torch
 
-from onnxconform.core.frames import is_users_code
+from onnxconform.core.bytecode import globals_read, operands
+from onnxconform.core.frames import is_users_module
 from onnxconform.pytorch.reachability import (
-    globals_read,
     holds_state,
-    operands,
+    is_plain_array,
     reachable,
     slots_of,
     stateful_slots,
+    walk,
 )
 
 _CONTAINERS = (dict, list, set, deque)
@@ -39,6 +39,8 @@ class SharedState:
         """Containers and plain objects, by id."""
         self.global_names: dict[int, tuple[str, str]] = {}
         """For those of them that a module has as a variable: its name, and the variable's."""
+        self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        """Buffers and plain tensors that only uncopied code leads to, each with its values."""
         self._assigned: dict[tuple[int, str], _Variable] = {}
         found = list(reachable(model))
         functions = [value for value in found if isinstance(value, types.FunctionType)]
@@ -48,6 +50,7 @@ class SharedState:
         methods = [method for cls in classes for method in _methods(cls)]
         for function in (*functions, *methods):
             self._assigned |= _assigned_variables(function)
+        self._own = set(map(id, found))
         for cls in classes:
             self._share(value for name, value in vars(cls).items() if not name.startswith("__"))
         uncopied = [function for function in functions if not self.slots_to_copy(function)]
@@ -97,6 +100,10 @@ class SharedState:
             if variable.get() is not value and holds_state([value, variable.get()]):
                 variable.set(value)
                 undone = True
+        for tensor, values in self._tensors.values():
+            if not _are_the_same(tensor, values):
+                tensor.data = values.clone()
+                undone = True
         return undone
 
     def _share_variables_of(self, function: types.FunctionType) -> None:
@@ -112,6 +119,14 @@ class SharedState:
         for value in values:
             if id(value) not in self.holders:
                 self.holders |= _holders_within(value)
+                self._remember_tensors_in(value)
+
+    def _remember_tensors_in(self, root: object) -> None:
+        """Such as the statistics of a module-level batch norm."""
+        for value in walk(root, lambda each: contents_of(each) if _is_mutable(each) else ()):
+            is_new = id(value) not in self._own and id(value) not in self._tensors
+            if is_new and type(value) is torch.Tensor and is_plain_array(value):
+                self._tensors[id(value)] = value, value.detach().clone()
 
 
 class _Variable:
@@ -158,6 +173,12 @@ def refill(holder: Any, contents: list[Any]) -> None:
         items.extend(contents)
 
 
+def _are_the_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return torch.equal(first, second) or bool(((first == second) | (second != second)).all())
+
+
 def _holders_within(root: object) -> dict[int, Any]:
     """None if it leads to layers: they are part of the model, and each copy needs its own."""
     found: dict[int, Any] = {}
@@ -179,13 +200,7 @@ def _is_mutable(value: object) -> bool:
     if isinstance(value, (*_CONTAINERS, types.SimpleNamespace)):
         return True
     is_plain = not isinstance(value, torch.nn.Module | torch.Tensor | type)
-    return is_plain and hasattr(value, "__dict__") and _is_users_module(type(value).__module__)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_users_module(name: str) -> bool:
-    file = getattr(sys.modules.get(name), "__file__", None)
-    return is_users_code(file) if file else name == "__main__"
+    return is_plain and hasattr(value, "__dict__") and is_users_module(type(value).__module__)
 
 
 def _may_keep_activations(code: type | types.FunctionType) -> bool:
@@ -207,7 +222,7 @@ def _with_helpers(functions: list[types.FunctionType]) -> Iterable[types.Functio
         for value in slots_of(caller).values():
             if not isinstance(value, types.FunctionType) or value in found:
                 continue
-            if value.__globals__ is caller.__globals__ or _is_users_module(value.__module__):
+            if value.__globals__ is caller.__globals__ or is_users_module(value.__module__):
                 found[value] = None
                 functions.append(value)
     return found

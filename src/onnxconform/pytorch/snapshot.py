@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxconform.pytorch.reachability import ATOMS, stateful_slots
+from onnxconform.pytorch.reachability import ATOMS, is_plain_array, stateful_slots
 from onnxconform.pytorch.shared_state import contents_of
 
 _UNCHANGING = (
@@ -68,7 +68,7 @@ class Snapshot:
             return [(path, item) for item in value]
         if isinstance(value, tuple | frozenset):
             return [(path, item) for item in value]
-        if _is_plain_array(value):
+        if is_plain_array(value):
             values = _values(value)
             kept = values.clone() if torch.is_tensor(values) else values
             self._arrays.append((path, value, _stamp(value), kept))
@@ -102,13 +102,6 @@ def _changed_keys(path: str, holder: Any, before: list[Any]) -> Iterator[str]:
     for key in old | holder:
         if key not in old or key not in holder or old[key] is not holder[key]:
             yield _joined(path, key)
-
-
-def _is_plain_array(value: object) -> bool:
-    if isinstance(value, torch.Tensor):
-        is_dense = value.layout == torch.strided and not (value.is_nested or value.is_meta)
-        return is_dense and not torch.nn.parameter.is_lazy(value) and not value.is_inference()
-    return isinstance(value, np.ndarray)
 
 
 def _stamp(array: Any) -> object:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from onnxconform.core.threads import is_alone
 from onnxconform.pytorch.precision import full_float32
 
 
@@ -52,12 +53,40 @@ def preserved_random_state() -> Iterator[None]:
         state.restore()
 
 
+_checks: list[bool] = []
+"""For each check that is running, whether it seeds the generators."""
+
+
+def may_seed() -> bool:
+    """All threads share the generators, so a seed would have the others repeat their draws."""
+    return _checks[-1] if _checks else is_alone()
+
+
+def insist_on_seeds() -> None:
+    """For a model that draws, which can be compared only from a seed."""
+    _checks[-1:] = [True] if _checks else []
+
+
+def reseed(text: str) -> None:
+    if may_seed():
+        seed_from(text)
+
+
 @contextlib.contextmanager
 def as_for_a_check() -> Iterator[None]:
-    """The same seed, grad mode and precision whatever the caller's are, which are put back."""
-    with preserved_random_state(), torch.inference_mode(False), torch.enable_grad(), full_float32():
-        seed_from("onnxconform")
-        yield
+    """The same seed and precision whatever the caller's are, which are put back.
+
+    The grad mode stays, since it decides what the caller's own export would give.
+    """
+    state, has_gradients = RandomState.current(), torch.is_grad_enabled()
+    _checks.append(is_alone())
+    try:
+        with torch.inference_mode(False), torch.set_grad_enabled(has_gradients), full_float32():
+            reseed("onnxconform")
+            yield
+    finally:
+        if _checks.pop():
+            state.restore()
 
 
 @contextlib.contextmanager

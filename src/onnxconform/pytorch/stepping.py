@@ -28,7 +28,7 @@ from onnxconform.pytorch.eager import Eager, rejection
 from onnxconform.pytorch.outputs import flat_outputs, output_leaves
 from onnxconform.pytorch.replaying import Recorder
 from onnxconform.pytorch.running import returned_by
-from onnxconform.pytorch.state import seed_from
+from onnxconform.pytorch.state import reseed
 from onnxconform.pytorch.tree import cloned
 
 _UNFOLLOWED = "feedback computes outside torch, and both sides go on with eager's values from there"
@@ -71,7 +71,7 @@ class EagerSteps:
     def _link(
         self, inputs: NamedValues, returned: Any, outputs: list[Array], label: str, following: str
     ) -> _Link:
-        seed_from(following)  # Each eager run leaves the same random state.
+        reseed(following)  # Each eager run leaves the same random state.
         eager, recorder = self.eager, Recorder()
         # It gets copies, so that only what it returns changes.
         kept, shown = eager.copies.arguments(inputs), eager.copies.arguments(inputs)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from onnxconform.core.errors import UsageError, headline, printable, unknown_name
 from onnxconform.core.result import EXAMPLE_PASSED
 from onnxconform.core.target import Target, format_opsets
-from onnxconform.core.verdicts import Verdict
+from onnxconform.core.verdicts import DEATHS, Verdict
 from onnxconform.results.patterns import pattern_for
 from onnxconform.results.records import Key, Record
 
@@ -135,8 +135,9 @@ def _kind(old: Record | None, new: Record | None, same_wording: bool) -> Kind | 
         return Kind.VANISHED
     if not new.failed:
         return Kind.FIX if old.failed else None
-    # An error that has turned into wrong numbers is worse than it was.
-    if not old.failed or (new.verdict is Verdict.MISMATCH and old.verdict is not new.verdict):
+    # An error that has turned into wrong numbers, a crash or a hang is worse than it was.
+    is_grave = new.verdict in (Verdict.MISMATCH, *DEATHS)
+    if not old.failed or (is_grave and old.verdict is not new.verdict):
         return Kind.REGRESSION
     reworded = same_wording and pattern_for(old.message) != pattern_for(new.message)
     return Kind.CHANGED if reworded or old.verdict is not new.verdict else None

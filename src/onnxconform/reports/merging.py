@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxconform.core.errors import UsageError
+from onnxconform.core.errors import UsageError, headline
+from onnxconform.core.verdicts import Verdict
 from onnxconform.core.versions import combined
 from onnxconform.results.journal import ResultsFile
 from onnxconform.results.records import Key, Record
@@ -46,6 +47,7 @@ class Run:
             remarks.append(f"known failures now pass, so their entries must go: {named}")
         gaps = [*(gap for file in files for gap in _gaps_in(file)), *_missing_shards(files)]
         records = [latest[key] for key in sorted(latest)]
+        gaps += without_a_verdict(records)
         translatable = {name: own for file in files for name, own in file.translatable.items()}
         versions = combined(file.header["versions"] for file in files)
         return cls(records, versions, gaps, remarks, translatable)
@@ -57,6 +59,15 @@ class Run:
     @property
     def stack(self) -> str:
         return ", ".join(f"{name} {version}" for name, version in self.versions.items())
+
+
+def without_a_verdict(records: Sequence[Record]) -> list[str]:
+    """A line for each provider that was never tested, or one line if nothing was."""
+    judged = {record.target.provider for record in records if record.verdict is not Verdict.SKIPPED}
+    untested = sorted({record.target.provider for record in records if record.is_untested} - judged)
+    if records and not (judged or untested):
+        return [f"every case was skipped; the first says: {headline(records[0].message)}"]
+    return [f"{provider} took no node of any case, so it was not tested" for provider in untested]
 
 
 def _files_at(path: Path) -> list[Path]:

@@ -62,15 +62,6 @@ def add(draft: Path, case: StoredCase) -> None:
         put_in_place(draft, case.folder)
 
 
-def remove(root: Path, folder: Path) -> None:
-    """A case that an earlier writing has left, and whose export is no longer right."""
-    with taking_turns(root / INDEX_FILE):
-        if folder.exists():
-            _require_ours(folder)
-            with new_draft(root) as draft:
-                folder.rename(draft / "old")
-
-
 def write_index(root: Path, left_out: Mapping[str, Mapping[str, str]], started: float) -> int:
     """Of all the cases that are there now, whose number it returns. `left_out` is by folder."""
     for draft in root.glob(f"{_DRAFT}*"):

@@ -9,7 +9,7 @@ from enum import StrEnum
 
 from onnxconform.core.known import KnownFailure, Scope
 from onnxconform.core.target import Target
-from onnxconform.core.verdicts import Verdict
+from onnxconform.core.verdicts import DEATHS, Verdict
 from onnxconform.results.baseline import Baseline, shipped_baselines
 from onnxconform.results.entry import Entry
 
@@ -29,6 +29,7 @@ class Expectation:
     baseline: Baseline
     binding: bool = False
     """Whether the case must fail so. An entry about a like target may not hold on this one."""
+    is_shipped: bool = False
 
     @property
     def known(self) -> KnownFailure:
@@ -59,9 +60,17 @@ def expectations_of(
 
 
 def assess(
-    expectations: Sequence[Expectation], verdict: Verdict, known: KnownFailure | None
+    expectations: Sequence[Expectation],
+    verdict: Verdict,
+    known: KnownFailure | None,
+    *,
+    strict: bool = False,
 ) -> Assessment:
-    """`known` is the one of their failures that the result was recognised as."""
+    """`known` is the one of their failures that the result was recognised as.
+
+    Unless `strict`, a shipped entry may pass: it may not hold on this platform or processor, or
+    with a patched package, and the user cannot remove it.
+    """
     failed = verdict not in (Verdict.PASS, Verdict.SKIPPED)
     binding = next((e for e in expectations if e.binding), None)
     for expectation in expectations:
@@ -73,8 +82,12 @@ def assess(
             return Assessment(Standing.KNOWN, True, expectation)
     if binding is None or verdict is Verdict.SKIPPED:
         return Assessment(Standing.NEW, False) if failed else Assessment(Standing.AS_EXPECTED, True)
-    # On other versions a known failure may well change or go, but silent wrong numbers are news.
-    acceptable = not binding.baseline.is_current and verdict is not Verdict.MISMATCH
+    # On other versions a known failure may well change or go, but not get worse.
+    is_worse = verdict is Verdict.MISMATCH or (
+        verdict in DEATHS and verdict is not binding.entry.failure.verdict
+    )
+    acceptable = not (binding.baseline.is_current or is_worse)
+    acceptable |= binding.is_shipped and not (failed or strict)
     return Assessment(Standing.CHANGED if failed else Standing.FIXED, acceptable, binding)
 
 
@@ -107,4 +120,4 @@ def _shipped(case: str, target: Target, family: str, is_stored: bool) -> Iterato
             scope = Scope.EXPORT if target.passes else Scope.TARGET
             # A corpus holds the exports that passed where it was written, whatever is known here.
             binding = recorded_on == target and not (is_stored and entry.blames_the_graph)
-            yield Expectation(entry, scope, baseline, binding)
+            yield Expectation(entry, scope, baseline, binding, is_shipped=True)

@@ -12,7 +12,7 @@ from typing import Any
 import portalocker
 
 from onnxconform.core.errors import UsageError
-from onnxconform.core.files import open_stream
+from onnxconform.core.files import lock_beside, open_stream
 from onnxconform.core.versions import environment, installed
 from onnxconform.results.formats import FORMAT
 from onnxconform.results.journal import Plan, ResultsFile, is_results_file
@@ -36,59 +36,79 @@ class ResultsWriter:
         self._header: dict[str, Any] = {"format": FORMAT, **found, "command": command}
         self._path = path
         self._plan: Plan | None = None
+        self._is_begun = False
         self.finished: list[Record] = []
         """Those of the run that this one resumes."""
-        with self._writing():
+        with contextlib.ExitStack() as stack, self._writing():
             path.parent.mkdir(parents=True, exist_ok=True)
-            stream = open_stream(path)
-            self._is_stream, self._file = stream is not None, stream or path.open("a+b")
-        try:
-            if not self._is_stream:  # It cannot be rewound, so there the header waits for its plan.
+            self._file = open_stream(path)
+            if self._file is None:
+                stack.enter_context(self._alone())
                 self._take_over(resume)
-        except BaseException:
-            self.close()
-            raise
+            self._lock = stack.pop_all()
 
     def follow(self, plan: Plan, collected: Mapping[str, Any] | None = None) -> None:
         """To be called before the first record is added.
 
-        `collected` has further `versions`, and what each exporter `translates`.
+        `collected` has further `versions`, the `sources`, and what each exporter `translates`.
         """
+        about = dict(collected or {})
         if self._plan is None:
-            about = dict(collected or {})
             about["versions"] = self._header["versions"] | about.get("versions", {})
-            self._write(self._header | about | {"plan": dataclasses.asdict(plan)}, afresh=True)
+            self._header |= about | {"plan": dataclasses.asdict(plan)}
         elif self._plan != plan:
             raise UsageError(
                 f"{self._path} is from a run of other cases, targets or shards; "
                 "resume it with the options that it was started with"
             )
+        elif self.finished and "sources" in about:
+            then, now = self._header.get("sources") or {}, about["sources"]
+            if changed := [name for name in now if then.get(name) != now[name]]:
+                raise UsageError(
+                    f"{self._path} cannot be resumed: {', '.join(changed)} changed since it was "
+                    "written; run without resuming"
+                )
         self._plan = plan
 
     def add(self, record: Record) -> None:
-        self._write(record.to_json())
+        """An earlier run's file is replaced only now, when there is a result to put in it."""
+        lines = [record.to_json()] if self._is_begun else [self._header, record.to_json()]
+        with self._writing():
+            self._file = self._file or self._path.open("wb")
+            self._file.write("".join(f"{json.dumps(line)}\n" for line in lines).encode())
+            self._file.flush()
+        self._is_begun = True
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # It tries again the write that has been reported.
-            self._file.close()
+        with self._lock, contextlib.suppress(OSError):  # It tries again a write that has failed.
+            if self._file:
+                self._file.close()
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Not a lock on the file itself, which on Windows would keep out its readers too."""
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(lock_beside(self._path, wait=False))
+            except portalocker.AlreadyLocked as error:
+                raise UsageError(
+                    f"another run is writing its results to {self._path}; "
+                    "give each run its own file"
+                ) from error
+            except portalocker.LockException as error:
+                raise UsageError(f"cannot lock {self._path}: {error}") from error
+            yield
 
     def _take_over(self, resume: bool) -> None:
         path = self._path
-        try:
-            portalocker.lock(self._file, portalocker.LOCK_EX | portalocker.LOCK_NB)
-        except portalocker.AlreadyLocked as error:
-            problem = f"another run is writing its results to {path}; give each run its own file"
-            raise UsageError(problem) from error
-        except portalocker.LockException as error:
-            raise UsageError(f"cannot lock {path}: {error}") from error
-        # A slip such as `--results baseline.toml` must not cost the user that file.
-        if path.stat().st_size and not is_results_file(path):
-            raise UsageError(f"{path} exists and is not a results file; it was left as it is")
-        if not (earlier := resume and self._to_resume()):
-            self._write(self._header, afresh=True)
+        if not path.exists() or not path.stat().st_size:
             return
-        self._plan, self.finished = earlier.plan, earlier.records
-        with self._writing():
+        # A slip such as `--results baseline.toml` must not cost the user that file.
+        if not is_results_file(path):
+            raise UsageError(f"{path} exists and is not a results file; it was left as it is")
+        if earlier := resume and self._to_resume():
+            self._header, self._plan = dict(earlier.header), earlier.plan
+            self.finished, self._is_begun, self._file = earlier.records, True, path.open("a+b")
             self._file.seek(self._file.truncate(path.stat().st_size - earlier.cut_off) - 1)
             if self._file.read(1) != b"\n":
                 self._file.write(b"\n")
@@ -96,8 +116,6 @@ class ResultsWriter:
     def _to_resume(self) -> ResultsFile | None:
         """None if there is nothing to go on from, so that one command serves the first run too."""
         path = self._path
-        if not path.stat().st_size:
-            return None
         earlier, *joined = ResultsFile.read_all(path)
         if joined:
             raise UsageError(f"{path} holds several runs, so it cannot be resumed")
@@ -112,13 +130,6 @@ class ResultsWriter:
             versions = ", ".join(changed)
             raise UsageError(f"{path} was made with {versions}, and cannot be resumed here")
         return earlier
-
-    def _write(self, line: Mapping[str, Any], *, afresh: bool = False) -> None:
-        with self._writing():
-            if afresh and not self._is_stream:
-                self._file.truncate(0)
-            self._file.write(json.dumps(line).encode() + b"\n")
-            self._file.flush()
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

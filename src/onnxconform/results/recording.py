@@ -22,7 +22,7 @@ from onnxconform.core.target import Target, format_opsets
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.core.versions import STACK, installed
 from onnxconform.results.baseline import Baseline
-from onnxconform.results.case_sets import CaseSet
+from onnxconform.results.case_sets import CaseSet, as_written, is_a_pattern
 from onnxconform.results.entry import FUZZ_CASES, TARGET_KEYS, Entry
 from onnxconform.results.formats import FORMAT
 from onnxconform.results.layout import entry_text, split
@@ -169,7 +169,9 @@ def _revised(
         # How a wrong graph fails on another backend says nothing against its entry.
         records = [r for r in records if not (r.failed and entry.is_inherited_by(r.target))]
         covered = [record for record in records if entry.covers(record.target)]
-        stale = {record.target for record in covered if not _fails_as(entry, record)}
+        # A slow machine shows nothing against a failure that there was no time to reach.
+        covered_in_time = (record for record in covered if record.verdict is not Verdict.TIMEOUT)
+        stale = {record.target for record in covered_in_time if not _fails_as(entry, record)}
         gained = {r for r in records if r in unexplained and _fails_as(entry, r)}
         if stale or gained:
             lost += len(stale)
@@ -192,13 +194,15 @@ def _listed_targets(entry: Entry, seen: Sequence[Target]) -> set[Target]:
 def _rewritten(entry: Entry, table: Table, group: _Group, cases: Collection[str]) -> list[Table]:
     """The entry without the group's cases, then entries for what is left of those."""
     moved = group.targets.keys()
-    patterns = CaseSet(written for written in entry.cases if "*" in written and written[0] != "!")
-    spent = {pattern for case in moved for pattern in patterns.matching(case)}
+    patterns = CaseSet(
+        written for written in entry.cases if is_a_pattern(written) and written[0] != "!"
+    )
+    spent = {written for case in moved for written in (as_written(case), *patterns.matching(case))}
     spent -= {pattern for case in cases if case not in moved for pattern in patterns.matching(case)}
-    staying = [written for written in entry.cases if written not in moved and written not in spent]
+    staying = [written for written in entry.cases if written not in spent]
     new = list(_tables(group))
     if any(not written.startswith("!") for written in staying):
-        exceptions = [f"!{case}" for case in sorted(moved) if {*patterns.matching(case)} - spent]
+        exceptions = [f"!{as_written(c)}" for c in sorted(moved) if {*patterns.matching(c)} - spent]
         _set_cases(table, [*staying, *exceptions])
         return [table, *new]
     if not new:
@@ -261,7 +265,7 @@ def _tables(group: _Group) -> Iterator[Table]:
     cases_by_box: defaultdict[tuple[Any, ...], list[str]] = defaultdict(list)
     for case, targets in sorted(group.targets.items()):
         for box in _boxes(targets):
-            cases_by_box[tuple(box.items())].append(case)
+            cases_by_box[tuple(box.items())].append(as_written(case))
     for box_items, cases in cases_by_box.items():
         table = tomlkit.table()
         table["cases"] = _case_list(cases)

@@ -11,9 +11,11 @@ from onnxconform.core.errors import headline
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.metrics import Metrics
 from onnxconform.core.naming import ByOutput
+from onnxconform.core.notes import joined
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.graph.storage import StoredModel
+from onnxconform.graph.tested_model import TestedModel
 from onnxconform.graph.values import Value, flat_arrays
 from onnxconform.verifier.case import Case
 from onnxconform.verifier.inputs import Given
@@ -46,8 +48,8 @@ class Outcome:
     def result(self) -> Result:
         passed = Result(
             Verdict.PASS,
-            notes=tuple(dict.fromkeys(self.notes)),
-            model=self.model.proto if self.model else None,
+            notes=joined(self.notes),
+            tested=TestedModel(self.model) if self.model else None,
             coverage=self.coverage,
             metrics=self.metrics,
             shows_metrics=bool(self.case.comparator.criteria),

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from onnxconform.core.errors import Unsupported, UsageError, describe, kind_of
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.frames import with_origin
@@ -51,7 +53,7 @@ class Pass:
 
     def _call(self, model: StoredModel, scratch: Path) -> Any:
         if not self.goes_from_file_to_file:
-            return self.function(model.whole_copy())
+            return _without_its_check(self.function(model.whole_copy()))
         # A folder of its own, since onnxruntime's quantizers write beside what they read.
         folder = Path(tempfile.mkdtemp(dir=scratch))
         source, destination = folder / "before.onnx", folder / "after.onnx"
@@ -60,3 +62,13 @@ class Pass:
         if not destination.exists():
             raise TypeError("it takes two arguments, but wrote no file at the path in the second")
         return destination
+
+
+def _without_its_check(returned: Any) -> Any:
+    """onnxsim's `simplify` returns the model, and whether it found that to be right."""
+    match returned:
+        case (model, bool() | np.bool_() as is_right):
+            if not is_right:
+                raise ValueError("it says that its own check failed")
+            return model
+    return returned

@@ -1,4 +1,4 @@
-"""A full disk is nobody's verdict, though it makes exporters and passes fail."""
+"""A full disk or a lack of memory is nobody's verdict, though it makes a check fail."""
 
 from __future__ import annotations
 
@@ -8,16 +8,18 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 
-from onnxconform.core.errors import NO_SPACE, DiskFull
+from onnxconform.core.errors import NO_SPACE, DiskFull, UsageError, describe
 from onnxconform.core.result import Result
 
 _FEWEST_FREE_BYTES = 1 << 16
 
 
 @contextlib.contextmanager
-def telling_a_full_disk() -> Iterator[None]:
+def telling_what_ran_out() -> Iterator[None]:
     try:
         yield
+    except MemoryError as error:
+        raise UsageError(f"there is not enough memory for this check: {describe(error)}") from None
     except OSError as error:
         if error.errno not in NO_SPACE:
             raise

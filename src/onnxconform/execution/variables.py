@@ -1,0 +1,249 @@
+"""The variables of modules and classes that a check's code can read, each with a digest.
+
+A pickle names a class or a function, and another process imports it afresh. Whatever the caller
+has changed since the import shows as a digest that differs between the two.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import re
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from onnxconform.core.bytecode import globals_read, mentioned_in, operands
+from onnxconform.core.frames import is_of_the_stack, is_users_module
+
+NAMES = "*"
+"""In place of a variable's name: which variables there are."""
+_SCALARS = (type(None), bool, int, float, complex, str, bytes)
+_DESCRIPTORS = (property, staticmethod, classmethod, functools.cached_property)
+# Python makes these when they are first asked for, or they say nothing about behaviour.
+_BOOKKEEPING = {
+    *("__annotations__", "__builtins__", "__cached__", "__dict__", "__doc__", "__file__"),
+    *("__firstlineno__", "__loader__", "__package__", "__path__", "__slotnames__", "__spec__"),
+    *("__warningregistry__", "__weakref__", "_abc_impl"),
+}
+
+
+class Absent:
+    """The value of a variable that does not exist."""
+
+
+class Variable(NamedTuple):
+    module: str
+    owner: str
+    """The qualified name of its class, if it has one."""
+    name: str
+
+    @classmethod
+    def home_of(cls, defined: Any) -> Variable:
+        """Where pickle looks for a function or a class."""
+        owner, _, name = defined.__qualname__.rpartition(".")
+        return cls(str(defined.__module__), owner, name)
+
+    @property
+    def holder(self) -> Any:
+        """None if this process lacks it."""
+        found: Any = None if self.module == "__main__" else sys.modules.get(self.module)
+        for name in filter(None, self.owner.split(".")):
+            found = getattr(found, "__dict__", {}).get(name)
+        return found if issubclass(type(found), type | types.ModuleType) else None
+
+    @property
+    def value(self) -> Any:
+        members = getattr(self.holder, "__dict__", {})
+        if self.name != NAMES:
+            return members.get(self.name, Absent)
+        # Importing a submodule makes it a variable of its package.
+        return [name for name in names_in(self.holder) if not _is_module(members[name])]
+
+    def __str__(self) -> str:
+        return ".".join(filter(None, self))
+
+
+def names_in(holder: Any) -> list[str]:
+    return sorted(map(str, getattr(holder, "__dict__", {}).keys() - _BOOKKEEPING))
+
+
+def digests_from(roots: Iterable[object], known: Iterable[Variable] = ()) -> dict[Variable, bytes]:
+    """Of those variables, and of all that they or the functions, classes and modules lead to."""
+    digests: dict[Variable, bytes] = {}
+    followed: set[int] = set()
+    pending: list[Any] = [*roots, *known]
+    while pending:
+        item = pending.pop()
+        if type(item) is not Variable:
+            pending += () if id(item) in followed else _read_by(item)
+            followed.add(id(item))
+        elif item not in digests and item.holder is not None:
+            code: list[Any] = []
+            digests[item] = digest_of(value := item.value, code)
+            pending += () if _is_module(value) else code
+    return digests
+
+
+def digest_of(root: object, code: list[Any] | None = None) -> bytes:
+    """The same for equal values in any process. What has variables is added to `code`."""
+    digest = hashlib.blake2b(digest_size=16)
+    pending: list[Any] = [root]
+    seen: dict[int, tuple[int, object]] = {}
+    while pending:
+        value = pending.pop()
+        if type(value) is bytes:
+            digest.update(value)
+        elif type(value) in _SCALARS:
+            digest.update(ascii(hex(value) if type(value) is int else value).encode())
+        elif id(value) in seen:
+            digest.update(b"as %d" % seen[id(value)][0])
+        else:
+            if type(value) is not tuple:  # Whether two equal ones are one is up to the compiler.
+                seen[id(value)] = len(seen), value
+            parts = _parts_of(value, [] if code is None else code)
+            digest.update(f"{type(value).__name__} of {len(parts)}".encode())
+            pending += parts
+    return digest.digest()
+
+
+def _read_by(item: Any) -> Iterator[Any]:
+    if _is_module(item):
+        if is_users_module(item.__name__):
+            names = names_in(item)
+            yield from (Variable(item.__name__, "", name) for name in (NAMES, *names))
+            yield from (each for name in names if _is_module(each := vars(item)[name]))
+    elif issubclass(type(item), type):
+        yield from _read_by_class(item)
+    elif type(item) is types.FunctionType:
+        yield from _read_by_function(item)
+    else:
+        digest_of(item, code := [])  # type: ignore[var-annotated]
+        yield from code
+
+
+def _read_by_class(cls: type) -> Iterator[Any]:
+    yield from cls.__bases__
+    if (home := Variable.home_of(cls)).value is not cls:  # It is sent whole.
+        return
+    if not is_of_the_stack(home.module):
+        yield home
+        yield from (Variable(home.module, cls.__qualname__, n) for n in (NAMES, *names_in(cls)))
+    elif home.module.startswith("torch.nn.") and "forward" in vars(cls):
+        yield Variable(home.module, cls.__qualname__, "forward")
+
+
+def _read_by_function(function: types.FunctionType) -> Iterator[Any]:
+    code, namespace = function.__code__, function.__globals__
+    module = str(namespace.get("__name__"))
+    if is_of_the_stack(module) and not (module.startswith("torch.") and code.co_name == "forward"):
+        return
+    if (home := Variable.home_of(function)).value is not Absent:
+        yield home
+    names = [name for name in globals_read(code) if name in namespace]
+    if "globals" in code.co_names:
+        names = sorted(namespace.keys() - _BOOKKEEPING)
+    if getattr(sys.modules.get(module), "__dict__", None) is namespace:
+        yield from (Variable(module, "", name) for name in names)
+    values = [*map(namespace.get, names), *_cells_of(function), *_imported_by(function)]
+    yield from _attributes_read(list(filter(_is_module, values)), mentioned_in(code))
+
+
+def _imported_by(function: types.FunctionType) -> Iterator[Any]:
+    """The modules that it may import when it is called, if the caller has them already."""
+    code, package = function.__code__, function.__globals__.get("__package__")
+    for name in operands(code, "IMPORT_NAME"):
+        yield from map(sys.modules.get, (name, name.partition(".")[0]))
+        for dots in range(1, package.count(".") + 2) if package else ():
+            yield sys.modules.get(importlib.util.resolve_name("." * dots + name, package))
+    if {"import_module", "__import__", "modules"}.intersection(code.co_names):
+        yield from map(sys.modules.get, mentioned_in(code))
+
+
+def _attributes_read(modules: list[Any], names: frozenset[str]) -> Iterator[Any]:
+    """Of a library, only those that are named; of the stack, only its functions and numbers."""
+    for module in modules:
+        yield module
+        members, is_stack = vars(module), is_of_the_stack(module.__name__)
+        for name in (names & members.keys()) - _BOOKKEEPING:
+            value = members[name]
+            if _is_module(value):
+                modules += [] if any(value is each for each in modules) else [value]
+            elif not is_stack or type(value) in _SCALARS or _is_function(value):
+                yield Variable(module.__name__, "", name)
+
+
+def _parts_of(value: Any, code: list[Any]) -> list[Any]:
+    kind = type(value)
+    if kind in (list, tuple):
+        return list(value)
+    if kind in (dict, types.MappingProxyType):
+        return [part for item in list(value.items()) for part in item]
+    if kind in (set, frozenset):
+        return sorted(digest_of(item, code) for item in list(value))
+    if issubclass(kind, type | types.ModuleType | types.FunctionType):
+        code.append(value)
+        return _parts_of_code(value)
+    if kind in _DESCRIPTORS:
+        return [getattr(value, n, None) for n in ("__func__", "func", "fget", "fset", "fdel")]
+    if kind is types.CodeType:
+        return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
+    with contextlib.suppress(Exception):  # It cannot be pickled, and is described instead.
+        return _parts_of_pickle(value)
+    with contextlib.suppress(Exception):  # So its type has to do.
+        if hasattr(kind, "state_dict"):  # The weights of a scripted module are no attributes.
+            return [kind, vars(value), value.state_dict()]
+        return [kind, getattr(value, "__dict__", None) or re.sub(r"0x\w+", "", repr(value))]
+    return [kind]
+
+
+def _parts_of_code(value: Any) -> list[Any]:
+    if _is_module(value):
+        return [value.__name__]
+    home = Variable.home_of(value)
+    if type(value) is not types.FunctionType:
+        is_named = home.value is value or is_of_the_stack(home.module)
+        members = {} if is_named else {name: vars(value)[name] for name in names_in(value)}
+        return [*home, value.__bases__, members]
+    module = str(value.__globals__.get("__name__"))
+    if is_of_the_stack(module) and is_of_the_stack(home.module) and home.value is not Absent:
+        return [*home]
+    parts = [*home, _digest_of_code(value.__code__), value.__defaults__, value.__kwdefaults__]
+    if module == "__main__" or module not in sys.modules:  # Then they are no `Variable`s.
+        parts += map(value.__globals__.get, globals_read(value.__code__))
+    return [*parts, vars(value), *_cells_of(value)]
+
+
+def _parts_of_pickle(value: Any) -> list[Any]:
+    if hasattr(type(value), "untyped"):  # A storage of torch's, whose pickle holds its address.
+        storage = value.untyped().cpu()
+        memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+        return [hashlib.blake2b(memory).digest()]
+    reduced = value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return [reduced, getattr(value, "__wrapped__", None)]
+    return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _digest_of_code(code: types.CodeType) -> bytes:
+    return digest_of(code)
+
+
+def _cells_of(function: types.FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The variable is not assigned yet.
+            yield cell.cell_contents
+
+
+def _is_module(value: object) -> bool:
+    """Not `isinstance`, which wakes a lazy proxy."""
+    return issubclass(type(value), types.ModuleType)
+
+
+def _is_function(value: object) -> bool:
+    return callable(value) and not issubclass(type(value), type)
