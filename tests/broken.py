@@ -1,6 +1,6 @@
 """Exporters, passes and backends that are broken on purpose, each in one way."""
 
-import ctypes
+import faulthandler
 import time
 
 import onnx
@@ -82,7 +82,7 @@ def returns_nothing(request):
 
 
 def segfault(*_):
-    ctypes.string_at(0)
+    faulthandler._sigsegv()  # On Windows, ctypes would turn a wild read into an exception.
 
 
 def hang(*_):

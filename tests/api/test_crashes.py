@@ -13,7 +13,9 @@ from commands import onnxconform, results_in
 from torch import randn
 
 import onnxconform as oc
-from onnxconform.execution.last_words import last_words
+from onnxconform.core.known import KnownFailure
+from onnxconform.execution.isolation import WorkerLost
+from onnxconform.execution.last_words import how_it_died, last_words
 
 RUST = "thread '<unnamed>' panicked at src/lib.rs:7:5:\nindex out of bounds: the len is 3\n"
 CPP = "terminate called after throwing an instance of 'std::out_of_range'\n  what():  no axis 9\n"
@@ -112,3 +114,24 @@ def test_a_result_that_contains_itself():
 
     with pytest.raises(oc.UsageError, match="nested 100 levels at most"):
         oc.check(model, randn(1))
+
+
+@pytest.mark.parametrize(
+    ("status", "printed", "name"),
+    [
+        (3221225620, "", "SIGFPE"),
+        (0xC0000005, "", "SIGSEGV"),
+        (0xC0000409, "", "SIGABRT"),
+        (3, "Fatal Python error: Aborted", "SIGABRT"),
+    ],
+)
+def test_a_crash_on_windows_has_the_same_words_and_old_baselines_match(
+    tmp_path, status, printed, name
+):
+    (log := tmp_path / "log").write_text(printed)
+    message = WorkerLost(oc.Verdict.CRASH, *how_it_died(status, log)).during("the run")
+    for words in (f"was killed by {name}", f"exited with status {status}", "exited with status .+"):
+        known = KnownFailure(oc.Verdict.CRASH, f"^the process {words} during the run")
+        assert known.matches(oc.Verdict.CRASH, message)
+    log.write_text("")
+    assert how_it_died(3, log) == ("the process exited with status 3", "")

@@ -110,6 +110,12 @@ def test_an_exporter_may_read_either_form(export, asked):
     assert varied(oc.check(nn.Linear(3, 2), randn(4, 3), exporter=export, **asked)) == 1
 
 
-def test_an_exporter_that_refuses_the_derived_form_still_works():
-    export = reading("dynamic_shapes", "dynamic_axes", dynamo=False)
-    assert oc.check(nn.Linear(3, 2), randn(4, 3), exporter=export, dynamic_axes={"input": [0]}).ok
+def test_an_exporter_that_declines_is_called_once():
+    requests = []
+
+    def export(request):
+        requests.append(request)
+        raise oc.Unsupported("no dynamic axes")
+
+    result = oc.check(nn.Linear(3, 2), randn(4, 3), exporter=export, dynamic_axes={"input": [0]})
+    assert (result.verdict, len(requests)) == ("unsupported", 1)

@@ -140,7 +140,7 @@ def test_nothing_is_left_behind(tmp_path, stop):
     assert list(Path(scratch).iterdir()) == []
 
 
-def test_a_crash_that_an_earlier_check_caused_is_not_charged_to_the_next():
+def test_a_crash_that_an_earlier_check_caused_is_blamed_on_nobody():
     def poisoning(model):
         sys.poisoned = True
         return model
@@ -151,5 +151,5 @@ def test_a_crash_that_an_earlier_check_caused_is_not_charged_to_the_next():
     options = {"exporter": "torchscript", "isolate": True}
     assert oc.check(torch.tanh, torch.ones(2), passes=poisoning, **options).ok
     result = oc.check(torch.tanh, torch.ones(2), passes=innocent, **options)
-    assert result.ok
-    assert "SIGSEGV" in result.notes[-1]
+    assert (result.verdict, result.blame) == ("crash", "unknown")
+    assert result.evidence == ("again, in a fresh process: right",)

@@ -41,3 +41,19 @@ def test_float32_is_exact_during_a_check(tmp_path, setting):
     (tmp_path / "program.py").write_text(PROGRAM % setting)
     done = python("program.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+
+
+def test_cudnn_still_follows_the_general_switch_after_a_check(tmp_path):
+    after = """
+oc.check(torch.nn.Conv1d(1, 1, 1), torch.ones(1, 1, 1))
+backends.fp32_precision = "ieee"
+assert [each.fp32_precision for each in switches] == follows, settings()
+"""
+    before = """
+backends.fp32_precision = "ieee"
+follows = [each.fp32_precision for each in switches]
+backends.fp32_precision = "none"
+"""
+    (tmp_path / "program.py").write_text(PROGRAM % before + after)
+    done = python("program.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr

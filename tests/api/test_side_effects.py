@@ -8,8 +8,10 @@ import sys
 import tempfile
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 import torch
 from torch import nn, randn
 
@@ -74,7 +76,7 @@ def test_process_state_is_as_before(exporter):
     assert process_state() == before
 
 
-def test_the_callers_grad_mode_makes_no_difference(exporter):
+def test_a_check_in_inference_mode(exporter):
     with torch.inference_mode():
         assert oc.run_model_test(nn.Linear(3, 2), randn(1, 3), exporter=exporter).ok
         assert torch.is_inference_mode_enabled()
@@ -95,3 +97,66 @@ for exporter in ("torchscript", "dynamo"):
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+NORM = nn.BatchNorm1d(3, affine=False)
+CALLS = {"count": torch.zeros(())}
+
+
+class Outsourcing(nn.Module):
+    def forward(self, x):
+        CALLS["count"] += 1
+        return NORM(x)
+
+
+def test_what_forward_finds_in_its_module_is_as_before(exporter):
+    before = copy.deepcopy(NORM.state_dict())
+    oc.check(Outsourcing(), randn(4, 3), exporter=exporter)
+    torch.testing.assert_close(NORM.state_dict(), before, rtol=0, atol=0)
+    assert CALLS["count"] == 0
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_an_attribute_of_a_parameter_is_part_of_the_model(isolate):
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * getattr(self.weight, "scale", 1)
+
+    model, x = Scaled(3, 2), randn(1, 3)
+    model.weight.scale = torch.tensor(5.0)
+    result = oc.run_model_test(model, x, exporter="torchscript", isolate=isolate)
+    torch.testing.assert_close(torch.tensor(result.outputs[0]), model(x))
+
+
+def test_another_thread_is_heard_and_draws_on(capfd):
+    log, draws = logging.Logger("mine"), []
+    log.addHandler(logging.StreamHandler(sys.stderr))
+
+    def meanwhile():
+        log.warning("logged")
+        print("printed")
+        warnings.warn("warned", stacklevel=1)
+        draws.extend([random.random(), np.random.random(), torch.rand(()).item()])
+
+    def backend(request):
+        log.warning("the backend's noise")
+        run = oc.OnnxRuntime()(request)
+        return lambda feeds: (thread.submit(meanwhile).result(), run(feeds))[1]
+
+    with (
+        ThreadPoolExecutor(1) as thread,
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
+        thread.submit(meanwhile).result()
+        assert oc.check(torch.tanh, torch.ones(3), exporter="torchscript", backend=backend).ok
+        thread.submit(meanwhile).result()
+    printed, logged = capfd.readouterr()
+    assert logged.split() == ["logged"] * len(caught)
+    assert printed.split() == ["printed"] * len(caught)
+    assert len(set(draws)) == 3 * len(caught) > 6
+
+
+def test_a_random_model_beside_another_thread_is_still_seeded():
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(int).result()
+        test_process_state_is_as_before("torchscript")

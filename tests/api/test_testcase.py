@@ -1,5 +1,6 @@
 import sys
 import unittest
+import unittest
 
 import broken
 import pytest
@@ -32,7 +33,7 @@ class TestMine(oc.TestCase):
     @oc.min_opset(11)
     @oc.max_opset(11)
     def test_image(self):
-        result = self.run_test(torch.relu, batch_size=3, use_gpu=True, fixed_batch_size=True)
+        result = self.run_test(torch.relu, batch_size=3, fixed_batch_size=True)
         assert result.outputs[0].shape == (3, 3, 224, 224)
 
     @oc.min_opset(17)
@@ -131,3 +132,9 @@ def test_shapes_or_dtypes_may_be_left_unchecked(name, export):
 def test_what_is_refused_is_named(attributes, options, message):
     with pytest.raises(oc.UsageError, match=message):
         case(**attributes).run_test(nn.Sequential(nn.ReLU().eval()), randn(3), **options)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_a_test_for_a_gpu_is_skipped_without_one():
+    with pytest.raises(unittest.SkipTest, match="CUDA does not start"):
+        oc.TestCase().run_test(torch.relu, torch.ones(1), use_gpu=True)

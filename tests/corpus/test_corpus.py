@@ -227,13 +227,18 @@ def test_an_export_that_passed_where_it_was_written_outdates_no_shipped_entry(ho
     assert (done.returncode, WRONG in results) == (0, True)
 
 
-def test_a_case_whose_export_has_gone_wrong_is_taken_out(tmp_path):
-    source = "import onnxconform as oc\ndef export(request): return oc.TorchScriptExporter()({})"
-    for request, count in (("request", 1), ("request.replace(opset_version=17)", 0)):
-        (tmp_path / "mine.py").write_text(source.format(request))
-        onnxconform("corpus", "corpus", "--exporter=mine:export", "-n1", "-k", TANH, cwd=tmp_path)
-        assert len(index_of(tmp_path)["cases"]) == count
-        assert len(list(tmp_path.rglob("model.onnx"))) == count
+def test_no_stored_case_goes_before_another_can_take_its_place(home):
+    (home / "slow.py").write_text(
+        "import time\ndef load(request): time.sleep(600 * has_tanh(request))\n"
+        "def has_tanh(request): return request.model.graph.node[0].op_type == 'Tanh'"
+    )
+    before = index_of(home)["cases"]
+    options = ("--exporter=torchscript", "--backend=slow:load", "--timeout=1", "-n1", "-k", TANH)
+    done = onnxconform("corpus", "corpus", *options, cwd=home)
+    assert done.returncode == 2
+    assert "was not written: no answer after 1 s" in done.stdout
+    assert index_of(home)["cases"] == before
+    assert (folder_of(home, TANH) / "model.onnx").exists()
 
 
 def test_somebody_elses_index_is_not_written_over(tmp_path, capsys):

@@ -152,9 +152,9 @@ def test_a_crash_is_shrunk_and_the_run_goes_on(mine, capsys):
     assert script_status(script, mine) == 0
 
 
-def test_a_crash_that_does_not_recur_leaves_a_note_beside_other_findings(capsys):
+def test_a_crash_that_does_not_recur_is_a_failure_beside_other_findings(capsys):
     assert main([*FUZZ, "--programs=4", "--pass=mine:crash_once"]) == 1
-    assert [record.verdict for record in findings().values()] == ["export_error"]
+    assert [record.verdict for record in findings().values()] == ["export_error", "crash"]
     assert "did not happen again: the process was killed by SIGSEGV" in capsys.readouterr().out
 
 

@@ -85,7 +85,15 @@ def test_results_name_the_case_and_the_target_apart(project):
         ["torchscript-opset10 *| TestIndexing *| 1 *", "*test_mine::TestMine *| 1 *1 mismatch"]
     )
     header, *lines = map(json.loads, (project.path / "r.jsonl").read_text().splitlines())
-    assert header.keys() == {"format", "versions", "platform", "command", "plan", "translates"}
+    assert header.keys() == {
+        "format",
+        "versions",
+        "platform",
+        "command",
+        "plan",
+        "sources",
+        "translates",
+    }
     assert {(line["case"], line["verdict"]) for line in lines if line["opset"] == 10} == {
         ("TestIndexing::test_slice[open_stop]", "pass"),
         ("test_mine::TestMine::test_roll[1]", "pass"),
@@ -117,7 +125,7 @@ def test_a_case_is_seeded_from_its_id_alone(project):
         def test_a(conform): draws.append(draw())
         def test_b(conform): assert draws[0] == draws[1] != draw()
     """)
-    project.runpytest_inprocess().assert_outcomes(passed=4)
+    project.runpytest_inprocess().assert_outcomes(skipped=4)  # For they check no model.
 
 
 @pytest.mark.parametrize("workers", ["-n0", "-n2"])
@@ -165,7 +173,7 @@ def test_but_only_identical_requests_share_one(project, call):
     """)
     result = project.runpytest_inprocess(TS, "--onnx-backend=onnxruntime,reference")
     result.assert_outcomes(passed=2)
-    assert ("a shared export gave" in result.stdout.str()) == call.startswith("SLOPE")
+    assert "a shared export gave" not in result.stdout.str()
 
 
 def test_a_conftest_that_the_isolated_process_cannot_import_is_noted(project):

@@ -71,3 +71,20 @@ def test_a_stated_tolerance_holds(tmp_path):
     assert main(["replay", folder]) == 1
     (tmp_path / "data.json").write_text(json.dumps({"rtol": 0.02, "atol": 1e-7}))
     assert main(["replay", folder]) == 0
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "reference", "onnxruntime.backend"])
+@pytest.mark.parametrize("names", [("", ""), ("x", ""), ("x", "w")])
+def test_a_data_set_may_override_an_initializer(tmp_path, backend, names):
+    graph = "g (float[1] x, float[1] w) => (float[1] y) <float[1] w = {1}> { y = Mul(x, w) }"
+    inputs = [floats(2), floats(3)]
+    inputs[0].name, inputs[1].name = names
+    folder = folder_of(tmp_path, graph, inputs, [floats(6)])
+    assert main(["replay", folder, f"--backend={backend}", "--no-isolation"]) == 0
+
+
+def test_a_crash_is_reported(tmp_path, capsys):
+    graph = "g (float[1] x) => (float[1] y) { y = Abs(x) }"
+    folder = folder_of(tmp_path, graph, [floats(2)], [floats(2)])
+    assert main(["replay", folder, "--backend=broken:segfault"]) == 1
+    assert capsys.readouterr().out.startswith("crash: the process was killed by SIGSEGV during")

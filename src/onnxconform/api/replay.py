@@ -15,12 +15,14 @@ from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.runner import run_task
-from onnxconform.execution.task import Ready
+from onnxconform.execution.task import CaseTask
 from onnxconform.graph.testdata import MODEL_FILE
 from onnxconform.results.bundle import BEFORE_PASSES, SCRIPT_FILE
 from onnxconform.results.folders import read_meta, reading_meta
 from onnxconform.results.scripts import SECONDS_FOR_A_HANG
+from onnxconform.verifier.case import Case
 from onnxconform.verifier.passes import Pass
+from onnxconform.verifier.workspace import Workspace
 
 _IN_THIS_PROCESS = RunPolicy(diagnose=False, debugging=True)
 
@@ -53,10 +55,21 @@ def replay(
         else:
             notes.append("no pass was run again; to try yours, name it with --pass")
     resolved = list(map(Pass.resolve, passes))
-    case = stored_case(folder, meta, resolved, backend if optimize else backend.unoptimized)
+    task = _Replay(folder, meta, resolved, backend if optimize else backend.unoptimized)
     if meta.get("verdict") == Verdict.TIMEOUT and policy.timeout is None:
         policy = dataclasses.replace(policy, timeout=SECONDS_FOR_A_HANG)
-    return run_task(Ready(case), policy).noting(*notes)
+    return run_task(task, policy).noting(*notes)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Replay(CaseTask):
+    folder: Path
+    meta: dict[str, Any]
+    passes: Sequence[Pass]
+    backend: Backend
+
+    def case(self, workspace: Workspace) -> Case:
+        return stored_case(self.folder, self.meta, self.passes, self.backend)
 
 
 def _backend(meta: dict[str, Any], name: str | None, providers: ProviderSpec) -> Backend:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import onnx
 
 from onnxconform.backends.providers import CPU, CUDA, Provider
 from onnxconform.backends.request import BackendRequest, Feeds, Runner, declining_missing_kernels
 from onnxconform.core.errors import Unsupported, UsageError
 from onnxconform.core.loading import name_of
-from onnxconform.graph.reading import fed_inputs
 
 _DEVICES = {CPU: "CPU", CUDA: "CUDA"}
 _ORT_API = "onnxruntime.backend"
@@ -46,20 +48,37 @@ class OnnxApiBackend:
 
             loaded = load(request)
             model, notes = loaded.session, loaded.notes
-        with declining_missing_kernels():
-            prepared = self.api.prepare(model, device)
-        return _Prepared(prepared, [value.name for value in fed_inputs(request.model)], notes)
+        prepared = _prepared(self.api, model, device)
+        return _Prepared(self.api, request.model, device, {(): prepared}, notes)
 
 
 @dataclass(frozen=True)
 class _Prepared:
-    representation: Any
-    input_names: Sequence[str]
+    api: Any
+    model: onnx.ModelProto
+    device: str
+    representations: dict[tuple[str, ...], Any]
+    """By the inputs that are fed though they have an initializer, which the API cannot do."""
     notes: Sequence[str]
 
     def __call__(self, feeds: Feeds) -> Sequence[Any]:
+        overridden = tuple(x.name for x in self.model.graph.initializer if x.name in feeds)
+        if overridden not in self.representations:
+            model = _without_initializers(self.model, overridden)
+            self.representations[overridden] = _prepared(self.api, model, self.device)
         # Not every implementation takes a dict, but all take a list in the graph's order.
-        listed = [feeds[name] for name in self.input_names]
-        overrides_a_default = len(feeds) > len(listed)
+        listed = [feeds[value.name] for value in self.model.graph.input if value.name in feeds]
         with declining_missing_kernels():
-            return list(self.representation.run(feeds if overrides_a_default else listed))
+            return list(self.representations[overridden].run(listed))
+
+
+def _prepared(api: Any, model: Any, device: str) -> Any:
+    with declining_missing_kernels():
+        return api.prepare(model, device)
+
+
+def _without_initializers(model: onnx.ModelProto, names: Sequence[str]) -> onnx.ModelProto:
+    changed = copy.deepcopy(model)
+    del changed.graph.initializer[:]
+    changed.graph.initializer.extend(x for x in model.graph.initializer if x.name not in names)
+    return changed

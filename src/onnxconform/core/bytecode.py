@@ -1,4 +1,4 @@
-"""The names that compiled code refers to."""
+"""The names that compiled code refers to, and what it has still to do."""
 
 from __future__ import annotations
 
@@ -26,6 +26,11 @@ def mentioned_in(code: types.CodeType) -> frozenset[str]:
     """Its attributes, and the texts that `getattr` could be given."""
     texts = (constant for constant in code.co_consts if isinstance(constant, str))
     return frozenset(code.co_names).union(texts, *map(mentioned_in, _nested(code)))
+
+
+def has_calls_after(code: types.CodeType, offset: int) -> bool:
+    later = (op.opname for op in dis.get_instructions(code) if op.offset > offset)
+    return any(name.startswith(("CALL", "JUMP_BACKWARD")) for name in later)
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -14,7 +14,9 @@ _OWN = str(Path(__file__).parents[1])
 _INSTALLED = (_OWN, "<", sysconfig.get_path("stdlib"), *site.getsitepackages())
 _INNERMOST = 2
 STACK_MODULES = frozenset({"torch", "numpy", "onnx", "onnx_ir", "onnxscript", "onnxruntime"})
-_MACHINERY = frozenset({"onnxconform", "pytest", "_pytest", "google", *STACK_MODULES})
+_MACHINERY = frozenset(
+    {"onnxconform", "cloudpickle", "pytest", "_pytest", "google", *STACK_MODULES}
+)
 
 
 def is_users_code(file: str) -> bool:

@@ -27,11 +27,13 @@ from onnxconform.core.result import Result
 from onnxconform.core.threads import OWN_THREAD
 from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.last_words import how_it_died
+from onnxconform.execution.patches import patched_variables
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.processes import STARTUP_SECONDS, start_python
 from onnxconform.execution.streams import Supplier, Wanted
 from onnxconform.execution.task import Job
-from onnxconform.execution.transfer import Differing, Ledger, digests_for
+from onnxconform.execution.transfer import Differing, Ledger
+from onnxconform.execution.variables import digests_from
 from onnxconform.execution.worker import ACTIVITY_FILE, Assignment, Finished, last_activity
 from onnxconform.verifier.workspace import Checkpoint, Progress
 
@@ -70,7 +72,7 @@ class _Parcel:
                 "pass isolate=False and no timeout"
             ) from error
         self.code = [*self.pickler.code, *job.tools]
-        self.digests = digests_for(self.code)
+        self.digests = digests_from(self.code, patched_variables())
 
 
 class _Worker:

@@ -28,6 +28,12 @@ _SIGNALS_BY_STATUS = {
     **dict.fromkeys((0xC0000374, 0xC0000409, 0x40000015), "SIGABRT"),
     0x80000003: "SIGTRAP",
 }
+_SIGNALS_BY_WORDS = {
+    "Aborted": "SIGABRT",
+    "Floating": "SIGFPE",
+    "Illegal instruction": "SIGILL",
+    "Segmentation fault": "SIGSEGV",
+}
 
 
 def how_it_died(code: int, log: Path) -> tuple[str, str]:
@@ -35,9 +41,10 @@ def how_it_died(code: int, log: Path) -> tuple[str, str]:
     printed = last_words(log)
     if -code in list(signal.Signals):
         return f"the process was killed by {signal.Signals(-code).name}", printed
-    # Windows' `abort` may end with status 3, as any program may.
-    has_aborted = code == 3 and "Fatal Python error: Aborted" in _end_of(log)
-    if name := "SIGABRT" if has_aborted else _SIGNALS_BY_STATUS.get(code):
+    # A signal that is raised on Windows, as by `abort`, gives status 3. So may any program.
+    end = _end_of(log) if code == 3 else ""
+    raised = (n for words, n in _SIGNALS_BY_WORDS.items() if f"Fatal Python error: {words}" in end)
+    if name := next(raised, _SIGNALS_BY_STATUS.get(code)):
         return f"the process was killed by {name}", f"{printed}\n{WINDOWS_STATUS}{code}".strip()
     return f"the process exited with status {code}", printed
 

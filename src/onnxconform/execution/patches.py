@@ -32,7 +32,7 @@ class Patches:
                 Variable(*place, name)
                 for place, members in namespaces.items()
                 for name, value in list(members.items())
-                if _is_the_users(value)
+                if _is_the_users(value, name)
             ]
         return self._found
 
@@ -49,16 +49,16 @@ def _namespaces() -> Iterator[tuple[tuple[str, str], Mapping[str, Any]]]:
                     yield (name, value.__qualname__), vars(value)
 
 
-def _is_the_users(value: Any) -> bool:
+def _is_the_users(value: Any, name: str = "") -> bool:
     kind = type(value)
     if kind in (staticmethod, classmethod, types.MethodType):
         return _is_the_users(value.__func__)
     if kind in (functools.partial, functools.partialmethod):
-        return True  # Those that the stack has made itself are the same in every process.
+        return getattr(value.func, "__name__", None) == name or _is_the_users(value.func)
     if kind is property:
         return _is_the_users(value.fget)
     if kind is types.FunctionType:  # `functools.wraps` changes one of the two.
         modules = [value.__module__, value.__globals__.get("__name__")]
     else:
         modules = [(value if issubclass(kind, type) else kind).__module__]
-    return any(name == "unittest.mock" or is_users_module(str(name)) for name in modules)
+    return any(each == "unittest.mock" or is_users_module(str(each)) for each in modules)

@@ -87,7 +87,7 @@ class CaseTask(Task):
 
 @dataclass(frozen=True)
 class Ready(CaseTask):
-    """A case that was built without running anything."""
+    """A case that was built without running anything, to be run in this process."""
 
     built: Case
 

@@ -10,14 +10,12 @@ from typing import Any, NoReturn
 
 from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.frames import is_of_the_stack, is_users_module
-from onnxconform.execution.patches import patched_variables
 from onnxconform.execution.pickling import Pickler, loads
 from onnxconform.execution.variables import (
     NAMES,
     Absent,
     Variable,
     digest_of,
-    digests_from,
     names_in,
 )
 
@@ -31,11 +29,6 @@ class Differing:
     """From the worker, which is answered with `Values`."""
 
     variables: list[Variable]
-
-
-def digests_for(roots: Iterable[object]) -> dict[Variable, bytes]:
-    """All that a check depends on besides its pickle, which refers to these."""
-    return digests_from(roots, patched_variables())
 
 
 class Ledger:
@@ -56,7 +49,7 @@ class Ledger:
         changed = (v for v, digest in digests.items() if self._digests.get(v, digest) != digest)
         classes = (cls for cls in roots if isinstance(cls, type) and cls in self._classes)
         return (
-            not all(map(_is_a_librarys_data, changed))
+            not all(map(_is_a_registry, changed))
             or any(v.value is not x for v, x in self._sent.items() if v not in digests)
             or any(_import_of(name) is not then for name, then in self._imports.items())
             # cloudpickle updates a class that it has sent before, but deletes nothing from it.
@@ -79,7 +72,9 @@ class Ledger:
             value = variable.value
             groups.setdefault(id(value), (value, []))[1].append(variable)
             self._sent |= {} if variable.name == NAMES else {variable: value}
-        return [(group, _pickled(x, new_pickler(variables))) for x, group in groups.values()]
+        pickles = ((group, _pickled(x, new_pickler(variables))) for x, group in groups.values())
+        # A library keeps locks, threads and connections for itself, and makes the worker its own.
+        return [(g, x) for g, x in pickles if isinstance(x, bytes) or not all(map(_is_internal, g))]
 
 
 def catch_up(digests: Mapping[Variable, bytes], ask: Callable[[Differing], Values]) -> None:
@@ -117,10 +112,15 @@ class Unsent:
     __enter__ = __exit__ = __float__ = __index__ = __mul__ = __rmul__ = _refuse
 
 
-def _is_a_librarys_data(variable: Variable) -> bool:
-    """Such as a registry of transformers, which changes with each model that is built."""
+def _is_internal(variable: Variable) -> bool:
+    """Data of an installed library's, as opposed to its code."""
     is_library = not is_users_module(variable.module) and not is_of_the_stack(variable.module)
-    return is_library and isinstance(variable.value, dict | list | set)
+    return is_library and not callable(variable.value)
+
+
+def _is_a_registry(variable: Variable) -> bool:
+    """As transformers has one, which changes with each model that is built."""
+    return _is_internal(variable) and isinstance(variable.value, dict | list | set)
 
 
 def _import_of(module: str) -> object:

@@ -148,7 +148,7 @@ def _read_by_function(function: types.FunctionType) -> Iterator[Any]:
     if "globals" in code.co_names:
         names = sorted(namespace.keys() - _BOOKKEEPING)
     if getattr(sys.modules.get(module), "__dict__", None) is namespace:
-        yield from (Variable(module, "", name) for name in names)
+        yield from (Variable(module, "", name) for name in ("__name__", *names))
     values = [*map(namespace.get, names), *_cells_of(function), *_imported_by(function)]
     yield from _attributes_read(list(filter(_is_module, values)), mentioned_in(code))
 

@@ -28,10 +28,6 @@ def with_cells(items: Iterable[pytest.Item]) -> Iterator[tuple[pytest.Function, 
             yield item, cell
 
 
-def is_shipped(item: pytest.Function) -> bool:
-    return bool(item.function.__module__.startswith("onnxconform."))
-
-
 def export_key(item: pytest.Item, target: Target) -> str:
     """The same for tests that differ only in where the model runs."""
     return item.nodeid.replace(id_of(target), id_of(target.at_home))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Generator
 from typing import Any
 
@@ -100,7 +99,8 @@ class Collecting:
 
     def _sources(self) -> dict[str, str]:
         cells = {cell.target: cell for cell in self._selected}.values()
-        conftests = (name for name in list(sys.modules) if name.endswith("conftest"))
+        plugins = (getattr(x, "__name__", "") for x in self._config.pluginmanager.get_plugins())
+        conftests = (name for name in plugins if name.endswith("conftest"))
         modules = {*self._modules, *conftests, *(name for x in cells for name in x.modules)}
         folders = dict.fromkeys(cell.stored.folder for cell in self._selected if cell.stored)
         return source_digests(modules) | ({"the corpus": corpus_digest(folders)} if folders else {})

@@ -18,7 +18,7 @@ from onnxconform.core.result import ConformanceError, Result, message_in
 from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.isolation import stop_worker
 from onnxconform.execution.policy import RunPolicy
-from onnxconform.plugin.cases import case_id, is_shipped, repeat_arguments, repeat_command
+from onnxconform.plugin.cases import case_id, repeat_arguments, repeat_command
 from onnxconform.plugin.checks import Checks
 from onnxconform.plugin.collecting import Collecting
 from onnxconform.plugin.judging import (
@@ -71,9 +71,10 @@ class Executing:
         repeat = repeat_arguments(item, cell, self._baselines_needed(expectations))
         known = [expectation.known for expectation in expectations]
         # A user's own model that never reaches the provider is a failure: they meant to ship it.
+        is_shipped = item.function.__module__.startswith("onnxconform.")
         policy = RunPolicy(
             debugging=not settings.isolated,
-            known=(LEFT_TO_THE_CPU, *known) if is_shipped(item) else tuple(known),
+            known=(LEFT_TO_THE_CPU, *known) if is_shipped else tuple(known),
             records_operators=not cell.stored or bool(cell.options["passes"]),
             title=f"{case}-{cell.target}",
             command=repeat_command(repeat),

@@ -11,7 +11,9 @@ from unittest import mock
 import pytest
 
 from onnxconform.backends.providers import TAKES_NO_NODE
+from onnxconform.core.bytecode import has_calls_after
 from onnxconform.core.errors import DiskFull, headline
+from onnxconform.core.frames import is_users_code
 from onnxconform.core.known import KnownFailure, Scope, first_match
 from onnxconform.core.operators import Operators, is_torch_operator, merged
 from onnxconform.core.result import ConformanceError, Result
@@ -19,7 +21,6 @@ from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.plugin.cases import (
     case_id,
-    is_shipped,
     repeat_arguments,
     repeat_command,
     with_cells,
@@ -157,7 +158,7 @@ class Judging:
         if (result := test.result_of(error)) is None:
             return
         operators = merged([test.conform.operators, cell.stored.operators if cell.stored else {}])
-        if reason := self._why_it_does_not_count(item, cell, result, operators):
+        if reason := self._why_it_does_not_count(item, cell, result, operators, error):
             test.conform.conclude(Result(Verdict.PASS))
             self._attach(report, Record(test.case, cell.target, Verdict.SKIPPED, message=reason))
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, reason)
@@ -205,14 +206,19 @@ class Judging:
         return has_a_graph or (bool(operators) and all(map(is_torch_operator, selection.uses)))
 
     def _why_it_does_not_count(
-        self, item: pytest.Function, cell: Cell, result: Result, operators: Operators
+        self,
+        item: pytest.Function,
+        cell: Cell,
+        result: Result,
+        operators: Operators,
+        error: BaseException | None,
     ) -> str:
         test = item.stash[RUNNING_TEST]
         if result.ok and not test.conform.was_called:
             return NEVER_CALLED
-        # A user's test may have failed on its way to the check that uses the operator.
-        is_whole = result.ok or result.known or is_shipped(item)
-        if is_whole and self._is_unwanted(test.case, cell, operators):
+        if self._is_unwanted(test.case, cell, operators) and (
+            result.known or not _may_have_more_checks(error)
+        ):
             return f"it does not use {' or '.join(self._settings.selection.uses)}"
         if result.known_as == LEFT_TO_THE_CPU:
             return NOT_TESTED + headline(result.message).rpartition("Unsupported: ")[2]
@@ -225,6 +231,17 @@ class Judging:
                 report.outcome, report.wasxfail = "skipped", remark or "recorded"
         elif remark:
             report.outcome, report.longrepr = "failed", f"{remark}\n{report.longreprtext}".strip()
+
+
+def _may_have_more_checks(error: BaseException | None) -> bool:
+    """Whether the user's test has failed before its last call."""
+    place = error and error.__traceback__
+    while place:
+        code = place.tb_frame.f_code
+        if is_users_code(code.co_filename) and has_calls_after(code, place.tb_lasti):
+            return True
+        place = place.tb_next
+    return False
 
 
 def _remark(assessment: Assessment, result: Result) -> str:

@@ -54,5 +54,4 @@ class _Lister:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if attachment := getattr(report, "onnxconform", None):
             record, selection = attachment["record"], Settings.of(self._config).selection
-            is_met = selection.is_met_by(record.get("operators", ()))
-            self._is_taken[record["case"]] |= is_met or report.failed
+            self._is_taken[record["case"]] |= selection.is_met_by(record.get("operators", ()))

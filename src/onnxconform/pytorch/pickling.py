@@ -18,9 +18,9 @@ from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch.nn.utils import parametrize
 
 from onnxconform.core.frames import is_users_module
+from onnxconform.execution.patches import patched_variables
 from onnxconform.execution.pickling import NamespaceOf, Pickler
-from onnxconform.execution.transfer import digests_for
-from onnxconform.execution.variables import Variable, digest_of
+from onnxconform.execution.variables import Variable, digest_of, digests_from
 from onnxconform.pytorch.arrays import to_numpy
 from onnxconform.pytorch.call import is_scripted
 from onnxconform.pytorch.decoding import is_from_transformers
@@ -76,7 +76,9 @@ def fingerprint(value: object, used: Iterable[object] = ()) -> str | None:
     """Equal only for values with the same code, variables and tensors; None if that is unknown."""
     try:
         digest = hashlib.blake2b((pickler := _Fingerprinter()).dumps(value))
-        digest.update(digest_of(sorted(digests_for([*pickler.code, *used]).items())))
+        # A patch of torch goes by its identity, since many do nothing but count their calls.
+        patches = [(v, id(v.value), getattr(v.value, "__code__", 0)) for v in patched_variables()]
+        digest.update(digest_of([sorted(digests_from([*pickler.code, *used]).items()), patches]))
         return digest.hexdigest()
     except Exception:  # The caller then takes it to be like no other.
         return None

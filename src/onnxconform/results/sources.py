@@ -20,8 +20,9 @@ _ALWAYS = ("onnxconform", "onnxruntime", "onnxscript", "onnx_ir", "torch.onnx")
 
 def source_digests(modules: Iterable[str]) -> dict[str, str]:
     """Of the whole packages of these, and of any code of the user's own that they import."""
-    tops = (name if name.endswith("conftest") else name.partition(".")[0] for name in modules)
-    pending = [*_ALWAYS, *(name for name in tops if name != "torch")]
+    # pytest names a module after folders that need not be packages.
+    own_names = {top if _places_of(top := name.partition(".")[0]) else name for name in modules}
+    pending = [*_ALWAYS, *own_names - {"torch"}]
     digests: dict[str, str] = {}
     while pending:
         if (name := pending.pop()) not in digests and (files := _files_of(name)):
@@ -43,9 +44,8 @@ def corpus_digest(folders: Iterable[Path]) -> str:
 
 def _files_of(name: str) -> list[Path]:
     """Nothing is imported for it. A package's modules count though they are imported later."""
-    if name == "torch.onnx" and name not in sys.modules:
-        return []
-    places = _places_of(name)
+    is_in_torch = name == "torch.onnx"
+    places = [x / "onnx" for x in _places_of("torch")] if is_in_torch else _places_of(name)
     inside = (file for place in places if place.is_dir() for file in sorted(place.rglob("*")))
     code = (file for file in inside if file.name.endswith(_CODE) or ".so." in file.name)
     return [*(place for place in places if place.is_file()), *code]

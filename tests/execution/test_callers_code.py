@@ -1,0 +1,295 @@
+"""An isolated check is of the caller's code as it is now, or else is refused."""
+
+import functools
+import importlib
+import math
+import sys
+import threading
+from unittest import mock
+
+import pytest
+import torch
+from commands import onnxconform
+from torch import nn
+
+import onnxconform as oc
+from onnxconform.cli import main
+from onnxconform.core import frames
+
+X = torch.tensor([0.5, -1.5, 2.0])
+HELPER = "FACTOR = 1\nUNSET = object()\n"
+MODELS = """
+import functools, math, threading, types
+import torch
+import helper
+from helper import UNSET
+
+SCALE, LOCK = 1, threading.Lock()
+TABLE = {"scale": [1]}
+CONFIG = types.SimpleNamespace(scale=1, lock=None)
+WEIGHT = torch.ones(3)
+SOURCE = None
+
+def scaled(x, by=1):
+    return x * by
+
+@functools.cache
+def cached():
+    return SCALE
+
+class Base(torch.nn.Module):
+    scale = 1
+
+    @staticmethod
+    def static():
+        return 1
+
+    @property
+    def inherited(self):
+        return 1
+
+class Model(Base):
+    def __init__(self, option=UNSET):
+        super().__init__()
+        self.option, self.act = option, torch.nn.Softsign()
+
+    def forward(self, x):
+        import lazy
+        assert self.option is UNSET
+        factors = [SCALE, TABLE["scale"][0], CONFIG.scale, helper.FACTOR, lazy.FACTOR, self.scale]
+        factors += [self.static(), self.inherited, getattr(self, "extra", 1), math.cos(0)]
+        factors += [next(SOURCE)] if SOURCE else []
+        return self.act(torch.nn.functional.softplus(scaled(x))) * WEIGHT * math.prod(factors)
+
+    def log(self):
+        return LOCK.locked()
+
+class Cached(torch.nn.Module):
+    def forward(self, x):
+        return x * cached()
+
+def negate(model):
+    if SCALE != 1:
+        model.graph.node[-1].op_type = "Sub"
+    return model
+
+def build():
+    Model.scale = 3
+    return Model(), torch.ones(3)
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    for name, source in (("models_now", MODELS), ("helper", HELPER), ("lazy", HELPER)):
+        (folder / f"{name}.py").write_text(source)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        patch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+        patch.setattr(sys, "dont_write_bytecode", True)
+        yield folder
+    for name in ("models_now", "helper", "lazy", "edited"):
+        sys.modules.pop(name, None)
+
+
+@pytest.fixture
+def models(folder):
+    importlib.import_module("lazy")
+    return importlib.import_module("models_now")
+
+
+def isolated(model, **options):
+    options = {"exporter": "torchscript", "probe": False, "isolate": True} | options
+    return oc.check(model, X, **options)
+
+
+def assert_is_checked_as_it_is(model):
+    result = isolated(model)
+    assert result.ok, str(result)
+    torch.testing.assert_close(torch.tensor(result.outputs[0]), model(X))
+    return result.outputs[0].tolist()
+
+
+def doubled(function):
+    return functools.wraps(function)(lambda *args: 2 * function(*args))
+
+
+def shifting(module, args, out):
+    return out + 1 if isinstance(module, nn.Softsign) else None
+
+
+CHANGES = {
+    "global": lambda m: mock.patch.object(m, "SCALE", 2),
+    "inside a dict": lambda m: mock.patch.dict(m.TABLE, scale=[2]),
+    "inside an object": lambda m: mock.patch.object(m.CONFIG, "scale", 2),
+    "tensor": lambda m: mock.patch.object(m, "WEIGHT", torch.rand(3)),
+    "another module": lambda m: mock.patch("helper.FACTOR", 2),
+    "a module imported late": lambda m: mock.patch("lazy.FACTOR", 2),
+    "class attribute": lambda m: mock.patch.object(m.Base, "scale", 2),
+    "new class attribute": lambda m: mock.patch.object(m.Model, "extra", 2, create=True),
+    "static method": lambda m: mock.patch.object(m.Base, "static", staticmethod(lambda: 2)),
+    "property": lambda m: mock.patch.object(m.Base, "inherited", property(lambda _: 2)),
+    "wrapped method": lambda m: mock.patch.object(m.Model, "forward", doubled(m.Model.forward)),
+    "wrapped function": lambda m: mock.patch.object(m, "scaled", doubled(m.scaled)),
+    "default argument": lambda m: mock.patch.object(m.scaled, "__defaults__", (2,)),
+    "Python's function": lambda m: mock.patch.object(math, "cos", math.sinh),
+    "torch's function": lambda m: mock.patch("torch.nn.functional.softplus", torch.tanh),
+    "torch's function in a layer": lambda m: mock.patch.object(
+        nn.functional, "softsign", doubled(nn.functional.softsign)
+    ),
+    "torch's method": lambda m: mock.patch.object(nn.Softsign, "forward", lambda _, x: -x),
+    "global hook": lambda m: nn.modules.module.register_module_forward_hook(shifting),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_counts_until_it_is_undone(models, change):
+    model = models.Model()
+    before = assert_is_checked_as_it_is(model)
+    with change(models):
+        assert assert_is_checked_as_it_is(model) != before
+    assert assert_is_checked_as_it_is(model) == before
+
+
+def test_an_installed_package_is_treated_alike(models, folder, monkeypatch):
+    monkeypatch.setattr(frames, "_INSTALLED", (*frames._INSTALLED, str(folder)))
+    monkeypatch.setattr("helper.FACTOR", 2)
+    monkeypatch.setattr(models.Base, "scale", 3)
+    assert_is_checked_as_it_is(models.Model())
+    monkeypatch.setitem(models.TABLE, "scale", [5])
+    assert_is_checked_as_it_is(models.Model())
+
+
+def test_the_worker_keeps_nothing_that_it_derived_from_an_old_value(models, monkeypatch):
+    assert_is_checked_as_it_is(models.Cached())
+    monkeypatch.setattr(models, "SCALE", 2)
+    models.cached.cache_clear()
+    assert_is_checked_as_it_is(models.Cached())
+    models.cached.cache_clear()
+
+
+def test_an_attribute_that_a_local_class_has_lost():
+    class Local(nn.Module):
+        scale = 2
+
+        def forward(self, x):
+            return x * getattr(self, "scale", 3)
+
+    assert_is_checked_as_it_is(Local())
+    del Local.scale
+    assert_is_checked_as_it_is(Local())
+
+
+def test_a_file_that_is_edited_counts_once_it_is_reloaded(folder):
+    source = "import torch\nclass {}(torch.nn.Module):\n def forward(self, x): return x * {}\n"
+    (folder / "edited.py").write_text(source.format("Model", 2))
+    importlib.invalidate_caches()
+    edited = importlib.import_module("edited")
+    (folder / "edited.py").write_text(source.format("Model", 3))
+    assert assert_is_checked_as_it_is(old := edited.Model())[0] == 1
+    importlib.reload(edited)
+    assert assert_is_checked_as_it_is(edited.Model())[0] == 1.5
+    assert assert_is_checked_as_it_is(old)[0] == 1
+    (folder / "edited.py").write_text(source.format("Another", 4))
+    assert_is_checked_as_it_is(importlib.reload(edited).Another())
+
+
+def test_a_pass_that_is_given_by_its_name(models, monkeypatch):
+    assert isolated(lambda x: x + 1, passes="models_now:negate").ok
+    monkeypatch.setattr(models, "SCALE", 2)
+    assert isolated(lambda x: x + 1, passes="models_now:negate").verdict == "mismatch"
+
+
+def test_what_cannot_be_sent_is_named_if_it_is_used(models, monkeypatch):
+    monkeypatch.setattr(models, "LOCK", threading.RLock())
+    assert_is_checked_as_it_is(models.Model())
+    monkeypatch.setattr(models, "SOURCE", (2 for _ in range(99)))
+    with pytest.raises(oc.UsageError, match=r"models_now\.SOURCE has changed .* isolate=False"):
+        isolated(models.Model())
+
+
+def test_a_patch_of_the_exporter(monkeypatch):
+    export, lock = torch.onnx.export, threading.Lock()
+    monkeypatch.setattr(torch.onnx, "export", mock.Mock(side_effect=KeyError))
+    assert isolated(nn.Tanh()).verdict == "export_error"
+    monkeypatch.setattr(
+        torch.onnx, "export", lambda *args, **kwargs: lock and export(*args, **kwargs)
+    )
+    with pytest.raises(oc.UsageError, match=r"torch\.onnx\.export has changed"):
+        isolated(nn.Tanh())
+
+
+def test_a_mode_is_named():
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {})
+
+    with Counting(), pytest.raises(oc.UsageError, match="the mode Counting is active"):
+        isolated(nn.Tanh())
+
+
+def test_a_symbolic_function_that_a_test_registers():
+    torch.onnx.register_custom_op_symbolic("aten::tanh", lambda g, x: g.op("Sin", x), 20)
+    try:
+        assert isolated(nn.Tanh()).verdict == "mismatch"
+    finally:
+        torch.onnx.unregister_custom_op_symbolic("aten::tanh", 20)
+    assert isolated(nn.Tanh()).ok
+
+
+def test_the_default_dtype_and_autocast():
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert isolated(lambda x: x + torch.ones(3)).outputs[0].dtype == "float64"
+    finally:
+        torch.set_default_dtype(torch.float32)
+    with torch.autocast("cpu"):
+        assert (
+            isolated(lambda x: x * 2 if torch.is_autocast_enabled("cpu") else x).outputs[0][0] == 1
+        )
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_the_export_has_the_callers_grad_mode(isolate):
+    def model(x):
+        return x * 2 if torch.is_grad_enabled() else x
+
+    assert isolated(model, isolate=isolate).verdict == "mismatch"
+    with torch.no_grad():
+        assert isolated(model, isolate=isolate).ok
+
+
+def test_what_a_builder_sets_is_checked_by_the_commands(models, folder, tmp_path, monkeypatch):
+    isolated(models.Model(), dynamic_axes={"x": [0]}).save(tmp_path / "unscaled.onnx")
+    done = onnxconform("verify", tmp_path / "unscaled.onnx", "models_now.py:build", cwd=folder)
+    assert done.returncode == 1, done.stderr
+    monkeypatch.setattr(models.Model, "scale", 3, raising=False)
+    isolated(models.Model()).save(tmp_path / "scaled.onnx")
+    assert main(["verify", str(tmp_path / "scaled.onnx"), "models_now:build"]) == 0
+
+
+PATCHING = """
+import sys, pytest, torch, onnxconform as oc
+
+def helper(x):
+    return x
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return helper(x) + 1
+
+def test_twice(conform, monkeypatch):
+    conform(Model(), torch.ones(3))
+    wrong_when_traced = lambda x: -x if torch.jit.is_tracing() else x
+    monkeypatch.setattr(sys.modules[__name__], "helper", wrong_when_traced)
+    with pytest.raises(oc.ConformanceError):
+        conform(Model(), torch.ones(3), diagnose=False)
+"""
+
+
+@pytest.mark.parametrize("isolation", [[], ["--onnx-no-isolation"]])
+def test_an_export_is_not_shared_across_a_patch(project, isolation):
+    project.makepyfile(test_mine=PATCHING)
+    options = ("--onnx-exporter=torchscript", "--onnx-backend=onnxruntime,reference", *isolation)
+    project.runpytest_inprocess(*options).assert_outcomes(passed=2)
