@@ -1,6 +1,5 @@
 import sys
 import unittest
-import unittest
 
 import broken
 import pytest

@@ -37,6 +37,11 @@ def is_of_the_stack(module: str) -> bool:
     return top in _MACHINERY or (top in sys.stdlib_module_names and not is_users_module(module))
 
 
+def library_of(module: str) -> str | None:
+    """The installed package, if it is neither the user's nor of the stack."""
+    return None if is_users_module(module) or is_of_the_stack(module) else module.partition(".")[0]
+
+
 def with_origin(error: BaseException) -> str:
     """The root cause, its innermost frames, and before those the last one in the user's code."""
     *_, root = causes(error)

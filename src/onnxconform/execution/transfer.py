@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from onnxconform.core.errors import UsageError, describe, headline
-from onnxconform.core.frames import is_of_the_stack, is_users_module
+from onnxconform.core.frames import is_of_the_stack, library_of
 from onnxconform.execution.pickling import Pickler, loads
 from onnxconform.execution.variables import (
     NAMES,
@@ -114,8 +114,7 @@ class Unsent:
 
 def _is_internal(variable: Variable) -> bool:
     """Data of an installed library's, as opposed to its code."""
-    is_library = not is_users_module(variable.module) and not is_of_the_stack(variable.module)
-    return is_library and not callable(variable.value)
+    return library_of(variable.module) is not None and not callable(variable.value)
 
 
 def _is_a_registry(variable: Variable) -> bool:
@@ -142,9 +141,12 @@ def _loaded(variable: Variable, pickled: bytes | str) -> Any:
         value = loads(pickled)
     except Exception as error:  # Likewise.
         return Unsent(_refusal(variable, describe(error)))
-    if isinstance(value, type) and value is variable.value:
+    if value is not variable.value or _is_internal(variable):
+        return value
+    if isinstance(value, type):
         raise _refusal(variable, "the class has other bases")
-    return value
+    is_stack = is_of_the_stack(type(value).__module__)  # What differs in those is their caches.
+    return value if is_stack else Unsent(_refusal(variable, "its pickle holds only its name"))
 
 
 def _assign(variable: Variable, value: Any) -> None:

@@ -18,11 +18,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from onnxconform.core.bytecode import globals_read, mentioned_in, operands
-from onnxconform.core.frames import is_of_the_stack, is_users_module
+from onnxconform.core.frames import STACK_MODULES, is_of_the_stack, is_users_module, library_of
 
 NAMES = "*"
 """In place of a variable's name: which variables there are."""
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
+_METHODS = (types.MethodType, types.BuiltinMethodType)
 _DESCRIPTORS = (property, staticmethod, classmethod, functools.cached_property)
 # Python makes these when they are first asked for, or they say nothing about behaviour.
 _BOOKKEEPING = {
@@ -73,19 +74,27 @@ def names_in(holder: Any) -> list[str]:
 
 
 def digests_from(roots: Iterable[object], known: Iterable[Variable] = ()) -> dict[Variable, bytes]:
-    """Of those variables, and of all that they or the functions, classes and modules lead to."""
+    """Of those variables, and of all that they or the functions, classes and modules lead to.
+
+    A library is followed if they or the user's code lead to it, but not on into those it needs:
+    from a model of transformers, that would end in an HTTP client.
+    """
     digests: dict[Variable, bytes] = {}
-    followed: set[int] = set()
+    followed: dict[int, object] = {}
     pending: list[Any] = [*roots, *known]
     while pending:
         item = pending.pop()
-        if type(item) is not Variable:
-            pending += () if id(item) in followed else _read_by(item)
-            followed.add(id(item))
-        elif item not in digests and item.holder is not None:
-            code: list[Any] = []
-            digests[item] = digest_of(value := item.value, code)
-            pending += () if _is_module(value) else code
+        found: list[Any] = []
+        if type(item) is not Variable and id(item) not in followed:
+            followed[id(item)] = item
+            found += _read_by(item)
+            pending += item.__bases__ if issubclass(type(item), type) else ()
+        elif type(item) is Variable and item not in digests and item.holder is not None:
+            digests[item] = digest_of(value := item.value, found)
+            found = [] if _is_module(value) else found
+        if found and (library := library_of(_module_of(item))):
+            found = [each for each in found if _is_within_reach(_module_of(each), library)]
+        pending += found
     return digests
 
 
@@ -111,6 +120,18 @@ def digest_of(root: object, code: list[Any] | None = None) -> bytes:
     return digest.digest()
 
 
+def _module_of(item: Any) -> str:
+    if type(item) is Variable:
+        return item.module
+    if type(item) is types.FunctionType:
+        return str(item.__globals__.get("__name__"))
+    return str(item.__name__ if _is_module(item) else getattr(item, "__module__", ""))
+
+
+def _is_within_reach(module: str, library: str) -> bool:
+    return module.partition(".")[0] in (library, *STACK_MODULES) or is_users_module(module)
+
+
 def _read_by(item: Any) -> Iterator[Any]:
     if _is_module(item):
         if is_users_module(item.__name__):
@@ -127,7 +148,6 @@ def _read_by(item: Any) -> Iterator[Any]:
 
 
 def _read_by_class(cls: type) -> Iterator[Any]:
-    yield from cls.__bases__
     if (home := Variable.home_of(cls)).value is not cls:  # It is sent whole.
         return
     if not is_of_the_stack(home.module):
@@ -190,10 +210,12 @@ def _parts_of(value: Any, code: list[Any]) -> list[Any]:
         return _parts_of_code(value)
     if kind in _DESCRIPTORS:
         return [getattr(value, n, None) for n in ("__func__", "func", "fget", "fset", "fdel")]
+    if kind in _METHODS and _is_part_of_the_stack(value):
+        return [value.__qualname__]
     if kind is types.CodeType:
         return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
     with contextlib.suppress(Exception):  # It cannot be pickled, and is described instead.
-        return _parts_of_pickle(value)
+        return [kind, *_parts_of_pickle(value)]
     with contextlib.suppress(Exception):  # So its type has to do.
         if hasattr(kind, "state_dict"):  # The weights of a scripted module are no attributes.
             return [kind, vars(value), value.state_dict()]
@@ -224,14 +246,22 @@ def _parts_of_pickle(value: Any) -> list[Any]:
         memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
         return [hashlib.blake2b(memory).digest()]
     reduced = value.__reduce_ex__(4)
-    if isinstance(reduced, str):
-        return [reduced, getattr(value, "__wrapped__", None)]
+    if isinstance(reduced, str):  # It goes by its name.
+        is_plain = not is_of_the_stack(type(value).__module__)
+        return [reduced, vars(value) if is_plain else getattr(value, "__wrapped__", None)]
     return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
 
 
 @functools.lru_cache(maxsize=1 << 15)
 def _digest_of_code(code: types.CodeType) -> bytes:
     return digest_of(code)
+
+
+def _is_part_of_the_stack(method: Any) -> bool:
+    """As `random.random` is, whose object is the process's own."""
+    module = type(method.__self__).__module__
+    members = getattr(sys.modules.get(module), "__dict__", {})
+    return is_of_the_stack(module) and members.get(method.__name__) is method
 
 
 def _cells_of(function: types.FunctionType) -> Iterator[Any]:
@@ -246,4 +276,4 @@ def _is_module(value: object) -> bool:
 
 
 def _is_function(value: object) -> bool:
-    return callable(value) and not issubclass(type(value), type)
+    return callable(value) and not issubclass(type(value), type | types.MethodType)
