@@ -11,13 +11,13 @@ from onnxconform.cli import main
 from onnxconform.cli.builders import build
 
 MINE = """
-import ctypes, os, time
+import faulthandler, os, time
 import torch
 
 def export(request):
     case = os.environ["PYTEST_CURRENT_TEST"]
     if "open_start" in case:
-        ctypes.string_at(0)
+        faulthandler._sigsegv()
     if "open_stop" in case:
         time.sleep(3600)
     path = request.scratch / "model.onnx"

@@ -24,14 +24,14 @@ NODE = "TestNodes::test_log"
 WRITTEN = {CELU, TANH, OPEN, TIES, NODE}
 KIND = "torchscript-opset20"
 GLUE = """
-import ctypes, onnx, onnx.reference, onnxruntime
+import faulthandler, onnx, onnx.reference, onnxruntime
 __version__ = "1.2"
 
 def backend(request):
     model = without_alpha(onnx.load(request.path))
     session = onnxruntime.InferenceSession(model.SerializeToString())
     if any(node.op_type == "Log" for node in request.model.graph.node):
-        ctypes.string_at(0)
+        faulthandler._sigsegv()
     return lambda feeds: session.run(None, feeds)
 
 def without_alpha(model):

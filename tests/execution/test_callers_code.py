@@ -1,5 +1,6 @@
 """An isolated check is of the caller's code as it is now, or else is refused."""
 
+import contextlib
 import functools
 import importlib
 import math
@@ -19,16 +20,21 @@ from onnxconform.core import frames
 X = torch.tensor([0.5, -1.5, 2.0])
 HELPER = "FACTOR = 1\nUNSET = object()\n"
 MODELS = """
-import functools, math, threading, types
+import contextvars, functools, math, threading, types
 import torch
 import helper
 from helper import UNSET
 
 SCALE, LOCK = 1, threading.Lock()
 TABLE = {"scale": [1]}
-CONFIG = types.SimpleNamespace(scale=1, lock=None)
+CONFIG = types.SimpleNamespace(scale=1, FACTOR=2)
 WEIGHT = torch.ones(3)
 SOURCE = None
+
+MODE = contextvars.ContextVar("mode", default=1)
+
+def by_mode(x):
+    return x * MODE.get()
 
 def scaled(x, by=1):
     return x * by
@@ -115,6 +121,17 @@ def doubled(function):
     return functools.wraps(function)(lambda *args: 2 * function(*args))
 
 
+@contextlib.contextmanager
+def standing_in(name, module):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, name, module)
+        yield
+
+
+def twice(x):
+    return x * 2
+
+
 def shifting(module, args, out):
     return out + 1 if isinstance(module, nn.Softsign) else None
 
@@ -126,6 +143,7 @@ CHANGES = {
     "tensor": lambda m: mock.patch.object(m, "WEIGHT", torch.rand(3)),
     "another module": lambda m: mock.patch("helper.FACTOR", 2),
     "a module imported late": lambda m: mock.patch("lazy.FACTOR", 2),
+    "a stand-in for a module": lambda m: standing_in("lazy", m.CONFIG),
     "class attribute": lambda m: mock.patch.object(m.Base, "scale", 2),
     "new class attribute": lambda m: mock.patch.object(m.Model, "extra", 2, create=True),
     "static method": lambda m: mock.patch.object(m.Base, "static", staticmethod(lambda: 2)),
@@ -139,6 +157,7 @@ CHANGES = {
         nn.functional, "softsign", doubled(nn.functional.softsign)
     ),
     "torch's method": lambda m: mock.patch.object(nn.Softsign, "forward", lambda _, x: -x),
+    "torch's class attribute": lambda m: mock.patch.object(nn.Module, "extra", 2, create=True),
     "global hook": lambda m: nn.modules.module.register_module_forward_hook(shifting),
 }
 
@@ -207,6 +226,22 @@ def test_what_cannot_be_sent_is_named_if_it_is_used(models, monkeypatch):
     monkeypatch.setattr(models, "SOURCE", (2 for _ in range(99)))
     with pytest.raises(oc.UsageError, match=r"models_now\.SOURCE has changed .* isolate=False"):
         isolated(models.Model())
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs scripting")
+def test_a_scripted_function_stays_a_function(models, monkeypatch):
+    scripted = torch.jit.script(twice)
+    assert_is_checked_as_it_is(lambda x: scripted(x) + 1)
+    monkeypatch.setattr(models, "scaled", scripted)
+    assert_is_checked_as_it_is(models.Model())
+
+
+def test_a_context_variable_is_named(models):
+    token = models.MODE.set(2)
+    with pytest.raises(oc.UsageError, match=r"models_now\.MODE has changed"):
+        isolated(models.by_mode)
+    models.MODE.reset(token)
+    assert_is_checked_as_it_is(models.by_mode)
 
 
 def test_a_patch_of_the_exporter(monkeypatch):

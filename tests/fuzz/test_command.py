@@ -16,7 +16,7 @@ from onnxconform.results.journal import ResultsFile
 
 PLANTED = Path(__file__).parents[2] / "benchmarks" / "planted.py"
 MINE = """
-import ctypes, os
+import faulthandler, os
 import onnxconform as oc
 
 def is_mended():
@@ -32,12 +32,12 @@ def optimize(model):
     return model
 
 def crash(model):
-    return ctypes.string_at(0) if has(model, "MatMul") else model
+    return faulthandler._sigsegv() if has(model, "MatMul") else model
 
 def crash_once(model):
     if not os.path.exists("crashed"):
         open("crashed", "w").close()
-        ctypes.string_at(0)
+        faulthandler._sigsegv()
     raise ValueError("no")
 
 def hang(model):

@@ -12,7 +12,7 @@ from torch import randn
 import onnxconform as oc
 
 GLUE = """
-import ctypes, onnx, onnxruntime
+import faulthandler, onnx, onnxruntime
 BROKEN = {}
 
 def negate(model):
@@ -27,7 +27,7 @@ def raises(model):
     return model
 
 def crashes(model):
-    BROKEN and ctypes.string_at(0)
+    BROKEN and faulthandler._sigsegv()
     return model
 
 def drops_an_input(model):

@@ -32,7 +32,7 @@ from onnxconform.pytorch.eager import Eager
 from onnxconform.pytorch.pickling import pickler_for
 from onnxconform.pytorch.reachability import holds_state
 from onnxconform.pytorch.settings import Settings
-from onnxconform.pytorch.state import RandomState, as_for_a_check
+from onnxconform.pytorch.state import RandomState, as_for_a_check, may_seed
 from onnxconform.pytorch.stepping import EagerSteps
 from onnxconform.verifier.inputs import Given
 
@@ -55,7 +55,9 @@ class ModelTask(CheckTask):
         shapes = spelled_out(options.dynamic_shapes, self.model, self.args, self.kwargs)
         further = options.test_with_inputs
         if not isinstance(further, list | tuple | Stream):
-            read = functools.partial(batches_of, state=RandomState.current())
+            read = functools.partial(
+                batches_of, state=RandomState.current() if may_seed() else None
+            )
             further = Stream(_FURTHER, further, read)
         self._set(
             options=dataclasses.replace(options, dynamic_shapes=shapes, test_with_inputs=further)

@@ -71,7 +71,7 @@ class _Parcel:
                 f"cannot send the check to another process ({describe(error)}); "
                 "pass isolate=False and no timeout"
             ) from error
-        self.code = [*self.pickler.code, *job.tools]
+        self.code = list({id(each): each for each in (*self.pickler.code, *job.tools)}.values())
         self.digests = digests_from(self.code, patched_variables())
 
 

@@ -50,6 +50,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(value, types.ModuleType):
             self.note_module(value.__name__)
             self.code.append(value)
+        else:  # Its pickle may name neither its class nor that class's methods.
+            self.code.append(type(value))
         if self._changed is not None and type(value) is _CACHED and self._is_changed(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if self._changed is not None and isinstance(value, types.FunctionType):

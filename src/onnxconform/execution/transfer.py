@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -22,6 +24,8 @@ from onnxconform.execution.variables import (
 Values = list[tuple[list[Variable], bytes | str]]
 """Variables that hold one object, with its pickle or with why it has none."""
 _NewPickler = Callable[[Collection[Variable]], Pickler]
+refusals: list[UsageError] = []
+"""Those that this worker has raised, since the code under test may well catch them."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,9 @@ class Ledger:
 
 def catch_up(digests: Mapping[Variable, bytes], ask: Callable[[Differing], Values]) -> None:
     """In the worker. All values are loaded first, since a patch may wrap what it replaces."""
+    for module in {variable.module for variable in digests} - sys.modules.keys():
+        with contextlib.suppress(Exception):  # It has a note, or fails again where it is needed.
+            importlib.import_module(module)
     differing = [v for v, x in digests.items() if v.holder is not None and digest_of(v.value) != x]
     answers = ask(Differing(differing)) if differing else []
     for group, value in [(group, _loaded(group[0], pickled)) for group, pickled in answers]:
@@ -86,22 +93,19 @@ def catch_up(digests: Mapping[Variable, bytes], ask: Callable[[Differing], Value
             try:
                 _assign(variable, value)
             except (AttributeError, TypeError) as error:
-                raise _refusal(variable, describe(error)) from None
+                _refuse(_refusal(variable, describe(error)))
 
 
 class Unsent:
     """In place of a value that could not be sent. A check that uses it has no verdict."""
 
     __slots__ = ("_refusal",)
-    used: list[UsageError] = []  # noqa: RUF012
-    """Since the code under test may well catch the error."""
 
     def __init__(self, refusal: UsageError) -> None:
         self._refusal = refusal
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        self.used.append(self._refusal)
-        raise self._refusal
+        _refuse(self._refusal)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # Our own inspection of a model asks for those.
@@ -110,6 +114,11 @@ class Unsent:
 
     __call__ = __bool__ = __len__ = __iter__ = __next__ = __getitem__ = __contains__ = _refuse
     __enter__ = __exit__ = __float__ = __index__ = __mul__ = __rmul__ = _refuse
+
+
+def _refuse(refusal: UsageError) -> NoReturn:
+    refusals.append(refusal)
+    raise refusal
 
 
 def _is_internal(variable: Variable) -> bool:
@@ -144,7 +153,7 @@ def _loaded(variable: Variable, pickled: bytes | str) -> Any:
     if value is not variable.value or _is_internal(variable):
         return value
     if isinstance(value, type):
-        raise _refusal(variable, "the class has other bases")
+        _refuse(_refusal(variable, "the class has other bases"))
     is_stack = is_of_the_stack(type(value).__module__)  # What differs in those is their caches.
     return value if is_stack else Unsent(_refusal(variable, "its pickle holds only its name"))
 

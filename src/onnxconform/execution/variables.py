@@ -7,6 +7,7 @@ has changed since the import shows as a digest that differs between the two.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import ctypes
 import functools
 import hashlib
@@ -37,6 +38,14 @@ class Absent:
     """The value of a variable that does not exist."""
 
 
+class _Namespace:
+    def __init__(self, members: dict[str, Any]) -> None:
+        self.__dict__ = members
+
+
+_MODULES, _MODULES_AS_ATTRIBUTES = ("sys", "modules"), _Namespace(sys.modules)
+
+
 class Variable(NamedTuple):
     module: str
     owner: str
@@ -52,6 +61,8 @@ class Variable(NamedTuple):
     @property
     def holder(self) -> Any:
         """None if this process lacks it."""
+        if (self.module, self.owner) == _MODULES:
+            return _MODULES_AS_ATTRIBUTES
         found: Any = None if self.module == "__main__" else sys.modules.get(self.module)
         for name in filter(None, self.owner.split(".")):
             found = getattr(found, "__dict__", {}).get(name)
@@ -93,7 +104,7 @@ def digests_from(roots: Iterable[object], known: Iterable[Variable] = ()) -> dic
             digests[item] = digest_of(value := item.value, found)
             found = [] if _is_module(value) else found
         if found and (library := library_of(_module_of(item))):
-            found = [each for each in found if _is_within_reach(_module_of(each), library)]
+            found = [each for each in found if _is_within_reach(each, library)]
         pending += found
     return digests
 
@@ -128,8 +139,11 @@ def _module_of(item: Any) -> str:
     return str(item.__name__ if _is_module(item) else getattr(item, "__module__", ""))
 
 
-def _is_within_reach(module: str, library: str) -> bool:
-    return module.partition(".")[0] in (library, *STACK_MODULES) or is_users_module(module)
+def _is_within_reach(item: Any, library: str) -> bool:
+    module = _module_of(item)
+    is_a_flag = type(item) is Variable and library_of(module) and type(item.value) in _SCALARS
+    is_near = module.partition(".")[0] in (library, *STACK_MODULES)
+    return bool(is_near or is_a_flag or is_users_module(module))
 
 
 def _read_by(item: Any) -> Iterator[Any]:
@@ -149,12 +163,14 @@ def _read_by(item: Any) -> Iterator[Any]:
 
 def _read_by_class(cls: type) -> Iterator[Any]:
     if (home := Variable.home_of(cls)).value is not cls:  # It is sent whole.
-        return
-    if not is_of_the_stack(home.module):
+        yield from (each for each in vars(cls).values() if type(each) is types.FunctionType)
+    elif not is_of_the_stack(home.module):
         yield home
         yield from (Variable(home.module, cls.__qualname__, n) for n in (NAMES, *names_in(cls)))
-    elif home.module.startswith("torch.nn.") and "forward" in vars(cls):
-        yield Variable(home.module, cls.__qualname__, "forward")
+    elif home.module.startswith("torch.nn."):
+        for name, value in vars(cls).items():
+            if name == "forward" or (type(value) in _SCALARS and not name.startswith("_")):
+                yield Variable(home.module, cls.__qualname__, name)
 
 
 def _read_by_function(function: types.FunctionType) -> Iterator[Any]:
@@ -169,19 +185,22 @@ def _read_by_function(function: types.FunctionType) -> Iterator[Any]:
         names = sorted(namespace.keys() - _BOOKKEEPING)
     if getattr(sys.modules.get(module), "__dict__", None) is namespace:
         yield from (Variable(module, "", name) for name in ("__name__", *names))
-    values = [*map(namespace.get, names), *_cells_of(function), *_imported_by(function)]
+    imported = {name: sys.modules[name] for name in _imported_by(function) if name in sys.modules}
+    # A test may have put None or a mock in a module's place.
+    yield from (Variable(*_MODULES, name) for name, x in imported.items() if not _is_module(x))
+    values = [*map(namespace.get, names), *_cells_of(function), *imported.values()]
     yield from _attributes_read(list(filter(_is_module, values)), mentioned_in(code))
 
 
-def _imported_by(function: types.FunctionType) -> Iterator[Any]:
-    """The modules that it may import when it is called, if the caller has them already."""
+def _imported_by(function: types.FunctionType) -> Iterator[str]:
+    """The modules that it may import when it is called."""
     code, package = function.__code__, function.__globals__.get("__package__")
     for name in operands(code, "IMPORT_NAME"):
-        yield from map(sys.modules.get, (name, name.partition(".")[0]))
+        yield from (name, name.partition(".")[0])
         for dots in range(1, package.count(".") + 2) if package else ():
-            yield sys.modules.get(importlib.util.resolve_name("." * dots + name, package))
+            yield importlib.util.resolve_name("." * dots + name, package)
     if {"import_module", "__import__", "modules"}.intersection(code.co_names):
-        yield from map(sys.modules.get, mentioned_in(code))
+        yield from mentioned_in(code)
 
 
 def _attributes_read(modules: list[Any], names: frozenset[str]) -> Iterator[Any]:
@@ -212,6 +231,8 @@ def _parts_of(value: Any, code: list[Any]) -> list[Any]:
         return [getattr(value, n, None) for n in ("__func__", "func", "fget", "fset", "fdel")]
     if kind in _METHODS and _is_part_of_the_stack(value):
         return [value.__qualname__]
+    if kind is contextvars.ContextVar:
+        return [value.name, value.get(Absent)]
     if kind is types.CodeType:
         return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
     with contextlib.suppress(Exception):  # It cannot be pickled, and is described instead.
@@ -242,7 +263,7 @@ def _parts_of_code(value: Any) -> list[Any]:
 
 def _parts_of_pickle(value: Any) -> list[Any]:
     if hasattr(type(value), "untyped"):  # A storage of torch's, whose pickle holds its address.
-        storage = value.untyped().cpu()
+        storage = getattr(value, "_untyped_storage", value).cpu()  # `untyped` would warn.
         memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
         return [hashlib.blake2b(memory).digest()]
     reduced = value.__reduce_ex__(4)

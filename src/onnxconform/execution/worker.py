@@ -30,7 +30,7 @@ from onnxconform.core.threads import OWN_THREAD
 from onnxconform.execution.pickling import loads
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.streams import Supplied, Wanted
-from onnxconform.execution.transfer import Unsent, catch_up
+from onnxconform.execution.transfer import catch_up, refusals
 from onnxconform.execution.variables import Variable
 from onnxconform.verifier.workspace import Activity, Checkpoint, Workspace
 
@@ -95,7 +95,7 @@ def main(home: Path) -> None:
         except Exception as error:
             outcome = _sendable(error)
         faulthandler.cancel_dump_traceback_later()
-        send(Finished(outcome, is_sound=not (device.has_failed or Unsent.used)))
+        send(Finished(outcome, is_sound=not (device.has_failed or refusals)))
 
 
 def _sendable(error: Exception) -> Exception:
@@ -179,8 +179,8 @@ def _carry_out(
         error.args = ("; ".join([str(error), *notes]),)
         raise
     finally:
-        if Unsent.used:
-            raise Unsent.used[0]
+        if refusals:
+            raise refusals[0]
 
 
 def _adopt(assignment: Assignment) -> None:

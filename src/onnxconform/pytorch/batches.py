@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from onnxconform.pytorch.state import RandomState, may_seed, preserved_random_state
+from onnxconform.pytorch.state import RandomState, preserved_random_state
 from onnxconform.pytorch.tree import cloned
 
 _END = object()
 
 
-def batches_of(source: Iterable[Any], state: RandomState) -> Iterator[Any]:
-    """With random numbers of its own from `state` on, since each eager run seeds them anew.
+def batches_of(source: Iterable[Any], state: RandomState | None) -> Iterator[Any]:
+    """With random numbers of its own from `state` on, if each eager run seeds them anew.
 
     Each is a copy: a loader may reuse its buffers, and a slice would be pickled with all its base.
     """
-    if not may_seed():
+    if state is None:
         yield from map(cloned, source)
         return
     batches = None

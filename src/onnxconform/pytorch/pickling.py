@@ -28,8 +28,12 @@ from onnxconform.pytorch.shared_state import SharedState, contents_of, refill
 
 
 class TorchPickler(Pickler):
+    inlines_scripts = False
+    """Whether its scripted functions are called by a model, as opposed to being the model."""
+
     def for_variables(self, changed: Collection[Variable]) -> Pickler:
-        return TorchPickler(changed)
+        (pickler := TorchPickler(changed)).inlines_scripts = True
+        return pickler
 
     def note_module(self, name: str) -> None:
         """Code reaches a custom operator by way of `torch.ops`, so its module has to lead to it."""
@@ -46,6 +50,8 @@ class TorchPickler(Pickler):
             return _operator, (str(value),)
         if isinstance(value, torch._ops._OpNamespace):
             return _operator, (value.name,)
+        if self.inlines_scripts and is_scripted(value) and not isinstance(value, torch.nn.Module):
+            return _load_function, (value.name, value.save_to_buffer())
         if is_scripted(value):
             return _load_scripted, (value.save_to_buffer(),)
         if isinstance(value, torch.export.ExportedProgram):
@@ -69,7 +75,9 @@ class TorchPickler(Pickler):
 def pickler_for(model: object) -> TorchPickler:
     shared = SharedState(model)
     could_part = shared.global_names or shared.has_assigned_variables
-    return _SharedStatePickler(shared) if could_part else TorchPickler()
+    pickler = _SharedStatePickler(shared) if could_part else TorchPickler()
+    pickler.inlines_scripts = not is_scripted(model)
+    return pickler
 
 
 def fingerprint(value: object, used: Iterable[object] = ()) -> str | None:
@@ -171,3 +179,10 @@ def _operator(name: str) -> Any:
 
 def _load_scripted(saved: bytes) -> Any:
     return torch.jit.load(io.BytesIO(saved))
+
+
+def _load_function(name: str, saved: bytes) -> Any:
+    """It is loaded as a module, which a trace refuses to call unless that is a submodule."""
+    graph = _load_scripted(saved).inlined_graph.copy()
+    graph.eraseInput(0)
+    return torch._C._create_function_from_graph(name, graph)
