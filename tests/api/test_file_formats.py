@@ -143,10 +143,13 @@ def test_a_model_that_onnxruntime_has_optimized(tmp_path):
     assert_passes(oc.compare(plain, path))
 
 
-def test_an_exporter_is_still_held_to_the_checker():
+@pytest.mark.parametrize("passes", [[], [broken.keep]])
+def test_an_exporter_is_still_held_to_the_checker(passes):
     fused = parsed(NORM.format("SimplifiedLayerNormalization"), w=np.ones(2, np.float32))
     options = {"exporter": lambda _: fused, "opset_version": 17, "input_names": ["x"]}
-    result = oc.check(lambda x: torch.rms_norm(x, (2,), eps=1e-5), randn(1, 2), **options)
+    result = oc.check(
+        lambda x: torch.rms_norm(x, (2,), eps=1e-5), randn(1, 2), passes=passes, **options
+    )
     assert result.verdict == "invalid_model"
 
 

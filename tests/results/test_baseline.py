@@ -1,10 +1,14 @@
 import codecs
+import re
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from onnxconform import UsageError
 from onnxconform.core.target import Target
 from onnxconform.results.baseline import Baseline
+from onnxconform.results.case_sets import CaseSet, as_written
 
 TEXT = """\
 format = 1
@@ -77,3 +81,18 @@ def test_a_file_with_nothing_in_it_yet_is_an_empty_baseline(tmp_path):
 def test_another_encoding_is_named(tmp_path):
     with pytest.raises(UsageError, match="line 9: not UTF-8"):
         read(tmp_path, TEXT.encode("latin-1"))
+
+
+@given(st.lists(st.text("ab[", max_size=3), min_size=1, max_size=4), st.text("ab[*", max_size=8))
+def test_a_star_stands_for_any_text_unless_it_is_escaped(parts, case):
+    fits = re.fullmatch(".*".join(map(re.escape, parts)), case) is not None
+    assert (case in CaseSet(["*".join(parts)])) == fits
+    assert case in CaseSet([as_written(case)])
+    assert f"{case}a" not in CaseSet([as_written(case)])
+
+
+def test_no_pattern_is_compiled_or_tried_twice():
+    """With regular expressions, the last alone would never end."""
+    patterns = CaseSet([*(f"*::test_{n}[*" for n in range(1000)), "*a" * 30 + "*b"])
+    assert patterns.matching("Test::test_7[" + "a" * 99) == ["*::test_7[*"]
+    assert patterns.matching("b" + "a" * 99) == []

@@ -40,15 +40,15 @@ def checked(
     or a pass, and may have onnxruntime's own operators too.
     """
     doubt, note = _objection(model, strict=True), ""
-    if doubt and may_be_unsorted and (own := _onnxruntimes_own(model.proto)):
-        notes.append(f"ONNX does not define {', '.join(own)}, which other runtimes may refuse")
-        doubt = _objection_apart_from(own, model)
-        if doubt:
-            raise Failure(Verdict.INVALID_MODEL, Stage.CHECKER, f"onnx.checker: {doubt}")
-        yield
-        return
+    own: list[str] = []
     confirmed_by = {Verdict.RUNTIME_ERROR}
-    if doubt and (rejection := _objection(model, strict=False)):
+    rejection = doubt and _objection(model, strict=False)
+    if rejection and may_be_unsorted and (own := onnxruntimes_own(model.proto)):
+        if rejection := _objection_apart_from(own, model):
+            raise Failure(Verdict.INVALID_MODEL, Stage.CHECKER, f"onnx.checker: {rejection}")
+        notes.append(f"ONNX does not define {', '.join(own)}, which other runtimes may refuse")
+        doubt = None
+    elif rejection:
         doubt = f"onnx.checker: {rejection}"
         if not (may_be_unsorted and _is_valid_once_sorted(model)):
             raise Failure(Verdict.INVALID_MODEL, Stage.CHECKER, doubt)
@@ -57,7 +57,7 @@ def checked(
         doubt = f"strict shape inference objects: {doubt}"
         if "unsupported type" in doubt:  # No runtime owes a kernel for that.
             confirmed_by.add(Verdict.NO_KERNEL)
-    if removed := _removed_operators(model.proto):
+    if removed := [name for name in _removed_operators(model.proto) if name not in own]:
         doubt = f"ONNX no longer has the operator {', '.join(removed)}"
         confirmed_by.add(Verdict.NO_KERNEL)
     try:
@@ -77,7 +77,7 @@ def _is_valid_once_sorted(model: StoredModel) -> bool:
         return _objection(in_order(model, Path(folder)), strict=False) is None
 
 
-def _onnxruntimes_own(model: onnx.ModelProto) -> list[str]:
+def onnxruntimes_own(model: onnx.ModelProto) -> list[str]:
     """Operators that it has put among ONNX's, or whose domain it lets a model leave unimported."""
     imported = {"", "ai.onnx", *(opset.domain for opset in model.opset_import)}
     undefined = {

@@ -153,8 +153,10 @@ class Reporting:
         # Outside the suite, it is up to a test that skips itself.
         if not names_the_suite(self._config) and self._skipped_by_tests == len(records):
             return []
-        asked = () if self._settings.corpus else map(resolve_exporter, matrix.exporters)
-        own = {each.name for each in asked if names_the_suite(self._config)} | self._exporters
+        own = set(self._exporters)
+        if names_the_suite(self._config) and not self._settings.corpus:
+            asked = {resolve_exporter(spec).name for spec in matrix.exporters}
+            own |= asked - {cell.target.exporter for cell in matrix.cells()}
         judged = {r.target.exporter for r in records if r.verdict is not Verdict.SKIPPED}
         return without_a_verdict(records) or [
             f"every case of exporter {name} was skipped, or is outside its opsets"

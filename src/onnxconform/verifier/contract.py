@@ -29,7 +29,7 @@ from onnxconform.graph.reading import (
     opset_of,
 )
 from onnxconform.graph.storage import StoredModel
-from onnxconform.graph.validity import checked
+from onnxconform.graph.validity import checked, onnxruntimes_own
 from onnxconform.graph.values import Value, flat_arrays
 from onnxconform.verifier.axes import DynamicAxis, fixed_sizes, unnamed_axis
 from onnxconform.verifier.formulas import formulas_of
@@ -71,7 +71,9 @@ class Contract:
         pairs += zip(before.graph.output, after.graph.output, strict=False)
         names = [new.name for old, new in pairs if is_narrowed(declared_dtype(old), new)]
         narrowed = [*self.narrowed, *names]
-        return dataclasses.replace(self, narrowed=narrowed, may_be_unsorted=True, _original=self)
+        # A pass does not excuse an exporter for writing what only onnxruntime knows.
+        is_free = self.may_be_unsorted or not onnxruntimes_own(before)
+        return dataclasses.replace(self, narrowed=narrowed, may_be_unsorted=is_free, _original=self)
 
     @property
     def before_passes(self) -> Contract:
