@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -23,6 +24,11 @@ def python(program, *arguments, cwd, without=""):
 
 def onnxconform(*arguments, cwd, without=""):
     return python("onnxconform", *arguments, cwd=cwd, without=without)
+
+
+def words_of(command):
+    """As the platform's shell reads it."""
+    return shlex.split(command.replace("\\", "\\\\") if sys.platform == "win32" else command)
 
 
 def results_in(file):

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -39,6 +40,16 @@ def _seeded():
 @pytest.fixture(params=["torchscript", "dynamo"])
 def exporter(request):
     return request.param
+
+
+@pytest.fixture
+def links(tmp_path_factory):
+    """Windows makes symbolic links only with a privilege, and Wine only says that it has."""
+    link = tmp_path_factory.mktemp("links") / "link"
+    with contextlib.suppress(OSError):
+        link.symlink_to(__file__)
+    if not link.exists():
+        pytest.skip("needs symbolic links")
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ def in_the_cache(proto, root):
     return snapshot / "model.onnx"
 
 
-@pytest.mark.usefixtures("size")
+@pytest.mark.usefixtures("size", "links")
 def test_the_links_of_the_hugging_face_cache(model, tmp_path):
     x = randn(2, 20)
     path = in_the_cache(exported(model, x), tmp_path)
@@ -76,7 +76,7 @@ def test_external_data_with_a_second_hard_link(model, tmp_path):
 
 @pytest.mark.usefixtures("size")
 @pytest.mark.parametrize("way", ["link", "linked folder", "relative", "absolute"])
-def test_data_outside_its_folder_is_refused(model, tmp_path, capsys, way):
+def test_data_outside_its_folder_is_refused(model, tmp_path, capsys, request, way):
     x, case = randn(2, 20), tmp_path / "corpus" / "case"
     oc.export_testcase(model, x, case, exporter="torchscript")
     proto = onnx.load(case / "model.onnx")
@@ -84,8 +84,10 @@ def test_data_outside_its_folder_is_refused(model, tmp_path, capsys, way):
     locations = {"link": "link", "linked folder": "up/secret", "relative": "../../secret"}
     proto.graph.initializer[0].external_data[0].value = locations.get(way, f"{tmp_path}/secret")
     (case / "model.onnx").write_bytes(proto.SerializeToString())
-    (case / "link").symlink_to(tmp_path / "secret")
-    (case / "up").symlink_to(tmp_path, target_is_directory=True)
+    if "link" in way:
+        request.getfixturevalue("links")
+        (case / "link").symlink_to(tmp_path / "secret")
+        (case / "up").symlink_to(tmp_path, target_is_directory=True)
     with pytest.raises(oc.UsageError, match="leads outside the model's folder"):
         oc.verify(case / "model.onnx", model, x)
     assert main(["replay", str(case)]) == main(["run", f"--corpus={case.parent}", "-n1"]) == 2

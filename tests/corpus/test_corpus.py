@@ -2,14 +2,13 @@
 
 import json
 import os
-import shlex
 import shutil
 import unittest
 
 import onnx.backend.test
 import onnxruntime.backend
 import pytest
-from commands import onnxconform, python, results_in
+from commands import onnxconform, python, results_in, words_of
 from onnx.backend.test.loader import load_model_tests
 
 from onnxconform.cli import main
@@ -133,7 +132,7 @@ def test_without_torch_a_backend_is_isolated_blamed_recorded_and_repeated(home):
     }
     assert "1 x mismatch (blame: runtime): Celu: out: " in done.stdout
     assert results[CELU]["operators"]["aten.celu"] == ["float32"]
-    pytest_arguments = shlex.split(results[CELU]["repeat"])[1:]
+    pytest_arguments = words_of(results[CELU]["repeat"])[1:]
     assert "1 failed" in python("pytest", *pytest_arguments, cwd=home).stdout
 
     assert run(home, "--backend=glue:backend", "--record=known.toml")[0].returncode == 0

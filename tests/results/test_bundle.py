@@ -1,5 +1,4 @@
 import json
-import shlex
 import subprocess
 import sys
 
@@ -9,6 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from commands import words_of
 from torch import randn
 
 import onnxconform as oc
@@ -61,7 +61,7 @@ def test_replay_imports_no_torch_and_takes_any_backend(tmp_path):
         torch.tanh, randn(3), exporter="torchscript", backend=backend, artifacts=tmp_path
     )
     command = json.loads((result.bundle / "meta.json").read_text())["command"]
-    assert main(shlex.split(command)[1:]) == 1
+    assert main(words_of(command)[1:]) == 1
     assert main(["replay", str(result.bundle)]) == 2
     program = "import sys; sys.modules['torch'] = None; import onnxconform.__main__"
     command = [sys.executable, "-c", program, "replay", result.bundle, "--backend", "reference"]

@@ -1,6 +1,7 @@
 """No command costs the user a file, and none reads without a limit."""
 
 import codecs
+import contextlib
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import portalocker
 import pytest
 from runs import record, write
 
@@ -31,6 +33,16 @@ def results(tmp_path):
     return Path(write(tmp_path / "results.jsonl", record("a"), record("b")))
 
 
+def test_the_file_itself_is_not_locked_for_windows_would_keep_out_its_readers(results):
+    with contextlib.closing(ResultsWriter(results, "pytest", resume=True)):
+        with results.open("rb") as file:
+            portalocker.lock(file, portalocker.LOCK_EX | portalocker.LOCK_NB)
+        with pytest.raises(UsageError, match="another run is writing"):
+            ResultsWriter(results, "pytest")
+    assert [file.name for file in results.parent.iterdir()] == [results.name]
+
+
+@pytest.mark.usefixtures("links")
 @pytest.mark.parametrize("resume", [False, True])
 def test_a_second_run_is_refused_the_file_of_a_first(results, resume):
     first, before = ResultsWriter(results, "pytest", resume=True), results.read_bytes()

@@ -1,12 +1,11 @@
 """A bundle's script and its replay fail while the fault is there, and pass once it is mended."""
 
 import json
-import shlex
 import sys
 
 import pytest
 import torch
-from commands import onnxconform, python
+from commands import onnxconform, python, words_of
 from torch import randn
 
 import onnxconform as oc
@@ -53,7 +52,7 @@ def exporter(request):
 @pytest.fixture
 def mend(tmp_path, monkeypatch):
     """Writes the module `glue`, broken, in a folder whose name a script has to quote."""
-    folder = tmp_path / "my \"code's"
+    folder = tmp_path / ("my code's" if sys.platform == "win32" else "my \"code's")
     folder.mkdir()
     (folder / "glue.py").write_text(GLUE.format(True))
     monkeypatch.syspath_prepend(folder)
@@ -77,7 +76,7 @@ def script(bundle, without=""):
 @pytest.mark.parametrize("name", ["negate", "by_files", "raises", "drops_an_input", "other_opset"])
 def test_a_pass(tmp_path, mend, name):
     bundle = bundle_of(tmp_path, passes=[f"glue:{name}"])
-    replay = shlex.split(json.loads((bundle / "meta.json").read_text())["command"])[1:]
+    replay = words_of(json.loads((bundle / "meta.json").read_text())["command"])[1:]
     without = "torch" if name == "other_opset" else "torch onnxconform"
     for status in (1, 0):
         assert script(bundle, without) == status
