@@ -92,7 +92,7 @@ def test_a_passing_check_prints_nothing_in_a_fresh_process():
     program = """
 import torch, onnxconform as oc
 for exporter in ("torchscript", "dynamo"):
-    oc.run_model_test(torch.nn.LSTM(2, 3), torch.randn(2, 2, 2), exporter=exporter)
+    oc.run_model_test(torch.nn.GRU(2, 3), torch.randn(2, 2, 2), exporter=exporter)
     oc.run_model_test(lambda x: x[::2] * len(x), torch.randn(4), exporter=exporter)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
