@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import math
+import subprocess
 import sys
 import threading
 from unittest import mock
@@ -16,6 +17,7 @@ from torch import nn
 import onnxconform as oc
 from onnxconform.cli import main
 from onnxconform.core import frames
+from onnxconform.execution.caches import entries_of
 
 X = torch.tensor([0.5, -1.5, 2.0])
 HELPER = "FACTOR = 1\nUNSET = object()\n"
@@ -43,6 +45,27 @@ def scaled(x, by=1):
 def cached():
     return SCALE
 
+@functools.cache
+def settings():
+    return types.SimpleNamespace(scale=1)
+
+@functools.lru_cache(maxsize=8, typed=True)
+def profile(name, *, size):
+    return {"scale": 1}
+
+@functools.cache
+def register():
+    torch.library.define("on_first_use::op", "(Tensor x) -> Tensor")
+    return True
+
+@functools.cache
+def lock():
+    return threading.Lock()
+
+def registering(x):
+    with lock():
+        return x * 2 if register() and hasattr(torch.ops.on_first_use, "op") else x
+
 class Base(torch.nn.Module):
     scale = 1
 
@@ -64,6 +87,7 @@ class Model(Base):
         assert self.option is UNSET
         factors = [SCALE, TABLE["scale"][0], CONFIG.scale, helper.FACTOR, lazy.FACTOR, self.scale]
         factors += [self.static(), self.inherited, getattr(self, "extra", 1), math.cos(0)]
+        factors += [settings().scale, profile("small", size=2)["scale"]]
         factors += [next(SOURCE)] if SOURCE else []
         return self.act(torch.nn.functional.softplus(scaled(x))) * WEIGHT * math.prod(factors)
 
@@ -132,6 +156,10 @@ def twice(x):
     return x * 2
 
 
+def arguments(*args, **keywords):
+    return {args: tuple(keywords.items())}
+
+
 def shifting(module, args, out):
     return out + 1 if isinstance(module, nn.Softsign) else None
 
@@ -140,6 +168,8 @@ CHANGES = {
     "global": lambda m: mock.patch.object(m, "SCALE", 2),
     "inside a dict": lambda m: mock.patch.dict(m.TABLE, scale=[2]),
     "inside an object": lambda m: mock.patch.object(m.CONFIG, "scale", 2),
+    "inside a cached object": lambda m: mock.patch.object(m.settings(), "scale", 2),
+    "cached by arguments": lambda m: mock.patch.dict(m.profile("small", size=2), scale=2),
     "tensor": lambda m: mock.patch.object(m, "WEIGHT", torch.rand(3)),
     "another module": lambda m: mock.patch("helper.FACTOR", 2),
     "a module imported late": lambda m: mock.patch("lazy.FACTOR", 2),
@@ -186,6 +216,44 @@ def test_the_worker_keeps_nothing_that_it_derived_from_an_old_value(models, monk
     models.cached.cache_clear()
     assert_is_checked_as_it_is(models.Cached())
     models.cached.cache_clear()
+
+
+def test_a_cache_that_is_stale_for_the_caller_is_stale_for_the_check(models, monkeypatch):
+    models.cached()
+    monkeypatch.setattr(models, "SCALE", 2)
+    assert assert_is_checked_as_it_is(models.Cached()) == X.tolist()
+    models.cached.cache_clear()
+
+
+def test_a_cached_call_still_has_its_effects(models):
+    models.registering(X)
+    assert_is_checked_as_it_is(models.registering)
+
+
+@pytest.mark.parametrize("typed", [False, True])
+@pytest.mark.parametrize("maxsize", [None, 16])
+def test_the_calls_that_a_cache_remembers(maxsize, typed):
+    calls = [((), ()), ((1,), ()), (("a",), ()), (((1, 2),), ()), ((1, 2.0), (("b", 3), ("a", 4)))]
+    calls.append(((), (("a", None),)))
+    cached = functools.lru_cache(maxsize, typed)(arguments)
+    for args, keywords in calls:
+        cached(*args, **dict(keywords))
+    assert entries_of(cached) == [(call, {call[0]: call[1]}) for call in calls]
+    assert cached.cache_info().misses == len(calls)
+
+
+def test_a_cached_function_of_a_script():
+    program = """
+import functools, torch, onnxconform as oc
+@functools.cache
+def settings():
+    return {"scale": 1}
+settings()["scale"] = 3
+model = lambda x: x * settings()["scale"]
+print(oc.check(model, torch.ones(1), exporter="torchscript", isolate=True).outputs[0])
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.strip() == "[3.]", done.stderr
 
 
 def test_an_attribute_that_a_local_class_has_lost():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import io
 import pickle
 import sys
@@ -12,10 +12,9 @@ from typing import Any
 
 import cloudpickle
 
+from onnxconform.execution.caches import CACHED, entries_of, refilled
 from onnxconform.execution.streams import Ask, RemoteStream, Stream
 from onnxconform.execution.variables import Absent, Variable
-
-_CACHED = type(functools.cache(len))
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -52,8 +51,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.code.append(value)
         else:  # Its pickle may name neither its class nor that class's methods.
             self.code.append(type(value))
-        if self._changed is not None and type(value) is _CACHED and self._is_changed(value):
-            return _cached, (value.__wrapped__, value.cache_parameters())
+        if type(value) is CACHED and self._is_changed(value):
+            return _cached, (value.__wrapped__, value.cache_parameters(), self._entries_of(value))
         if self._changed is not None and isinstance(value, types.FunctionType):
             return self._for_its_own_module(value)
         return super().reducer_override(value)
@@ -66,6 +65,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _is_changed(self, function: Any) -> bool:
         home = Variable.home_of(function)
         return home in (self._changed or ()) or home.value is Absent
+
+    def _entries_of(self, cached: Any) -> list[bytes]:
+        pickles = []
+        for entry in entries_of(cached):
+            with contextlib.suppress(Exception):  # Such as a session, which is made again there.
+                pickles.append(self.for_variables(()).dumps(entry))
+        return pickles
 
     def _for_its_own_module(self, function: types.FunctionType) -> Any:
         """cloudpickle would name one that is changed, and give any other a copy of its globals."""
@@ -95,8 +101,12 @@ class NamespaceOf:
         return vars, (self._module,)
 
 
-def _cached(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
+def _cached(function: Any, parameters: dict[str, Any], pickles: list[bytes]) -> Any:
+    entries: dict[Any, Any] = {}
+    for pickled in pickles:
+        with contextlib.suppress(Exception):  # Such as an operator that the call registers.
+            entries.update([loads(pickled)])
+    return refilled(function, parameters, entries)
 
 
 def loads(pickled: bytes, ask: Ask | None = None) -> Any:

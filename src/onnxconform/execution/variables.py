@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from onnxconform.core.bytecode import globals_read, mentioned_in, operands
 from onnxconform.core.frames import STACK_MODULES, is_of_the_stack, is_users_module, library_of
+from onnxconform.execution.caches import CACHED, entries_of
 
 NAMES = "*"
 """In place of a variable's name: which variables there are."""
@@ -233,6 +234,8 @@ def _parts_of(value: Any, code: list[Any]) -> list[Any]:
         return [value.__qualname__]
     if kind is contextvars.ContextVar:
         return [value.name, value.get(Absent)]
+    if kind is CACHED and (entries := entries_of(value)):
+        return [value.__wrapped__, entries]
     if kind is types.CodeType:
         return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
     with contextlib.suppress(Exception):  # It cannot be pickled, and is described instead.
