@@ -22,7 +22,7 @@ from onnxconform.execution.caches import entries_of
 X = torch.tensor([0.5, -1.5, 2.0])
 HELPER = "FACTOR = 1\nUNSET = object()\n"
 MODELS = """
-import contextvars, functools, math, threading, types
+import contextvars, enum, functools, math, threading, types
 import torch
 import helper
 from helper import UNSET
@@ -66,8 +66,37 @@ def registering(x):
     with lock():
         return x * 2 if register() and hasattr(torch.ops.on_first_use, "op") else x
 
-class Base(torch.nn.Module):
+@functools.singledispatch
+def doubled(x):
+    return x * 2
+
+@doubled.register(list)
+def _(items):
+    return sum(map(doubled, items))
+
+def dispatching(x):
+    return doubled([x, x])
+
+class Size(enum.Enum):
+    SMALL = 1
+
+    @functools.cached_property
+    def twice(self):
+        return 2 * self.value
+
+def by_size(x):
+    return x * Size.SMALL.twice * getattr(Size.SMALL, "extra", 1)
+
+class Meta(type):
+    level = 1
+
+class Base(torch.nn.Module, metaclass=Meta):
     scale = 1
+
+    @classmethod
+    @functools.cache
+    def defaults(cls):
+        return {"scale": 1}
 
     @staticmethod
     def static():
@@ -88,6 +117,7 @@ class Model(Base):
         factors = [SCALE, TABLE["scale"][0], CONFIG.scale, helper.FACTOR, lazy.FACTOR, self.scale]
         factors += [self.static(), self.inherited, getattr(self, "extra", 1), math.cos(0)]
         factors += [settings().scale, profile("small", size=2)["scale"]]
+        factors += [type(self).level, self.defaults()["scale"]]
         factors += [next(SOURCE)] if SOURCE else []
         return self.act(torch.nn.functional.softplus(scaled(x))) * WEIGHT * math.prod(factors)
 
@@ -176,6 +206,8 @@ CHANGES = {
     "a stand-in for a module": lambda m: standing_in("lazy", m.CONFIG),
     "class attribute": lambda m: mock.patch.object(m.Base, "scale", 2),
     "new class attribute": lambda m: mock.patch.object(m.Model, "extra", 2, create=True),
+    "metaclass": lambda m: mock.patch.object(m.Meta, "level", 2),
+    "cached class method": lambda m: mock.patch.dict(m.Model.defaults(), scale=2),
     "static method": lambda m: mock.patch.object(m.Base, "static", staticmethod(lambda: 2)),
     "property": lambda m: mock.patch.object(m.Base, "inherited", property(lambda _: 2)),
     "wrapped method": lambda m: mock.patch.object(m.Model, "forward", doubled(m.Model.forward)),
@@ -242,18 +274,37 @@ def test_the_calls_that_a_cache_remembers(maxsize, typed):
     assert cached.cache_info().misses == len(calls)
 
 
-def test_a_cached_function_of_a_script():
+def test_functools_in_a_script():
     program = """
 import functools, torch, onnxconform as oc
 @functools.cache
 def settings():
     return {"scale": 1}
 settings()["scale"] = 3
-model = lambda x: x * settings()["scale"]
+@functools.singledispatch
+def scaled(x):
+    return x * settings()["scale"]
+scaled.register(list, lambda items: scaled(items[0]))
+model = lambda x: scaled([x])
 print(oc.check(model, torch.ones(1), exporter="torchscript", isolate=True).outputs[0])
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.strip() == "[3.]", done.stderr
+
+
+def test_a_function_that_dispatches_on_a_type(models):
+    assert assert_is_checked_as_it_is(models.dispatching)[0] == 2
+    assert assert_is_checked_as_it_is(models.dispatching)[0] == 2  # It has now been called here.
+    models.doubled.register(torch.Tensor, torch.neg)
+    assert assert_is_checked_as_it_is(models.dispatching)[0] == -1
+
+
+def test_a_changed_member_of_an_enum_is_named(models, monkeypatch):
+    models.by_size(X)
+    assert_is_checked_as_it_is(models.by_size)
+    monkeypatch.setattr(models.Size.SMALL, "extra", 2, raising=False)
+    with pytest.raises(oc.UsageError, match=r"models_now\.Size\.SMALL has changed"):
+        isolated(models.by_size)
 
 
 def test_an_attribute_that_a_local_class_has_lost():

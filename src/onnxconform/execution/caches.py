@@ -1,26 +1,33 @@
-"""The contents of a `functools.lru_cache`, which often holds a program's one settings object."""
+"""What the wrappers of `functools` remember: often a program's one settings object."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import gc
+import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from onnxconform.core.frames import is_users_module
 
 CACHED = type(functools.cache(len))
+_SINGLE_DISPATCH = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 Call = tuple[tuple[Hashable, ...], tuple[tuple[str, Hashable], ...]]
 """Positional arguments, and keywords in their order."""
 
 
 def entries_of(cached: Any) -> list[tuple[Call, Any]]:
-    """Only of the user's functions. A method's are keyed by objects that no other process has."""
-    if not is_users_module(str(cached.__module__)) or "." in getattr(cached, "__qualname__", "."):
+    """Only of the user's functions, and not those of a `self`, which no other process has."""
+    if not is_users_module(str(cached.__module__)):
         return []
+    name = getattr(cached, "__name__", "")
     calls = [_call_of(key, cached.cache_parameters()["typed"]) for key in _keys_of(cached)]
-    return [((args, keywords), cached(*args, **dict(keywords))) for args, keywords in calls]
+    return [
+        ((args, keywords), cached(*args, **dict(keywords)))
+        for args, keywords in calls
+        if not (args and getattr(type(args[0]), name, None) is cached)
+    ]
 
 
 def refilled(function: Any, parameters: dict[str, Any], entries: dict[Call, Any]) -> Any:
@@ -33,6 +40,17 @@ def refilled(function: Any, parameters: dict[str, Any], entries: dict[Call, Any]
         return entries.pop(call)
 
     return functools.lru_cache(**parameters)(answering)
+
+
+def is_single_dispatch(function: types.FunctionType) -> bool:
+    return function.__code__ is _SINGLE_DISPATCH
+
+
+def single_dispatch(registry: dict[type, Any]) -> Any:
+    function = functools.singledispatch(registry[object])
+    for cls, implementation in registry.items():
+        function.register(cls, implementation)
+    return function
 
 
 def _keys_of(cached: Callable[..., Any]) -> list[Any]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from onnxconform.execution.caches import CACHED, entries_of, refilled
+from onnxconform.execution import caches
 from onnxconform.execution.streams import Ask, RemoteStream, Stream
 from onnxconform.execution.variables import Absent, Variable
 
@@ -51,9 +51,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.code.append(value)
         else:  # Its pickle may name neither its class nor that class's methods.
             self.code.append(type(value))
-        if type(value) is CACHED and self._is_changed(value):
+        if type(value) is caches.CACHED and self._is_changed(value):
             return _cached, (value.__wrapped__, value.cache_parameters(), self._entries_of(value))
-        if self._changed is not None and isinstance(value, types.FunctionType):
+        is_function = isinstance(value, types.FunctionType)
+        if is_function and caches.is_single_dispatch(value) and self._is_changed(value):
+            return caches.single_dispatch, (dict(value.registry),)
+        if is_function and self._changed is not None:
             return self._for_its_own_module(value)
         return super().reducer_override(value)
 
@@ -68,7 +71,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _entries_of(self, cached: Any) -> list[bytes]:
         pickles = []
-        for entry in entries_of(cached):
+        for entry in caches.entries_of(cached):
             with contextlib.suppress(Exception):  # Such as a session, which is made again there.
                 pickles.append(self.for_variables(()).dumps(entry))
         return pickles
@@ -106,7 +109,7 @@ def _cached(function: Any, parameters: dict[str, Any], pickles: list[bytes]) -> 
     for pickled in pickles:
         with contextlib.suppress(Exception):  # Such as an operator that the call registers.
             entries.update([loads(pickled)])
-    return refilled(function, parameters, entries)
+    return caches.refilled(function, parameters, entries)
 
 
 def loads(pickled: bytes, ask: Ask | None = None) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import ctypes
+import enum
 import functools
 import hashlib
 import importlib.util
@@ -20,7 +21,7 @@ from typing import Any, NamedTuple
 
 from onnxconform.core.bytecode import globals_read, mentioned_in, operands
 from onnxconform.core.frames import STACK_MODULES, is_of_the_stack, is_users_module, library_of
-from onnxconform.execution.caches import CACHED, entries_of
+from onnxconform.execution.caches import CACHED, entries_of, is_single_dispatch
 
 NAMES = "*"
 """In place of a variable's name: which variables there are."""
@@ -100,7 +101,7 @@ def digests_from(roots: Iterable[object], known: Iterable[Variable] = ()) -> dic
         if type(item) is not Variable and id(item) not in followed:
             followed[id(item)] = item
             found += _read_by(item)
-            pending += item.__bases__ if issubclass(type(item), type) else ()
+            pending += (*item.__bases__, type(item)) if issubclass(type(item), type) else ()
         elif type(item) is Variable and item not in digests and item.holder is not None:
             digests[item] = digest_of(value := item.value, found)
             found = [] if _is_module(value) else found
@@ -236,6 +237,10 @@ def _parts_of(value: Any, code: list[Any]) -> list[Any]:
         return [value.name, value.get(Absent)]
     if kind is CACHED and (entries := entries_of(value)):
         return [value.__wrapped__, entries]
+    if issubclass(kind, enum.Enum) and is_users_module(kind.__module__):
+        # Its pickle has no attributes. Those that the class has too are cached properties.
+        own = {n: x for n, x in vars(value).items() if n[0] != "_" and not hasattr(kind, n)}
+        return [kind, value.value, own]
     if kind is types.CodeType:
         return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
     with contextlib.suppress(Exception):  # It cannot be pickled, and is described instead.
@@ -255,6 +260,8 @@ def _parts_of_code(value: Any) -> list[Any]:
         is_named = home.value is value or is_of_the_stack(home.module)
         members = {} if is_named else {name: vars(value)[name] for name in names_in(value)}
         return [*home, value.__bases__, members]
+    if is_single_dispatch(value) and not is_of_the_stack(home.module):
+        return [vars(value)["registry"]]  # The rest is a cache, which any call fills.
     module = str(value.__globals__.get("__name__"))
     if is_of_the_stack(module) and is_of_the_stack(home.module) and home.value is not Absent:
         return [*home]
