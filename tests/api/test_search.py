@@ -4,6 +4,7 @@ import collections
 
 import pytest
 import torch
+from old_torch import fails_on_torch_29
 from torch import nn, ones, randn, tensor
 
 import onnxconform as oc
@@ -166,7 +167,9 @@ def joined(past, new, mask):
 
 
 @pytest.mark.parametrize("name", ["past+new", "new + past", "total"])
-def test_an_axis_that_is_a_sum_follows_its_parts(name, exporter):
+def test_an_axis_that_is_a_sum_follows_its_parts(name, exporter, request):
+    if (name, exporter) == ("total", "dynamo"):
+        request.applymarker(fails_on_torch_29("it declares the mask's length, though that be 1"))
     axes = {"past": {0: "past"}, "new": {0: "new"}, "mask": {0: name}}
     args = (randn(3), randn(4), randn(7))
     result = oc.run_model_test(joined, args, dynamic_axes=axes, exporter=exporter)

@@ -200,7 +200,7 @@ def test_a_case_id_with_a_star_stands_for_itself(project):
 
 def test_a_shipped_entry_that_passes_fails_only_a_strict_run(project, monkeypatch, capsys):
     monkeypatch.setattr("onnxconform.plugin.checks.run_task", lambda *_: Result(Verdict.PASS))
-    monkeypatch.setattr(Baseline, "is_current", True)
+    monkeypatch.setattr(Baseline, "is_current", property(lambda _: True))  # Over a cached one.
     case = "test_narrow and negative_start_to_the_end"
     command = ["run", "--exporter=torchscript", "-n1", "--results=r", "-k", case]
     assert main(command) == 0
