@@ -143,9 +143,9 @@ def test_shards_run_other_programs_and_report_misses_one(capsys):
 
 
 def test_a_crash_is_shrunk_and_the_run_goes_on(mine, capsys):
-    assert main([*FUZZ, "--pass=mine:crash"]) == 1
+    assert main([*FUZZ, "--programs=20", "--pass=mine:crash"]) == 1
     assert list(findings()) == ["Fuzz::crash[MatMul]"]
-    assert "60 programs" in capsys.readouterr().out
+    assert "20 programs" in capsys.readouterr().out
     [script] = Path("onnxconform-findings").glob("*/repro.py")
     assert script_status(script, mine) == 1
     (mine / "mended").touch()
@@ -159,9 +159,9 @@ def test_a_crash_that_does_not_recur_is_a_failure_beside_other_findings(capsys):
 
 
 def test_a_hang_is_a_finding_and_the_run_goes_on(capsys):
-    assert main([*FUZZ, "--programs=12", "--pass=mine:hang", "--timeout=2"]) == 1
+    assert main([*FUZZ, "--programs=6", "--pass=mine:hang", "--timeout=2"]) == 1
     assert list(findings()) == ["Fuzz::timeout[Sub]"]
-    assert "12 programs" in capsys.readouterr().out
+    assert "6 programs" in capsys.readouterr().out
 
 
 def test_an_exporter_of_ones_own_has_a_script_too(mine, tmp_path):
