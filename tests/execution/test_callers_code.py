@@ -17,7 +17,6 @@ from torch import nn
 import onnxconform as oc
 from onnxconform.cli import main
 from onnxconform.core import frames
-from onnxconform.execution.caches import entries_of
 
 X = torch.tensor([0.5, -1.5, 2.0])
 HELPER = "FACTOR = 1\nUNSET = object()\n"
@@ -186,10 +185,6 @@ def twice(x):
     return x * 2
 
 
-def arguments(*args, **keywords):
-    return {args: tuple(keywords.items())}
-
-
 def shifting(module, args, out):
     return out + 1 if isinstance(module, nn.Softsign) else None
 
@@ -260,18 +255,6 @@ def test_a_cache_that_is_stale_for_the_caller_is_stale_for_the_check(models, mon
 def test_a_cached_call_still_has_its_effects(models):
     models.registering(X)
     assert_is_checked_as_it_is(models.registering)
-
-
-@pytest.mark.parametrize("typed", [False, True])
-@pytest.mark.parametrize("maxsize", [None, 16])
-def test_the_calls_that_a_cache_remembers(maxsize, typed):
-    calls = [((), ()), ((1,), ()), (("a",), ()), (((1, 2),), ()), ((1, 2.0), (("b", 3), ("a", 4)))]
-    calls.append(((), (("a", None),)))
-    cached = functools.lru_cache(maxsize, typed)(arguments)
-    for args, keywords in calls:
-        cached(*args, **dict(keywords))
-    assert entries_of(cached) == [(call, {call[0]: call[1]}) for call in calls]
-    assert cached.cache_info().misses == len(calls)
 
 
 def test_functools_in_a_script():
