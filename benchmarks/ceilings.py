@@ -27,30 +27,30 @@ LIMITS = {
     "comparison.allowances.rounding._FLOAT64_FACTOR": 10,
     "comparison.allowances.rounding._MOST_ELSEWHERE": 10,
     "comparison.allowances.rounding._LEFT_BY_CHANCE": 10,
-    "comparison.allowances.spread._FACTOR": 10,
-    "comparison.allowances.spread._ROWS_FACTOR": 10,
-    "comparison.nudge._ULPS": 10,
+    "comparison.allowances.allowance._FACTOR": 10,
+    "comparison.allowances.allowance._ROWS_FACTOR": 10,
+    "comparison.run._ULPS": 10,
     "comparison.accuracy._MARGIN": 10,
     "comparison.accuracy._SIZE_MARGIN": 10,
     "comparison.accuracy._ABOVE_NOISE": 10,
     "comparison.accuracy._IGNORED": 10,
     "comparison.accuracy._LUCK": 10,
     "comparison.accuracy._FEW_LABELS": 10,
-    "comparison.pool.LOSSLESS_DB": 110 / 90,
-    "comparison.ruin._ROUNDING_ERROR": 10,
-    "comparison.ruin._MOST_ERROR": 10,
-    "comparison.ruin._LEAST_LEFT": 0.1,
-    "comparison.ruin._FAR_OFF": 10,
-    "comparison.ruin._FEW": 10,
-    "comparison.ruin._NEGLIGIBLE": 10,
-    "comparison.ruin._ABOVE_NOISE": 10,
-    "pytorch.perturbing._ULPS": 10,
-    "pytorch.perturbing._HALF_A_STEP": 10,
-    "pytorch.perturbing._LEVELS": 10,
-    "pytorch.undefined.MASKED": 0.1,
-    "graph.instruments.MASKED": 0.1,
+    "comparison.metrics.LOSSLESS_DB": 110 / 90,
+    "comparison.metrics._ROUNDING_ERROR": 10,
+    "comparison.metrics._MOST_ERROR": 10,
+    "comparison.metrics._LEAST_LEFT": 0.1,
+    "comparison.metrics._FAR_OFF": 10,
+    "comparison.metrics._FEW": 10,
+    "comparison.metrics._NEGLIGIBLE": 10,
+    "comparison.metrics._ABOVE_NOISE": 10,
+    "pytorch.modes.rounding._ULPS": 10,
+    "pytorch.modes.rounding._HALF_A_STEP": 10,
+    "pytorch.modes.rounding._LEVELS": 10,
+    "pytorch.modes.undefined.MASKED": 0.1,
+    "graph.editing.MASKED": 0.1,
     "verifier.float16_range._MOVED": 10,
-    "verifier.survey._FAR_LARGER": 0.1,
+    "verifier.coverage._FAR_LARGER": 0.1,
 }
 
 
@@ -72,7 +72,7 @@ def status_with(limit: str | None) -> int | None:
 
 
 def main() -> int:
-    importlib.import_module("onnxconform.api.checks")  # Once, for all the forks.
+    importlib.import_module("onnxconform.api.check")  # Once, for all the forks.
     if status_with(None) != pytest.ExitCode.OK:
         sys.exit("the tests fail as it is")
     survivors = 0

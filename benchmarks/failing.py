@@ -24,10 +24,10 @@ from torch import nn
 
 import onnxconform as oc
 from onnxconform.backends.onnxruntime import LoadedModel, load
+from onnxconform.baselines.recording import record_baseline
 from onnxconform.core.target import Target
 from onnxconform.diagnosis.blame import diagnose
 from onnxconform.execution import pipeline
-from onnxconform.results.recording import record_baseline
 from onnxconform.results.records import Record
 
 WIDTH, NODES_A_BLOCK = 16, 4

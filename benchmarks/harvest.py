@@ -16,7 +16,7 @@ import onnx
 
 from onnxconform.backends.onnxruntime import load
 from onnxconform.core.target import Target
-from onnxconform.plugin.cases import without_target
+from onnxconform.plugin.case_ids import without_target
 
 _FOLDER = "ONNXCONFORM_HARVEST"
 _BACKEND = "harvest:backend"

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 from onnxconform.exporters.interface import ExportRequest
 from onnxconform.exporters.torchscript import TorchScriptExporter
-from onnxconform.fuzz.steering import adjacent_pairs
+from onnxconform.fuzz.experience import adjacent_pairs
 
 PAIRS, LOG = "ONNXCONFORM_PLANTED", "ONNXCONFORM_PAIRS_LOG"
 """Environment variables, since the pass runs in other processes."""

@@ -7,11 +7,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from onnxconform.baselines.entries import Entry, shipped_baselines
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Verdict
 from onnxconform.plugin.tiers import ARCHITECTURES
-from onnxconform.results.baseline import shipped_baselines
-from onnxconform.results.entry import Entry
 from onnxconform.suite.architectures.architecture import Architecture, Family
 from onnxconform.suite.architectures.catalog import CATALOG, GENERATORS
 

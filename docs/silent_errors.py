@@ -6,12 +6,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from onnxconform.baselines.entries import Baseline, Entry, shipped_baselines
 from onnxconform.core.target import Target, format_opsets
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.exporters.interface import resolve_exporter
 from onnxconform.plugin.tiers import ARCHITECTURES
-from onnxconform.results.baseline import Baseline, shipped_baselines
-from onnxconform.results.entry import Entry
 
 PAGE = Path(__file__).with_name("silent-errors.md")
 REASON = re.compile(

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 import onnxconform as oc
-from onnxconform.exporters.dispatcher import as_first_export
-from onnxconform.exporters.warm import WarmPath
-from onnxconform.pytorch.copying import private_copy
+from onnxconform.exporters.cache.dispatcher import as_first_export
+from onnxconform.exporters.cache.warm import WarmPath
+from onnxconform.pytorch.state.copies import private_copy
 
 
 def comparable(model):

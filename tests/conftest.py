@@ -20,7 +20,7 @@ def refuse(*args, **kwargs):
 
 class Lister:
     def pytest_collection_finish(self, session):
-        from onnxconform.plugin.collecting import COLLECTED_CASES
+        from onnxconform.plugin.collector import COLLECTED_CASES
         print("", *(f"case {case}" for case in session.config.stash[COLLECTED_CASES]), sep="\\n")
 
 torch.nn.Module.__init__ = refuse

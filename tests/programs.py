@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from onnxconform.fuzz.literals import dtype_literal, number_literal
-from onnxconform.fuzz.program import Kind, Leaf, Literal, Program, Statement, Variable
+from onnxconform.fuzz.program import Leaf, LeafKind, Literal, Program, Statement, Variable
+from onnxconform.fuzz.values import dtype_literal, number_literal
 
 _ARGUMENT = re.compile(r"\$(\w+)|@(\w+)|#(-?[\d.]+)|~(\w+)|\^(\w+)")
 
@@ -20,7 +20,7 @@ def program(*lines, outputs=None, dynamic_size=None, **leaves):
     return Program(held, statements, tuple(outputs or [statements[-1].target]), dynamic_size)
 
 
-def leaf(values, kind=Kind.INPUT):
+def leaf(values, kind=LeafKind.INPUT):
     array = np.asarray(values)
     is_plain = array.dtype == float and not isinstance(values, np.ndarray)
     return Leaf(kind, array.astype(np.float32) if is_plain else array)

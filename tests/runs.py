@@ -2,8 +2,7 @@
 
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Blame, Verdict
-from onnxconform.results.journal import Plan
-from onnxconform.results.journal_writing import ResultsWriter
+from onnxconform.results.journal import Plan, ResultsWriter
 from onnxconform.results.records import Record
 
 MARKUP = (

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from onnxconform import graph
-    from onnxconform.api.checks import check, export_testcase, run_model_test
-    from onnxconform.api.comparing import compare
-    from onnxconform.api.generating import check_generation
+    from onnxconform.api.check import check, run_model_test
+    from onnxconform.api.check_generation import check_generation
+    from onnxconform.api.compare import compare
+    from onnxconform.api.export_testcase import export_testcase
     from onnxconform.api.marks import max_opset, min_opset
-    from onnxconform.api.nodes import random_inputs, run_node
+    from onnxconform.api.run_node import random_inputs, run_node
     from onnxconform.api.testcase import TestCase, for_opsets
-    from onnxconform.api.verifying import verify
+    from onnxconform.api.verify import verify
     from onnxconform.backends.onnxruntime import OnnxRuntime
     from onnxconform.backends.request import BackendRequest
     from onnxconform.core.accuracy import Accuracy
@@ -28,12 +29,7 @@ if TYPE_CHECKING:
     from onnxconform.exporters.interface import Exporter, ExportRequest
     from onnxconform.exporters.torchscript import TorchScriptExporter
     from onnxconform.plugin.fixture import Conform
-    from onnxconform.pytorch.annotations import (
-        annotate,
-        apply_annotation,
-        as_output,
-        scoped_anchor,
-    )
+    from onnxconform.pytorch.annotations import annotate, apply_annotation, as_output, scoped_anchor
 
 __all__ = [
     "Accuracy",
@@ -72,13 +68,14 @@ __all__ = [
 
 # Every pytest run in the environment imports this package, so nothing is imported until it is used.
 _HOMES = {
-    "api.checks": ("check", "export_testcase", "run_model_test"),
-    "api.comparing": ("compare",),
-    "api.generating": ("check_generation",),
+    "api.check": ("check", "run_model_test"),
+    "api.export_testcase": ("export_testcase",),
+    "api.compare": ("compare",),
+    "api.check_generation": ("check_generation",),
     "api.marks": ("max_opset", "min_opset"),
-    "api.nodes": ("random_inputs", "run_node"),
+    "api.run_node": ("random_inputs", "run_node"),
     "api.testcase": ("TestCase", "for_opsets"),
-    "api.verifying": ("verify",),
+    "api.verify": ("verify",),
     "backends.onnxruntime": ("OnnxRuntime",),
     "backends.request": ("BackendRequest",),
     "core.accuracy": ("Accuracy",),

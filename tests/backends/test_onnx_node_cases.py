@@ -13,7 +13,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.runner import Runner
 
-from onnxconform.api.replay import replay
+from onnxconform.bundles.replay import replay
 
 pytestmark = pytest.mark.extended
 

@@ -11,7 +11,7 @@ from onnx.helper import make_node
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import onnxconform as oc
-from onnxconform.core.versions import version_of
+from onnxconform.core.packages import version_of
 
 pytestmark = pytest.mark.skipif(not version_of("openvino"), reason="needs onnxconform[openvino]")
 as_recorded = pytest.mark.skipif(version_of("openvino") != "2026.5.1", reason="it may be fixed")

@@ -11,7 +11,7 @@ from commands import onnxconform, python, results_in
 from torch import nn, randn
 
 import onnxconform as oc
-from onnxconform.backends.providers import OPENVINO
+from onnxconform.backends.request import OPENVINO
 
 pytestmark = pytest.mark.extended
 

@@ -9,7 +9,7 @@ from commands import onnxconform, python
 from torch import nn, randn
 
 import onnxconform as oc
-from onnxconform.backends.providers import CPU, CUDA, OPENVINO, parse_providers
+from onnxconform.backends.request import CPU, CUDA, OPENVINO, parse_providers
 
 AVAILABLE = onnxruntime.get_available_providers()
 HAS_GPU = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))) or torch.cuda.is_available()
@@ -20,7 +20,7 @@ with_idle_cuda = pytest.mark.skipif(
 )
 ASKING = """
 import onnx, onnxconform as oc
-from onnxconform.core.versions import version_of
+from onnxconform.core.packages import version_of
 print(version_of("onnxruntime"))
 try:
     node = onnx.helper.make_node("Relu", ["x"], ["y"])

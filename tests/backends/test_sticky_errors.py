@@ -9,9 +9,9 @@ from planted import assert_mismatch, assert_passes, traced, without
 from torch import nn
 
 import onnxconform as oc
-from onnxconform.core import device
-from onnxconform.pytorch import gpu_guard
-from onnxconform.pytorch.dispatch import OperatorWatcher
+from onnxconform.core import machine
+from onnxconform.pytorch.modes import gpu_guard
+from onnxconform.pytorch.modes.watcher import OperatorWatcher
 
 
 class Gpu(OperatorWatcher):
@@ -52,7 +52,7 @@ LOOKUPS = {
 def gpu(monkeypatch):
     monkeypatch.setattr(gpu_guard, "is_on_a_gpu", lambda tensor: not tensor.is_meta)
     monkeypatch.setattr(gpu_guard, "uses_a_gpu", lambda: True)
-    monkeypatch.setattr(device, "has_failed", False)
+    monkeypatch.setattr(machine, "device_has_failed", False)
     return Gpu()
 
 
@@ -80,7 +80,7 @@ def test_without_the_guard_a_probe_would_end_the_use_of_the_gpu(gpu, monkeypatch
     with contextlib.suppress(torch.AcceleratorError):
         checked_on(gpu, LOOKUPS["embedding"])
     assert gpu.has_asserted
-    assert device.has_failed
+    assert machine.device_has_failed
 
 
 def cuda_provider(request):

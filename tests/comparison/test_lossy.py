@@ -8,9 +8,9 @@ from planted import assert_mismatch, assert_passes, changing, then, traced
 from torch import nn, rand, randn, tensor
 
 import onnxconform as oc
-from onnxconform.api.replay import replay
 from onnxconform.backends.onnxruntime import load
-from onnxconform.graph.precision import has_float16
+from onnxconform.bundles.replay import replay
+from onnxconform.graph.reading import has_float16
 
 STRICT, LOOSE = oc.Accuracy(cosine=0.999), oc.Accuracy(cosine=0.9)
 BATCH = {"x": {0: "batch"}}

@@ -10,7 +10,7 @@ from planted import assert_mismatch, assert_passes, changing, traced
 from torch import tensor
 
 import onnxconform as oc
-from onnxconform.core.memory import resident_bytes
+from onnxconform.core.limits import resident_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux bounds it")
 

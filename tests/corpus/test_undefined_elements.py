@@ -4,8 +4,8 @@ import numpy as np
 
 from onnxconform.core.compare import Output
 from onnxconform.core.sample import Sample
-from onnxconform.graph.testdata import read_arrays, write_arrays
-from onnxconform.results.samples import FURTHER_FILE, read_samples, write_samples
+from onnxconform.testdata.layout import read_arrays, write_arrays
+from onnxconform.testdata.samples import FURTHER_FILE, read_samples, write_samples
 
 HIDDEN = np.array([[False, False, False], [True, False, False]])
 

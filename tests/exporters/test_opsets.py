@@ -10,7 +10,7 @@ from onnxscript.version_converter import _version_converter
 
 import onnxconform as oc
 from onnxconform.backends.onnxruntime import newest_opset
-from onnxconform.plugin.matrix import ALL, Matrix
+from onnxconform.options.matrix import ALL, Matrix
 
 
 def test_dynamo_goes_as_far_as_onnxscript_converts():

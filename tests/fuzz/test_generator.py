@@ -5,13 +5,12 @@ import pytest
 import torch
 from programs import program
 
-from onnxconform.fuzz.causes import Cause, Step
-from onnxconform.fuzz.evaluation import Evaluation
-from onnxconform.fuzz.fairness import Unfair
+from onnxconform.fuzz.causes import Cause, PatternStep
+from onnxconform.fuzz.evaluation import Evaluation, Unfair
+from onnxconform.fuzz.experience import Experience, Fate, Guide, Translation, Trap
 from onnxconform.fuzz.generator import lone_statement, random_program
 from onnxconform.fuzz.listing import Listing, tensor_code
 from onnxconform.fuzz.operators import FAMILY_OF, FORMS, OPERATORS, motifs
-from onnxconform.fuzz.steering import Experience, Fate, Guide, Translation, Trap
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -85,11 +84,13 @@ def test_what_the_target_refuses_is_avoided(sample):
     def has_it(programs):
         runs = map(Evaluation.of, programs)
         steps = (
-            Step(x.operator, t) for r in runs for x, t in zip(r.statements, r.traits, strict=True)
+            PatternStep(x.operator, t)
+            for r in runs
+            for x, t in zip(r.statements, r.traits, strict=True)
         )
         return any(map(refused.covers, steps))
 
-    refused, experience = Step.parse("<arithmetic>(int)"), Experience()
+    refused, experience = PatternStep.parse("<arithmetic>(int)"), Experience()
     experience.avoid(Trap((refused,), Fate.REFUSED, "no_kernel", Cause("no_kernel", str(refused))))
     assert has_it(sample[:150])
     assert not has_it(generate(150, experience))

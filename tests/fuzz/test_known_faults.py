@@ -5,8 +5,8 @@ import pytest
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Verdict
 from onnxconform.fuzz.causes import Cause
-from onnxconform.fuzz.known_faults import KnownFaults
-from onnxconform.fuzz.steering import Fate
+from onnxconform.fuzz.experience import Fate
+from onnxconform.fuzz.findings import KnownFaults
 
 WRONG_ATAN2 = Cause("values", "atan2")
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import onnxconform as oc
-from onnxconform.core.versions import installed
+from onnxconform.core.packages import installed
 
 pytestmark = pytest.mark.skipif(
     installed("torch", "onnxscript") != {"torch": "2.13.0", "onnxscript": "0.7.2"},
@@ -69,5 +69,5 @@ GRAPHS = {
 
 @pytest.mark.parametrize("name", GRAPHS)
 def test_graph(name, exporter, snapshot):
-    # Two are pinned though they are wrong, as results/baselines/small_graphs.toml says.
+    # Two are pinned though they are wrong, as baselines/shipped/small_graphs.toml says.
     assert oc.graph.canonical(oc.check(**GRAPHS[name](), exporter=exporter).model) == snapshot

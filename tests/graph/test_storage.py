@@ -13,8 +13,8 @@ from torch import nn, randn
 
 import onnxconform as oc
 from onnxconform.cli import main
-from onnxconform.execution.isolation import stop_worker
 from onnxconform.graph import storage
+from onnxconform.isolation.supervisor import stop_worker
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,11 @@ import pytest
 from commands import results_in
 from runs import record, write
 
+from onnxconform.baselines.entries import Baseline
 from onnxconform.cli import main
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Verdict
-from onnxconform.execution import isolation
-from onnxconform.results.baseline import Baseline
+from onnxconform.isolation import supervisor
 
 TS = "--onnx-exporter=torchscript"
 TESTS = """
@@ -166,7 +166,7 @@ def test_a_selection_of_nothing_leaves_the_results_as_they_were(mine):
 
 def test_a_worker_that_does_not_start_in_time_is_not_recorded(mine, monkeypatch):
     mine.makefile(".toml", known=ENTRY.format(""))
-    monkeypatch.setattr(isolation, "STARTUP_SECONDS", 0.001)
+    monkeypatch.setattr(supervisor, "STARTUP_SECONDS", 0.001)
     result = mine.runpytest_inprocess(TS, "--onnx-record=known.toml", "-k", "0]")
     assert result.ret == 1
     result.stdout.fnmatch_lines(["*the check could not start: no answer after*"])
@@ -199,7 +199,7 @@ def test_a_case_id_with_a_star_stands_for_itself(project):
 
 
 def test_a_shipped_entry_that_passes_fails_only_a_strict_run(project, monkeypatch, capsys):
-    monkeypatch.setattr("onnxconform.plugin.checks.run_task", lambda *_: Result(Verdict.PASS))
+    monkeypatch.setattr("onnxconform.plugin.check_runner.run_task", lambda *_: Result(Verdict.PASS))
     monkeypatch.setattr(Baseline, "is_current", property(lambda _: True))  # Over a cached one.
     case = "test_narrow and negative_start_to_the_end"
     command = ["run", "--exporter=torchscript", "-n1", "--results=r", "-k", case]

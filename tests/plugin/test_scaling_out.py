@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from onnxconform.cli import main
-from onnxconform.reports.merging import Run
+from onnxconform.results.merged import MergedResults
 
 TS = "--onnx-exporter=torchscript"
 TESTS = """
@@ -32,7 +32,7 @@ def test_plain(): print("plain", file=open("calls", "a"))
 
 
 def outcomes(*paths):
-    run = Run.read(paths)
+    run = MergedResults.read(paths)
     assert run.warnings == []
     return [(r.case, r.target, r.verdict, r.blame, r.message, r.repeat) for r in run.records]
 
@@ -53,8 +53,10 @@ def test_four_shards_merged_equal_the_whole_run(project):
         project.runpytest_inprocess(*options, f"--onnx-results={path}", f"--onnx-shard={number}/4")
     assert outcomes(*shards) == outcomes(project.path / "whole")
     assert collections.Counter(calls(project)) == whole
-    assert [len(Run.read([path]).records) for path in shards] == [5, 5, 5, 5]
-    assert Run.read(shards[1:]).gaps == [f"shard 1/4 is missing from the run of {shards[1]}"]
+    assert [len(MergedResults.read([path]).records) for path in shards] == [5, 5, 5, 5]
+    assert MergedResults.read(shards[1:]).gaps == [
+        f"shard 1/4 is missing from the run of {shards[1]}"
+    ]
 
 
 def test_the_targets_of_a_case_stay_in_one_shard(project):
@@ -93,7 +95,7 @@ def test_a_killed_run_loses_nothing_and_is_resumed(project, workers):
         process.wait()
     (project.path / "hang").unlink()
     calls(project)
-    assert Run.read([results]).gaps == [
+    assert MergedResults.read([results]).gaps == [
         f"{results} has 6 of 10 results: the run was cut short, or tests raised errors of their own"
     ]
     before = results.read_bytes()

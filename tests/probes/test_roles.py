@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from onnxconform.core.observation import IntegerUses, Observation
-from onnxconform.probes.classifying import roles_of
+from onnxconform.core.sample import IntegerUses, Observation
+from onnxconform.probes.classifier import roles_of
 
 
 def usual_values(x, name="x", resized=None, uses=None, **others):

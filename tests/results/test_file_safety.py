@@ -13,17 +13,17 @@ import portalocker
 import pytest
 from runs import record, write
 
+from onnxconform.baselines.entries import Baseline
+from onnxconform.baselines.recording import record_baseline
+from onnxconform.bundles.writing import write_bundle
 from onnxconform.cli import main
 from onnxconform.core.errors import UsageError
 from onnxconform.core.limits import LARGEST_TEXT
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Blame, Verdict
-from onnxconform.reports.merging import Run
-from onnxconform.results.baseline import Baseline
-from onnxconform.results.bundle import write_bundle
-from onnxconform.results.folders import read_meta
-from onnxconform.results.journal_writing import ResultsWriter
-from onnxconform.results.recording import record_baseline
+from onnxconform.results.journal import ResultsWriter
+from onnxconform.results.merged import MergedResults
+from onnxconform.testdata.folders import read_meta
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev")
 
@@ -113,7 +113,7 @@ def test_a_report_is_added_to_a_stream(results, ending):
 def test_joined_files_merge(tmp_path, between):
     shards = [write(tmp_path / f"{n}", record(f"case{n}"), shard=(n, 3)) for n in (1, 2)]
     (joined := tmp_path / "all").write_bytes(between.join(Path(x).read_bytes() for x in shards))
-    run = Run.read([joined])
+    run = MergedResults.read([joined])
     assert [each.case for each in run.records] == ["case1", "case2"]
     assert "shard 3/3 is missing" in run.gaps[-1]
     assert ("is cut off" in run.gaps[0]) == (b"cut" in between)
@@ -135,14 +135,14 @@ def test_a_huge_line_or_file_is_refused(results):
     with results.open("r+b") as file:
         file.truncate(8 * LARGEST_TEXT)
     with pytest.raises(UsageError, match="line 4: it is over the limit of 64 MiB"):
-        Run.read([results])
+        MergedResults.read([results])
     with pytest.raises(UsageError, match="over the limit of 64 MiB"):
         Baseline.read(results)
 
 
 def test_a_huge_message_is_cut_so_that_its_line_can_be_read(tmp_path):
     file = write(tmp_path / "r", record("a", "crash", message="\U0001f600" * (LARGEST_TEXT // 8)))
-    assert Run.read([Path(file)]).records[0].message.endswith(" ...")
+    assert MergedResults.read([Path(file)]).records[0].message.endswith(" ...")
 
 
 @pytest.mark.parametrize(

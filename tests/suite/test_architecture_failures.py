@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from onnxconform.results.baseline import shipped_baselines
+from onnxconform.baselines.entries import shipped_baselines
 from onnxconform.suite.architectures.catalog import CATALOG
 
 pytestmark = pytest.mark.extended

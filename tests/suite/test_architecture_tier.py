@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 from torch import nn
 
+from onnxconform.baselines.entries import Baseline
 from onnxconform.cli import main
-from onnxconform.core.versions import version_of
-from onnxconform.results.baseline import Baseline
+from onnxconform.core.packages import version_of
 from onnxconform.suite.architectures.architecture import Family, Task
 from onnxconform.suite.architectures.catalog import CATALOG, for_tasks
 

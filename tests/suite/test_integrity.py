@@ -4,9 +4,8 @@ import inspect
 import pkgutil
 
 from onnxconform import suite
-from onnxconform.results.baseline import shipped_baselines
-from onnxconform.results.entry import FUZZ_CASES
-from onnxconform.results.recording import UNEXPLAINED
+from onnxconform.baselines.entries import FUZZ_CASES, shipped_baselines
+from onnxconform.baselines.recording import UNEXPLAINED
 
 MODULES = [
     importlib.import_module(f"{suite.__name__}.{module.name}")

@@ -1,1 +1,1 @@
-"""The public functions: keywords in, a case and a run policy out."""
+"""The public functions, one to a module. Each turns its arguments into a task, and runs that."""

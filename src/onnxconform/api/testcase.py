@@ -12,11 +12,10 @@ from typing import Any, TypeVar, Unpack
 
 import torch
 
-from onnxconform.api import porting
-from onnxconform.api.exports import ExportTask
-from onnxconform.api.keywords import Options
+from onnxconform.api import ported_tests
+from onnxconform.api.check import ExportTask
 from onnxconform.api.marks import reason_to_skip
-from onnxconform.api.porting import PortedOptions
+from onnxconform.api.ported_tests import PortedOptions
 from onnxconform.backends.interface import Backend
 from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Result
@@ -24,7 +23,8 @@ from onnxconform.execution.runner import run_task
 from onnxconform.exporters.interface import default_opset_of, resolve_exporter
 from onnxconform.graph.reading import require_known_opset
 from onnxconform.graph.text import canonical
-from onnxconform.pytorch.state import preserved_random_state, seed_from
+from onnxconform.options.keywords import Options
+from onnxconform.pytorch.state.process import preserved_random_state, seed_from
 
 TestClass = TypeVar("TestClass", bound="type[TestCase]")
 
@@ -70,7 +70,7 @@ class TestCase(unittest.TestCase):
             self.skipTest(f"is_{'script' if self.is_script else 'trace'}_test_enabled is False")
         if use_gpu and not _cuda_works():
             self.skipTest("use_gpu is set, and CUDA does not start")
-        given = {name: getattr(self, name, None) for name in porting.CLASS_ATTRIBUTES} | {
+        given = {name: getattr(self, name, None) for name in ported_tests.CLASS_ATTRIBUTES} | {
             "exporter": self._exporter(),
             "opset_version": self.opset_version,
             "keep_initializers_as_inputs": self.keep_initializers_as_inputs,
@@ -81,7 +81,7 @@ class TestCase(unittest.TestCase):
             "example_outputs": example_outputs,
         }
         notes: list[str] = []
-        given = porting.translated(given | dict(options), notes)
+        given = ported_tests.translated(given | dict(options), notes)
         is_verbose = given.pop("verbose", False)
         task = self._task(model, given, batch_size, notes)
         result = run_task(task, task.options.policy).noting(*notes)
@@ -99,16 +99,16 @@ class TestCase(unittest.TestCase):
             args = () if kwargs else torch.randn(batch_size, 3, 224, 224)
         checks = {name: given.pop(name, True) for name in ("check_shape", "check_dtype")}
         if given.get("training") == torch.onnx.TrainingMode.PRESERVE:
-            given["training"] = porting.present_mode(model)
+            given["training"] = ported_tests.present_mode(model)
         options = Options.parse(given)
         if self.is_script:
-            model = porting.scripted(model, resolve_exporter(options.exporter))
+            model = ported_tests.scripted(model, resolve_exporter(options.exporter))
         if options.dynamic_axes:
-            axes = porting.used_axes(model, args, kwargs, options, notes)
+            axes = ported_tests.used_axes(model, args, kwargs, options, notes)
             options = dataclasses.replace(options, dynamic_axes=axes)
         if all(checks.values()):
             return ExportTask(model, args, kwargs, options)
-        return porting.LenientTask(model, args, kwargs, options, **checks)
+        return ported_tests.LenientTask(model, args, kwargs, options, **checks)
 
     def _exporter(self) -> Any:
         # A function among the class's attributes is not meant as a method.

@@ -14,18 +14,25 @@ from typing import Any
 import numpy as np
 
 from onnxconform.backends.onnx_api import OnnxApiBackend, follows_onnx_api
-from onnxconform.backends.providers import CPU, Provider, ProviderSpec, parse_providers
-from onnxconform.backends.request import BackendRequest, Feeds, Runner
-from onnxconform.core import device
-from onnxconform.core.distributions import packages_behind
+from onnxconform.backends.request import (
+    CPU,
+    BackendRequest,
+    Feeds,
+    Provider,
+    ProviderSpec,
+    Runner,
+    parse_providers,
+)
+from onnxconform.core import machine
 from onnxconform.core.errors import Unsupported, UsageError, causes, describe, kind_of
 from onnxconform.core.failure import Failure, Stage
-from onnxconform.core.frames import with_origin
+from onnxconform.core.introspection import with_origin
 from onnxconform.core.loading import load_named, name_of
+from onnxconform.core.packages import packages_behind
 from onnxconform.core.quiet import quiet
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Verdict
-from onnxconform.graph.single_node import smallest_model
+from onnxconform.graph.editing import smallest_model
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import Value, flat_arrays
 
@@ -130,7 +137,7 @@ def _copied(value: Any) -> Value:
 def _failure(error: Exception, backend: Backend, stage: Stage) -> Failure:
     declined = any(isinstance(link, _DECLINING) for link in causes(error))
     verdict = Verdict.NO_KERNEL if declined else Verdict.RUNTIME_ERROR
-    device.has_failed |= not declined and any(name != CPU for name, _ in backend.providers)
+    machine.device_has_failed |= not declined and any(name != CPU for name, _ in backend.providers)
     cause = describe(error) if declined or backend.name in BUILT_IN else with_origin(error)
     message = f"{backend.name} cannot {stage} the model: {cause}"
     return Failure(verdict, stage, message, kind_of(error))

@@ -9,8 +9,15 @@ from typing import Any
 
 import onnx
 
-from onnxconform.backends.providers import CPU, CUDA, Provider
-from onnxconform.backends.request import BackendRequest, Feeds, Runner, declining_missing_kernels
+from onnxconform.backends.request import (
+    CPU,
+    CUDA,
+    BackendRequest,
+    Feeds,
+    Provider,
+    Runner,
+    declining_missing_kernels,
+)
 from onnxconform.core.errors import Unsupported, UsageError
 from onnxconform.core.loading import name_of
 

@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import math
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
+from onnx import helper, numpy_helper
 
 from onnxconform.backends import ort_providers
-from onnxconform.backends.ort_values import run_session
-from onnxconform.backends.providers import CPU, TAKES_NO_NODE, Provider, full_name
-from onnxconform.backends.request import BackendRequest, Feeds, declining_missing_kernels
+from onnxconform.backends.request import (
+    CPU,
+    TAKES_NO_NODE,
+    BackendRequest,
+    Feeds,
+    Provider,
+    declining_missing_kernels,
+    full_name,
+)
 from onnxconform.core.errors import Unsupported, UsageError, describe, headline, unknown_name
-from onnxconform.core.runtime_builds import remedy
+from onnxconform.core.packages import remedy
 from onnxconform.core.target import USUAL_OPSET
-from onnxconform.graph.single_node import smallest_model
+from onnxconform.core.tolerance import Array
+from onnxconform.graph.editing import smallest_model
 from onnxconform.graph.storage import weight_bytes
+from onnxconform.graph.values import Value, flat_arrays, from_raw_bytes, raw_bytes
 
 # A thread pool takes longer to start than a model below this size takes to run.
 _SMALL_MODEL_BYTES = 1 << 20
@@ -181,3 +194,65 @@ def _placement_notes(session: Any, providers: Sequence[Provider]) -> list[str]:
     if CPU not in asked and all(part.ep_name == CPU for part in parts):
         raise Unsupported(f"{asked[0]} {TAKES_NO_NODE}: {listed or 'constant folding left none'}")
     return [f"nodes that fell back from {asked[0]} to the CPU: {listed}"] if on_cpu else []
+
+
+def run_session(session: Any, graph: onnx.GraphProto, feeds: Feeds) -> Sequence[Value]:
+    """`run` takes such values but cannot return them; `run_with_ort_values` returns no lists."""
+    quiet = ort.RunOptions()
+    quiet.log_severity_level = _FATAL_ONLY
+    foreign = [output.name for output in graph.output if _is_declared_foreign(output)]
+    plain = {name: _fed(x) for name, x in feeds.items()}
+    if not foreign:
+        return list(session.run(None, plain, quiet))
+    lists = [out.name for out in graph.output if not out.type.HasField("tensor_type")]
+    tensors = [out.name for out in graph.output if out.name not in lists]
+    raw = {name: _to_ort_value(x) for name, x in feeds.items() if x is not None}
+    outputs = list(map(_to_array, session.run_with_ort_values(tensors, raw, quiet)))
+    outputs += session.run(lists, plain, quiet) if lists else []
+    by_name = dict(zip((*tensors, *lists), outputs, strict=True))
+    return [by_name[output.name] for output in graph.output]
+
+
+def _is_native(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__module__ == "numpy"
+
+
+def _is_declared_foreign(value: onnx.ValueInfoProto) -> bool:
+    element_type = value.type.tensor_type.elem_type
+    return bool(element_type) and not _is_native(helper.tensor_dtype_to_np_dtype(element_type))
+
+
+def _fed(value: Value) -> Any:
+    return value if all(_is_native(x.dtype) for x in flat_arrays([value])) else _to_ort_value(value)
+
+
+def _to_ort_value(value: Value) -> Any:
+    if not isinstance(value, np.ndarray) or value.dtype.kind in "OU":
+        return _as_a_constant(value)
+    if _is_native(value.dtype):
+        return ort.OrtValue.ortvalue_from_numpy(value)
+    element_type, memory = helper.np_dtype_to_tensor_dtype(value.dtype), raw_bytes(value)
+    tensor = ort.OrtValue.ortvalue_from_shape_and_type(value.shape, element_type)
+    ctypes.memmove(tensor.data_ptr(), memory, len(memory))
+    return tensor
+
+
+def _as_a_constant(value: Value) -> Any:
+    """Python cannot make an OrtValue of text or of a sequence, but a model can return one."""
+    parts = [numpy_helper.from_array(x, f"part_{n}") for n, x in enumerate(flat_arrays([value]))]
+    operator = "Identity" if isinstance(value, np.ndarray) else "SequenceConstruct"
+    node = helper.make_node(operator if parts else "SequenceEmpty", [p.name for p in parts], ["y"])
+    graph = helper.make_graph([node], "constant", [], [onnx.ValueInfoProto(name="y")], parts)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    session = ort.InferenceSession(model.SerializeToString(), providers=[CPU])
+    constant = session.run_with_ort_values(None, {})[0]
+    constant.session = session  # It owns the memory.
+    return constant
+
+
+def _to_array(value: Any) -> Array:
+    element_type, shape = ir.DataType(value.element_type()), value.shape()
+    if _is_native(element_type.numpy()):
+        return np.asarray(value.numpy())
+    size = math.ceil(math.prod(shape) * element_type.bitwidth / 8)
+    return from_raw_bytes(ctypes.string_at(value.data_ptr(), size), element_type, shape)

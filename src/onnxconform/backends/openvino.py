@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxconform.backends.providers import require_cpu
-from onnxconform.backends.request import BackendRequest, Feeds, Runner
+from onnxconform.backends.request import BackendRequest, Feeds, Runner, require_cpu
 from onnxconform.core.errors import Unsupported, UsageError
 from onnxconform.core.tolerance import Array
 from onnxconform.graph.reading import fed_inputs

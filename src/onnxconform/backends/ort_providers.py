@@ -13,9 +13,9 @@ from typing import Any
 
 import onnxruntime as ort
 
-from onnxconform.backends.providers import CPU, CUDA, FULL_NAMES, Provider
+from onnxconform.backends.request import CPU, CUDA, FULL_NAMES, Provider
 from onnxconform.core.errors import UsageError, describe, headline, unknown_name
-from onnxconform.core.runtime_builds import conflict
+from onnxconform.core.packages import conflict
 
 # Each such package has `get_ep_name` and `get_library_path`.
 _PLUGIN_PACKAGES = ("onnxruntime_ep_", "onnxruntime_qnn")

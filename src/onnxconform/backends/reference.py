@@ -11,11 +11,10 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-from onnxconform.backends.providers import require_cpu
-from onnxconform.backends.request import BackendRequest, Feeds, Runner
+from onnxconform.backends.request import BackendRequest, Feeds, Runner, require_cpu
 from onnxconform.core.spilling import LARGEST_IN_MEMORY
+from onnxconform.graph.editing import last_used
 from onnxconform.graph.reading import nodes, operator_of
-from onnxconform.graph.slicing import last_used
 from onnxconform.graph.values import flat_arrays
 
 

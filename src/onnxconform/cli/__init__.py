@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 
 from onnxconform.cli import domain_flags
 from onnxconform.core.errors import NO_SPACE, UsageError, describe, printable, unknown_name
-from onnxconform.core.versions import version_of
-from onnxconform.execution.processes import share_imports
-from onnxconform.plugin.options import (
+from onnxconform.core.packages import version_of
+from onnxconform.isolation.processes import share_imports
+from onnxconform.options.flags import (
     CHECK_OPTIONS,
     CORPUS,
     MATRIX_OPTIONS,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.loading import load_object
-from onnxconform.pytorch.state import preserved_random_state, seed_from
+from onnxconform.pytorch.state.process import preserved_random_state, seed_from
 
 
 class Built(NamedTuple):

@@ -9,8 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from onnxconform.api.exports import ExportTask
-from onnxconform.api.keywords import Options, parse_seconds
+from onnxconform.api.check import ExportTask
 from onnxconform.cli import domain_flags
 from onnxconform.cli.builders import build
 from onnxconform.core.errors import headline
@@ -19,10 +18,11 @@ from onnxconform.core.shell import command_line
 from onnxconform.core.target import Target
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.runner import run_task
-from onnxconform.exporters.sharing import Group
-from onnxconform.plugin.matrix import Matrix
-from onnxconform.plugin.options import MATRIX_OPTIONS
-from onnxconform.reports.table import plain_table
+from onnxconform.exporters.cache.sharing import SharingGroup
+from onnxconform.options.flags import MATRIX_OPTIONS
+from onnxconform.options.keywords import Options, parse_seconds
+from onnxconform.options.matrix import Matrix
+from onnxconform.reports.terminal import plain_table
 
 _LONGEST_REASON = 160
 
@@ -52,7 +52,7 @@ def main(arguments: argparse.Namespace) -> int:
         ]
         parsed = Options.parse(options)
         shares = matrix.shares_exports or matrix.shares_captures(cell)
-        group = Group(arguments.builder, spans_targets=True) if shares else None
+        group = SharingGroup(arguments.builder, spans_targets=True) if shares else None
         task = ExportTask(
             model, args, kwargs, parsed, warm=not arguments.onnx_cold, sharing_group=group
         )

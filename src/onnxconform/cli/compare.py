@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from onnxconform.api.comparing import CompareTask
-from onnxconform.api.keywords import Options
+from onnxconform.api.compare import CompareTask
 from onnxconform.cli.file_checks import run_on_each_backend
+from onnxconform.options.keywords import Options
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -8,7 +8,6 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from onnxconform.api.keywords import Options, parse_seconds
 from onnxconform.cli import domain_flags
 from onnxconform.core.accuracy import Accuracy
 from onnxconform.core.errors import printable, unknown_name
@@ -16,7 +15,8 @@ from onnxconform.core.shell import command_line
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.runner import run_task
 from onnxconform.execution.task import Task
-from onnxconform.plugin.options import comma_separated
+from onnxconform.options.flags import comma_separated
+from onnxconform.options.keywords import Options, parse_seconds
 
 Preparation = Callable[[dict[str, Any]], tuple[Task, Options]]
 

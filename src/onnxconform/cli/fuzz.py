@@ -13,28 +13,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxconform.api.keywords import parse_seconds
+from onnxconform.baselines.entries import FUZZ_CASES, Baseline
+from onnxconform.baselines.recording import read_for_recording, record_baseline
 from onnxconform.core.errors import UsageError, printable
 from onnxconform.core.machine import usable_cores
+from onnxconform.core.packages import STACK, installed
 from onnxconform.core.shell import command_line
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Blame, Verdict
-from onnxconform.core.versions import STACK, installed
 from onnxconform.fuzz.bench import Setup, digest
-from onnxconform.fuzz.campaign import Campaign, Tally
-from onnxconform.fuzz.findings import Finding, WriteUp
-from onnxconform.fuzz.known_faults import KnownFaults
-from onnxconform.fuzz.printing import Display, summary
-from onnxconform.fuzz.steering import Fate
+from onnxconform.fuzz.campaign import Campaign, CampaignStats
+from onnxconform.fuzz.display import Display, summary
+from onnxconform.fuzz.experience import Fate
+from onnxconform.fuzz.findings import Finding, KnownFaults, WriteUp
 from onnxconform.fuzz.workers import Workers
-from onnxconform.plugin.matrix import Cell, Matrix, packages_of_all
-from onnxconform.plugin.options import MATRIX_OPTIONS
-from onnxconform.plugin.sharding import Shard
-from onnxconform.results.baseline import Baseline
-from onnxconform.results.entry import FUZZ_CASES
-from onnxconform.results.journal import Plan
-from onnxconform.results.journal_writing import ResultsWriter
-from onnxconform.results.recording import read_for_recording, record_baseline
+from onnxconform.options.flags import MATRIX_OPTIONS
+from onnxconform.options.keywords import parse_seconds
+from onnxconform.options.matrix import Cell, Matrix, packages_of_all
+from onnxconform.plugin.selection import Shard
+from onnxconform.results.journal import Plan, ResultsWriter
 from onnxconform.results.records import Record
 
 _DEFAULT_PROGRAMS = 1000
@@ -106,7 +103,7 @@ class _Fuzzing:
             raise UsageError(f"no program could be run on {', '.join(untested)}")
         return 1 if new and not self._record else 0
 
-    def _fuzz(self, cell: Cell) -> Tally:
+    def _fuzz(self, cell: Cell) -> CampaignStats:
         arguments, target, started = self._arguments, cell.target, time.monotonic()
         setup = Setup(target, cell.options, warm=not arguments.onnx_cold)
         known = KnownFaults.of(target, self._baselines, cell.family)

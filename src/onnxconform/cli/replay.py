@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from onnxconform.api.keywords import parse_seconds
-from onnxconform.api.replay import replay
+from onnxconform.bundles.replay import replay
 from onnxconform.execution.policy import RunPolicy
-from onnxconform.plugin.options import comma_separated
+from onnxconform.options.flags import comma_separated
+from onnxconform.options.keywords import parse_seconds
 
 
 def main(arguments: argparse.Namespace) -> int:

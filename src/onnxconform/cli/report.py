@@ -12,17 +12,17 @@ from onnxconform.core.errors import UsageError, printable
 from onnxconform.core.files import open_stream, replace_text
 from onnxconform.reports.html import page
 from onnxconform.reports.markdown import markdown
-from onnxconform.reports.merging import Run
 from onnxconform.reports.summary import in_one_line
 from onnxconform.reports.terminal import operator_table, verdicts_and_causes
 from onnxconform.results.journal import is_results_file
+from onnxconform.results.merged import MergedResults
 
 _A_PAGE = re.compile(rb"(?s)<!doctype html>.*sha256-.*<title>ONNX conformance</title>")
 _A_SUMMARY = re.compile(rb"# ONNX conformance\s+[\d,]+ results: ")
 
 
 def main(arguments: argparse.Namespace) -> int:
-    run = Run.read(arguments.results)
+    run = MergedResults.read(arguments.results)
     by_operator = arguments.by == "operator"
     if arguments.html:
         _write(arguments.html, page(run), _A_PAGE)

@@ -12,15 +12,15 @@ import pytest
 
 from onnxconform.core.errors import UsageError, unknown_name
 from onnxconform.core.machine import share_the_cores, usable_cores
-from onnxconform.execution.processes import has_run_nothing, share_imports
-from onnxconform.plugin.options import OPTIONS
+from onnxconform.isolation.processes import has_run_nothing, share_imports
+from onnxconform.options.flags import OPTIONS
 from onnxconform.plugin.tiers import SWEEP, TIERS
 
 _PACKAGE = Path(__file__).parents[1]
 # For `--lf`. pytest would put it in the installed package, or mix it with the project's own.
 _CACHE = ".onnxconform_cache"
 _FOR_EXPORTING = ("torch.onnx", "onnxconform.plugin.live")
-_FOR_ANY_RUN = ("onnxconform.plugin.reporting", "onnxconform.api.stored")
+_FOR_ANY_RUN = ("onnxconform.plugin.reporter", "onnxconform.corpus.running")
 
 
 def run_pytest(arguments: argparse.Namespace, flags: Sequence[str], workers: int = 1) -> int:
@@ -49,9 +49,9 @@ def run_pytest(arguments: argparse.Namespace, flags: Sequence[str], workers: int
     if has_run_nothing():
         share_the_cores(workers)  # Now, since torch reads this as it is imported.
         share_imports(_FOR_ANY_RUN if is_of_a_corpus else (*_FOR_EXPORTING, *_FOR_ANY_RUN))
-    from onnxconform.cli.spreading import Spreading  # It imports NumPy, which reads that too.
+    from onnxconform.cli.xdist_workers import WorkerPlanner
 
-    status = pytest.main(command, [_OneLineErrors(), Spreading()])
+    status = pytest.main(command, [_OneLineErrors(), WorkerPlanner()])
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:
         raise UsageError("the selection leaves no case to run")
     return 0 if status == pytest.ExitCode.OK else 1 if status == pytest.ExitCode.TESTS_FAILED else 2

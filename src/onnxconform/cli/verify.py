@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from onnxconform.api.keywords import EXPORT_ONLY, Options, VerifyOptions
-from onnxconform.api.verifying import VerifyTask
+from onnxconform.api.verify import VerifyTask
 from onnxconform.cli.builders import build
 from onnxconform.cli.file_checks import run_on_each_backend
+from onnxconform.options.keywords import EXPORT_ONLY, Options, VerifyOptions
 
 
 def main(arguments: argparse.Namespace) -> int:

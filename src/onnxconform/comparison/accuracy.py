@@ -20,14 +20,12 @@ from onnxconform.comparison.judgements import (
     Judgement,
     Reason,
 )
-from onnxconform.comparison.pool import Pool
-from onnxconform.comparison.ruin import RUINED, is_ruined
+from onnxconform.comparison.metrics import RUINED, MetricsAccumulator, is_ruined
 from onnxconform.comparison.run import Run
-from onnxconform.core.accuracy import ANY_NUMBERS, Accuracy
+from onnxconform.core.accuracy import ANY_NUMBERS, Accuracy, MetricSums
 from onnxconform.core.compare import Difference, Output, other_form
 from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.failure import Failure
-from onnxconform.core.metrics import Tally
 from onnxconform.core.sample import Sample
 from onnxconform.core.tolerance import Array, is_inexact
 
@@ -47,10 +45,10 @@ _PINNED_DB = 3
 
 
 @dataclass(frozen=True)
-class Accepting(Allclose):
+class AccuracyGate(Allclose):
     """Some outputs are held to a criterion, and the rest to the element-wise test.
 
-    An `Accuracy` is not judged here, but once all the caller's inputs are in the `Pool`.
+    An `Accuracy` is not judged here, but once the metrics of all the caller's inputs are pooled.
     """
 
     @property
@@ -61,7 +59,7 @@ class Accepting(Allclose):
         }
         return {"accept": stated}
 
-    def for_probes(self, pool: Pool, is_lossy: bool) -> Comparator:
+    def for_probes(self, pool: MetricsAccumulator, is_lossy: bool) -> Comparator:
         """A model that has needed no leniency gets none."""
         if not is_lossy:
             return Allclose(self.tolerance, given_errors=pool.largest_errors)
@@ -104,11 +102,11 @@ class Accepting(Allclose):
             criterion, output, got, run.sample.label
         ):
             return Compared()
-        return _too_far_off(output, "accept returned False", Tally.of(output, got))
+        return _too_far_off(output, "accept returned False", MetricSums.of(output, got))
 
 
 @dataclass(frozen=True)
-class _LossyProbes(Accepting):
+class _LossyProbes(AccuracyGate):
     """Probes of a graph that has lost precision, judged against its error on the caller's inputs.
 
     A few values may miss a limit by chance, and values that the caller never gave may leave a
@@ -116,11 +114,11 @@ class _LossyProbes(Accepting):
     floating-point values, or by being what a graph that ignores its change would give.
     """
 
-    given: Mapping[int, Tally] = field(default_factory=dict, compare=False)
+    given: Mapping[int, MetricSums] = field(default_factory=dict, compare=False)
     on_the_example: Sequence[Array] = field(default=(), compare=False)
     """What the graph gave."""
 
-    def for_probes(self, pool: Pool, is_lossy: bool) -> Comparator:
+    def for_probes(self, pool: MetricsAccumulator, is_lossy: bool) -> Comparator:
         return self
 
     def judges_new_values(self, example: Sample) -> bool:
@@ -133,10 +131,10 @@ class _LossyProbes(Accepting):
             assert failure.sample is not None
             assert failure.actual is not None
             position = failure.position
-            tally = Tally.of(failure.sample.expected[position], failure.actual[position])
+            tally = MetricSums.of(failure.sample.expected[position], failure.actual[position])
             if tally and math.isfinite(sqnr_db := tally.metrics.sqnr_db):
                 criteria[position] = Accuracy(sqnr_db=round(sqnr_db + _PINNED_DB, 1))
-        return Accepting(self.tolerance, criteria, self.given_errors)
+        return AccuracyGate(self.tolerance, criteria, self.given_errors)
 
     def _judge_output(self, run: Run, position: int) -> Judgement:
         output, got = run.expected[position], run.actual[position]
@@ -157,8 +155,8 @@ class _LossyProbes(Accepting):
         return Excused(excuses) if isinstance(judgement, Compared) else judgement
 
     def _judge_values(self, run: Run, position: int, output: Output) -> Judgement:
-        got, given = run.actual[position], self.given.get(position, Tally())
-        tally, criterion = Tally.of(output, got), self.criteria[position]
+        got, given = run.actual[position], self.given.get(position, MetricSums())
+        tally, criterion = MetricSums.of(output, got), self.criteria[position]
         if tally is None:
             return Compared()
         is_above_noise = _is_above_noise(output, tally, given, _ABOVE_NOISE)
@@ -183,14 +181,16 @@ class _LossyProbes(Accepting):
         """Whether the reference has left its values for the example, and the graph has not."""
         if position >= len(self.on_the_example) or position not in self.given:
             return False
-        wanted = Tally.of(output, run.example.expected[position].value)
-        own = Tally.of(replace(output, value=run.actual[position]), self.on_the_example[position])
+        wanted = MetricSums.of(output, run.example.expected[position].value)
+        own = MetricSums.of(
+            replace(output, value=run.actual[position]), self.on_the_example[position]
+        )
         if not wanted or not own or not _is_above_noise(output, wanted, self.given[position], 1):
             return False
         return _IGNORED * own.rms_error < wanted.rms_error
 
 
-def _is_above_noise(output: Output, tally: Tally, given: Tally, factor: float) -> bool:
+def _is_above_noise(output: Output, tally: MetricSums, given: MetricSums, factor: float) -> bool:
     if not is_inexact(output.value):
         return tally.rows - tally.agreeing_rows >= max(_FEW_LABELS, tally.rows / 2)
     share = given.rms_error / given.rms if given.rms else 0.0
@@ -199,13 +199,13 @@ def _is_above_noise(output: Output, tally: Tally, given: Tally, factor: float) -
     return tally.rms_error > factor * max(share * tally.rms, given.rms_error)
 
 
-def _decides_as_on_the_example(run: Run, position: int, output: Output, tally: Tally) -> bool:
+def _decides_as_on_the_example(run: Run, position: int, output: Output, tally: MetricSums) -> bool:
     """Whether its values are far nearer to those of the reference with its decisions frozen."""
     seen, got = run.sample.observation, run.actual[position]
     frozen = seen and seen.decisions and run.reference.observe_frozen(run.sample.inputs).outputs
     if not frozen or len(frozen) != len(run.expected) or frozen[position].value.shape != got.shape:
         return False
-    near = Tally.of(replace(output, value=frozen[position].value), got)
+    near = MetricSums.of(replace(output, value=frozen[position].value), got)
     return near is not None and _ABOVE_NOISE * near.rms_error < tally.rms_error
 
 
@@ -231,7 +231,7 @@ def _is_accepted(
     return bool(answer)
 
 
-def _too_far_off(output: Output, why: str, tally: Tally | None) -> Failed:
+def _too_far_off(output: Output, why: str, tally: MetricSums | None) -> Failed:
     message = f"{output.path}: values differ too much: {why}"
     return mismatch(
         Difference("values", output.path, message + (f"\n  {tally.metrics}" if tally else ""))

@@ -22,7 +22,7 @@ from onnxconform.comparison.judgements import (
     Judgement,
     Reason,
 )
-from onnxconform.comparison.pool import Pool
+from onnxconform.comparison.metrics import MetricsAccumulator
 from onnxconform.comparison.run import Run
 from onnxconform.core.accuracy import Criterion
 from onnxconform.core.compare import (
@@ -53,7 +53,7 @@ class Comparator(ABC):
         """What a bundle records about it, besides the tolerance."""
         return {}
 
-    def for_probes(self, pool: Pool, is_lossy: bool) -> Comparator:
+    def for_probes(self, pool: MetricsAccumulator, is_lossy: bool) -> Comparator:
         """How generated inputs are judged, given how the model did on the caller's own."""
         return self
 
@@ -92,7 +92,7 @@ class Allclose(Comparator):
         default_factory=WeakKeyDictionary, init=False, compare=False
     )
 
-    def for_probes(self, pool: Pool, is_lossy: bool) -> Comparator:
+    def for_probes(self, pool: MetricsAccumulator, is_lossy: bool) -> Comparator:
         return replace(self, given_errors=pool.largest_errors)
 
     def judge(self, run: Run) -> Judgement:

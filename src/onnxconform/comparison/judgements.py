@@ -1,13 +1,19 @@
-"""How each input ends, as data. Coverage, notes and the verdict are derived from these records."""
+"""How each input ends, as data. Notes and the verdict `inconclusive` are derived from that."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
 
-from onnxconform.core.failure import Failure
+import numpy as np
+
+from onnxconform.core.compare import Output
+from onnxconform.core.failure import Failure, Stage
+from onnxconform.core.tolerance import Tolerance, in_blocks, is_inexact, largest_magnitude
+from onnxconform.core.verdicts import Blame, Verdict
 
 
 class Rule(Protocol):
@@ -19,7 +25,7 @@ class Rule(Protocol):
     @property
     def is_undefined(self) -> bool: ...
 
-    def note(self, excuse: Excuse, record: Record) -> str: ...
+    def note(self, excuse: Excuse, record: InputRecord) -> str: ...
 
     def topic(self, excuse: Excuse) -> Hashable: ...
 
@@ -112,7 +118,7 @@ class Showing(Enum):
 
 
 @dataclass(frozen=True)
-class Record:
+class InputRecord:
     """It holds no array, so that any number of them fit in memory."""
 
     label: str
@@ -138,7 +144,7 @@ class Record:
         return self.judgement.error if isinstance(self.judgement, Compared | Excused) else 0.0
 
 
-def notes_on(records: Iterable[Record]) -> list[str]:
+def notes_on(records: Iterable[InputRecord]) -> list[str]:
     """One for each allowance and each reason, from the first input that needed it."""
     first: dict[object, str] = {}
     for record in records:
@@ -148,9 +154,65 @@ def notes_on(records: Iterable[Record]) -> list[str]:
     return list(first.values())
 
 
-def _notes(record: Record) -> Iterator[tuple[object, str]]:
+def _notes(record: InputRecord) -> Iterator[tuple[object, str]]:
     for excuse in record.excuses:
         yield excuse.allowance.topic(excuse), excuse.allowance.note(excuse, record)
     dropped = record.judgement
     if isinstance(dropped, Dropped) and (gist := dropped.caveat or _NOTES.get(dropped.reason)):
         yield gist, f"{gist} ({': '.join(filter(None, (record.label, dropped.detail)))})"
+
+
+_WORDS = {
+    Showing.EMPTY: (
+        "was empty on every input, so none of its values was compared",
+        "give an input on which it is not, such as one that passes the model's threshold",
+    ),
+    Showing.NAN: (
+        "was NaN on every input, so none of its values was compared",
+        "look for NaN in the weights and the example, and give an input on which it is finite",
+    ),
+    Showing.NOISE: (
+        "was no larger than its own rounding on every input, so zeros would have passed too",
+        "give an input on which its terms do not cancel",
+    ),
+}
+
+
+def showing(output: Output, excuses: Iterable[Excuse], tolerance: Tolerance) -> Showing:
+    values = output.counted(output.value)
+    if not output.value.size:
+        return Showing.EMPTY
+    if any(excuse.covers_zeros for excuse in excuses if excuse.output == output.path):
+        return Showing.NOISE
+    if not is_inexact(values):
+        return Showing.VALUES if np.count_nonzero(values) else Showing.ZEROS
+    if largest_magnitude(values) > output.bounds(tolerance)[1]:
+        return Showing.VALUES
+    is_nan = values.size and all(np.isnan(block).all() for [block] in in_blocks(values))
+    return Showing.NAN if is_nan else Showing.ZEROS
+
+
+def doubts_in(records: Sequence[InputRecord]) -> dict[str, Showing]:
+    """By path. An output that is zero on every input is in no doubt: that is its value."""
+    shown: defaultdict[str, set[Showing]] = defaultdict(set)
+    for record in records:
+        for path, each in record.shows.items():
+            shown[path].add(each)
+    found = {}
+    for path, kinds in shown.items():
+        if Showing.NOISE in kinds and Showing.VALUES not in kinds:
+            found[path] = Showing.NOISE
+        elif kinds <= {Showing.EMPTY, Showing.NAN}:
+            found[path] = Showing.NAN if Showing.NAN in kinds else Showing.EMPTY
+    return found
+
+
+def inconclusive(doubts: dict[str, Showing]) -> Failure:
+    (path, doubt), *others = doubts.items()
+    finding, remedy = _WORDS[doubt]
+    lines = [f"{path} {finding}"]
+    if others:
+        lines.append("  also in doubt: " + ", ".join(other for other, _ in others))
+    lines.append(f"to settle it, {remedy}; or leave it out with outputs=[...]")
+    message, kind = "\n".join(lines), doubt.name.lower()
+    return Failure(Verdict.INCONCLUSIVE, Stage.COMPARE, message, kind, path, blame=Blame.UNKNOWN)

@@ -1,4 +1,4 @@
-"""Reading and writing users' files."""
+"""Reading and writing users' files, and the version of their formats."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from onnxconform.core.limits import DEEPEST_NESTING, LARGEST_TEXT, MIB
 
 _LONGEST_WAIT_SECONDS = 600
 TOO_DEEP = f"it is nested more than {DEEPEST_NESTING} levels deep"
+FORMAT = 1
 
 
 def read_text(path: Path, what: str, limit: int = LARGEST_TEXT) -> str:
@@ -91,3 +92,12 @@ def open_stream(path: Path) -> BinaryIO | None:
                 return os.fdopen(os.dup(descriptor), "wb")
     is_a_descriptor = path.parent.resolve() == Path("/dev/fd").resolve()
     return path.open("ab") if is_a_descriptor or not path.is_file() else None
+
+
+def require_readable_format(found: object, file: Path) -> None:
+    if isinstance(found, bool) or not isinstance(found, int) or found < 1:
+        raise UsageError(f"{file}: expected format = {FORMAT}, found {found!r}")
+    if found > FORMAT:
+        raise UsageError(
+            f"{file} has format {found}, and this onnxconform reads up to {FORMAT}; upgrade it"
+        )

@@ -1,12 +1,22 @@
-"""Facts about the machine."""
+"""What a check has to run on: the cores, the stack, the threads and the device."""
 
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+device_has_failed = False
+"""After most of CUDA's errors every later call fails too, so this process gets no further check."""
+OWN_THREAD = "onnxconform"
+"""The name of our threads, which only wait on a pipe."""
 T = TypeVar("T")
+
+
+def is_alone() -> bool:
+    current = threading.current_thread()
+    return all(each is current or each.name == OWN_THREAD for each in threading.enumerate())
 
 
 def usable_cores() -> int:

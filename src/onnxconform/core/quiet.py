@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from onnxconform.core.threads import is_alone
+from onnxconform.core.machine import is_alone
 
 
 @contextlib.contextmanager
@@ -32,8 +32,8 @@ def quiet() -> Iterator[None]:
         stack.enter_context(mock.patch.object(logging.Logger, "handle", unless_muted))
         if is_alone():
             stack.enter_context(_descriptors_at_nothing())
-        stack.enter_context(contextlib.redirect_stdout(_Stream("stdout", muted)))
-        stack.enter_context(contextlib.redirect_stderr(_Stream("stderr", muted)))
+        stack.enter_context(contextlib.redirect_stdout(_ThreadAwareStream("stdout", muted)))
+        stack.enter_context(contextlib.redirect_stderr(_ThreadAwareStream("stderr", muted)))
         yield
 
 
@@ -50,7 +50,7 @@ class _Muted:
         self.has_ended = True
 
 
-class _Stream:
+class _ThreadAwareStream:
     """A library that is imported meanwhile may keep it, and then has the process's own stream."""
 
     def __init__(self, name: str, muted: _Muted) -> None:

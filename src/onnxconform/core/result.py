@@ -1,4 +1,4 @@
-"""What a check found."""
+"""What a check found: its verdict, notes, coverage and ranking of layers."""
 
 from __future__ import annotations
 
@@ -7,29 +7,94 @@ import os
 import re
 import textwrap
 import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from onnxconform.core.coverage import Coverage
 from onnxconform.core.errors import UsageError, printable
-from onnxconform.core.known import KnownFailure
-from onnxconform.core.layers import LayerError
 from onnxconform.core.naming import ByOutput
-from onnxconform.core.notes import joined
 from onnxconform.core.operators import Operators
-from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.core.verdicts import Blame, KnownFailure, Verdict
 
 if TYPE_CHECKING:
     import onnx
 
-    from onnxconform.core.metrics import Metrics
+    from onnxconform.core.accuracy import Metrics
     from onnxconform.core.tolerance import Array
-
 EXAMPLE_PASSED = "the example itself passed"
 """In the message of each failure on another input."""
 _OUTPUTS_SHOWN = 4
 _AFTER_THE_MESSAGE = re.compile(r"\n(?:evidence:\n  |location:\n  |note: |bundle: )")
+
+
+class NamedNote(str):
+    parts: tuple[str, str, str]
+
+
+def about(before: str, name: str, after: str = "") -> str:
+    note = NamedNote(f"{before}{name}{after}")
+    note.parts = before, name, after
+    return note
+
+
+def joined(notes: Iterable[str]) -> tuple[str, ...]:
+    """Each once, in their order."""
+    names: dict[tuple[str, str], dict[str, None]] = {}
+    for note in notes:
+        before, name, after = note.parts if isinstance(note, NamedNote) else (note, "", "")
+        names.setdefault((before, after), {})[name] = None
+    return tuple(f"{before}{', '.join(each)}{after}" for (before, after), each in names.items())
+
+
+@dataclass(frozen=True)
+class Coverage:
+    inputs: int = 0
+    """How many inputs were compared, the example included."""
+    sizes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """By the name of each dynamic axis, the sizes that were compared, in ascending order."""
+    untested: tuple[str, ...] = ()
+    """The decisions that no input changed, each as its file, line number and source line."""
+    dropped: int = 0
+    """How many probes were no fair test, as when the reference rejected them."""
+    rounded: int = 0
+    """How many inputs had values that miss the tolerance by rounding alone."""
+    worst_error: float = 0.0
+    """The largest absolute difference in a floating-point output, on any of the inputs."""
+    undefined: int = 0
+    """How many inputs differed in elements for which the reference defines no value."""
+
+    def __str__(self) -> str:
+        tried = [_count(self.inputs, "input") + " compared"]
+        tried += [f"{name} {_span(sizes)}" for name, sizes in self.sizes.items()]
+        if self.dropped:
+            tried.append(_count(self.dropped, "probe") + " dropped")
+        if self.untested:
+            tried.append(_count(len(self.untested), "decision") + " untested")
+        errors = [f"worst error {self.worst_error:.2g}"]
+        if self.rounded:
+            errors.append(f"{_count(self.rounded, 'input')} out of tolerance by rounding alone")
+        if self.undefined:
+            errors.append(f"{_count(self.undefined, 'input')} with undefined elements left out")
+        return f"{', '.join(tried)}; {', '.join(errors)}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _span(sizes: tuple[int, ...]) -> str:
+    return f"{sizes[0]} to {sizes[-1]}" if len(sizes) > 1 else f"only {sizes[0]}"
+
+
+class LayerError(NamedTuple):
+    """How far a layer's result in the graph is from the reference's, on the same input."""
+
+    layer: str
+    sqnr_db: float
+    max_abs: float
+    node: str
+    """The graph's node that gives the result."""
 
 
 class Tested(Protocol):

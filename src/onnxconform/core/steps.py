@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from onnxconform.core.errors import UsageError, describe, unknown_name
-from onnxconform.core.frames import with_origin
-from onnxconform.core.observation import Observation
-from onnxconform.core.sample import LaterCall, NamedValues, Sample
+from onnxconform.core.introspection import with_origin
+from onnxconform.core.sample import LaterCall, NamedValues, Observation, Sample
 from onnxconform.core.tolerance import Array
 
 Feedback = Callable[[dict[str, Any], Any], Mapping[str, Any]]

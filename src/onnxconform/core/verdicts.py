@@ -1,8 +1,18 @@
-"""How a check can end, and who can be at fault."""
+"""How a check can end, who can be at fault, and the endings that a baseline expects."""
 
 from __future__ import annotations
 
-from enum import StrEnum
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+
+from onnxconform.core.errors import printable
+
+# How a message starts where a pass or a backend was held to a wrong graph's own values.
+AGAINST_THE_EXPORT = "against the model before the passes"
+AGAINST_THE_HOME_BACKEND = "against the model on onnxruntime"
+WINDOWS_STATUS = "on Windows, that is exit status "
 
 
 class Verdict(StrEnum):
@@ -33,3 +43,38 @@ class Blame(StrEnum):
 
 RUNTIME_BLAMES = (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER)
 DEATHS = (Verdict.CRASH, Verdict.TIMEOUT)
+
+
+class Scope(Enum):
+    """What has to show a known failure for it to count."""
+
+    TARGET = auto()
+    """The case as it is run."""
+    EXPORT = auto()
+    """The case without its passes."""
+    GRAPH = auto()
+    """The case without its passes, on onnxruntime's CPU provider, where the fault was recorded."""
+
+
+@dataclass(frozen=True)
+class KnownFailure:
+    verdict: Verdict
+    pattern: str = ""
+    blame: Blame = Blame.UNKNOWN
+    scope: Scope = Scope.TARGET
+    place: str = ""
+    """The file and line of its entry, which tell apart two that expect the same."""
+
+    def matches(self, verdict: Verdict, message: str) -> bool:
+        """`message` is the failure's own, without evidence, location or notes."""
+        forms = [message, printable(message)]  # Results files have the second.
+        words, _, status = message.rpartition(f"\n{WINDOWS_STATUS}")
+        if words:  # As the baselines of 0.1 and 0.2 have it.
+            forms.append(re.sub(r"was killed by \w+", f"exited with status {status}", words))
+        return verdict == self.verdict and any(re.search(self.pattern, text) for text in forms)
+
+
+def first_match(
+    known: Iterable[KnownFailure], verdict: Verdict, message: str, *scopes: Scope
+) -> KnownFailure | None:
+    return next((k for k in known if k.scope in scopes and k.matches(verdict, message)), None)

@@ -12,25 +12,26 @@ import numpy as np
 from onnxconform.backends import reference as evaluator
 from onnxconform.backends.interface import Backend
 from onnxconform.comparison.comparators import Allclose
+from onnxconform.core.accuracy import MetricSums
+from onnxconform.core.compare import Output, agree
 from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.result import Result
 from onnxconform.core.sample import Sample
 from onnxconform.core.steps import LaterStep
-from onnxconform.core.tolerance import has_nan, is_inexact
+from onnxconform.core.tolerance import Array, has_nan, is_inexact
 from onnxconform.core.verdicts import RUNTIME_BLAMES, Blame, Verdict
-from onnxconform.diagnosis.likeness import are_alike, relative_error
 from onnxconform.diagnosis.location import first_disagreeing_node, first_wrong_place
-from onnxconform.diagnosis.losses import describe_ranking, has_reduced_precision, ranking_for
-from onnxconform.graph.declarations import without_shapes
-from onnxconform.graph.ordering import in_order
+from onnxconform.diagnosis.ranking import describe_ranking, has_reduced_precision, ranking_for
+from onnxconform.graph.editing import in_order
 from onnxconform.graph.reading import STANDARD_DOMAINS, declared_dtype, nodes
 from onnxconform.graph.storage import StoredModel
+from onnxconform.graph.validity import without_shapes
 from onnxconform.graph.values import flat_arrays
-from onnxconform.verifier.case import Case
+from onnxconform.verifier.check import Check
 from onnxconform.verifier.inputs import Given
 from onnxconform.verifier.outcome import Outcome
-from onnxconform.verifier.passes import Pass
+from onnxconform.verifier.source import Pass
 from onnxconform.verifier.verification import Verification
 from onnxconform.verifier.workspace import Workspace
 
@@ -71,31 +72,31 @@ class _Diagnosis:
         self.evidence: list[str] = []
         self.advice: list[str] = []
         self.is_wrong_before_passes = False
-        self._case = outcome.case
+        self._check = outcome.check
         self._models = outcome.models
         if outcome.failure.verdict in _FOUND_BY_RUNNING:  # Only some runtimes sort the nodes.
             self._models = [in_order(model, workspace.scratch) for model in outcome.models]
         self._failure = outcome.failure
-        self._sample = outcome.failure.sample or outcome.case.example
+        self._sample = outcome.failure.sample or outcome.check.example
         self._workspace = workspace
         self._sound_backend: Backend | None = None
         self._usual_comparator = Allclose()
         self._counts_declarations = outcome.failure.stage is Stage.DECLARATION
 
     def blame(self) -> Blame:
-        case, failure = self._case, self._failure
-        by_value = failure.verdict is Verdict.MISMATCH and case.comparator.compares_values
-        if by_value and (doubt := case.reference.doubt(self._sample, failure.actual or ())):
+        check, failure = self._check, self._failure
+        by_value = failure.verdict is Verdict.MISMATCH and check.comparator.compares_values
+        if by_value and (doubt := check.reference.doubt(self._sample, failure.actual or ())):
             self.evidence.append(doubt.evidence)
             self.advice += filter(None, [doubt.advice])
             return doubt.blame
         if failure.stage is Stage.PASS:
-            given = self._attempt("the model given to it", self._models[-1], case.backend)
+            given = self._attempt("the model given to it", self._models[-1], check.backend)
             invalid = given is not None and given.verdict is Verdict.INVALID_MODEL
             return Blame.EXPORTER if invalid and len(self._models) == 1 else Blame.OPTIMIZER
         if failure.verdict not in _FOUND_BY_RUNNING or self._graph_declares_the_wrong_dtype():
             return self._author_of_the_graph()
-        model, backend = self._models[-1], case.backend
+        model, backend = self._models[-1], check.backend
         plain: Failure | None = failure
         if backend.obeys_optimize:
             label = f"{backend.name} without optimizations"
@@ -112,33 +113,33 @@ class _Diagnosis:
 
     def try_the_step_alone(self) -> None:
         """Tells a step that is wrong from one at which the drift has become too large."""
-        case, step = self._case, self._sample.inputs
+        check, step = self._check, self._sample.inputs
         if not isinstance(step, LaterStep) or self._failure.verdict is not Verdict.MISMATCH:
             return
         alone = dataclasses.replace(self._sample, inputs=dict(step))
-        if step.earlier and not case.reference.repeats(alone, seeds=[0]):
-            self.advice += [_KEEPS_STATE] * case.reference.repeats(self._sample, seeds=[1])
+        if step.earlier and not check.reference.repeats(alone, seeds=[0]):
+            self.advice += [_KEEPS_STATE] * check.reference.repeats(self._sample, seeds=[1])
             return
-        outcome, _ = self._verified(case, self._models[-1], alone)
+        outcome, _ = self._verified(check, self._models[-1], alone)
         finding = "wrong" if outcome else "right, so the error has built up over the steps"
-        self.evidence.append(f"this step alone, on {case.reference.name}'s state: {finding}")
+        self.evidence.append(f"this step alone, on {check.reference.name}'s state: {finding}")
 
     def located(self, result: Result) -> Result:
-        case, failure, scratch = self._case, self._failure, self._workspace.scratch
+        check, failure, scratch = self._check, self._failure, self._workspace.scratch
         if failure.verdict is not Verdict.MISMATCH or result.blame is Blame.MODEL:
             return result
         self._workspace.begin("the search for the location", Blame.UNKNOWN)
         model = self._models[-1].within(scratch)
         if result.blame in RUNTIME_BLAMES:
             sound, fed = self._sound_backend, failure.fed or self._sample.inputs
-            location = first_disagreeing_node(case, model, fed, sound) if sound else ""
+            location = first_disagreeing_node(check, model, fed, sound) if sound else ""
             return dataclasses.replace(result, location=location)
         try:
-            if layers := ranking_for(case, [*self._models[:-1], model], failure, scratch):
+            if layers := ranking_for(check, [*self._models[:-1], model], failure, scratch):
                 return dataclasses.replace(result, location=describe_ranking(layers), layers=layers)
         except Exception as error:  # The first wrong place may still be found.
             result = result.noting(f"the layers could not be ranked: {headline(describe(error))}")
-        return dataclasses.replace(result, location=first_wrong_place(case, model, failure))
+        return dataclasses.replace(result, location=first_wrong_place(check, model, failure))
 
     def _graph_declares_the_wrong_dtype(self) -> bool:
         """Then any runtime has to return it, and none need be asked."""
@@ -155,7 +156,7 @@ class _Diagnosis:
     def _runtime_or_graph(self, opinions: dict[str, Failure | None], plain: Failure) -> Blame:
         right = [name for name, opinion in opinions.items() if opinion is None]
         alike = any(are_alike(plain, opinion) for opinion in opinions.values())
-        by_specification = self._case.reference.is_specification and not self._case.passes
+        by_specification = self._check.reference.is_specification and not self._check.passes
         if right and (by_specification or not alike):
             self._sound_backend = Backend.resolve(right[0])
             doubtful = right == ["reference"] and not self._evaluator_can_vouch()
@@ -181,11 +182,11 @@ class _Diagnosis:
         # It is too slow for a data set.
         inputs = [
             each.without_streams() if isinstance(each, Given) else each
-            for each in self._case.inputs
+            for each in self._check.inputs
         ]
-        case = self._case.but(backend=Backend.resolve("reference"), inputs=inputs)
+        check = self._check.but(backend=Backend.resolve("reference"), inputs=inputs)
         try:
-            Verification(case, self._models[-1], self._workspace).of_all_inputs()
+            Verification(check, self._models[-1], self._workspace).of_all_inputs()
         except Failure as other:
             if other.stage is not Stage.DECLARATION:
                 self._record("on reference, with the other inputs", other)
@@ -197,29 +198,29 @@ class _Diagnosis:
 
     def _author_of_the_graph(self) -> Blame:
         """The graph is wrong: find the last step before which it was right."""
-        case = self._case
-        for number, onnx_pass in reversed(list(enumerate(case.passes[: len(self._models)]))):
+        check = self._check
+        for number, onnx_pass in reversed(list(enumerate(check.passes[: len(self._models)]))):
             before = self._models[number]
-            if self._attempt(f"before the pass {onnx_pass.name}", before, case.backend):
+            if self._attempt(f"before the pass {onnx_pass.name}", before, check.backend):
                 continue
-            if not self._has_misled(before, case.passes[number:]):
+            if not self._has_misled(before, check.passes[number:]):
                 self.evidence.append(f"so the pass {onnx_pass.name} makes it wrong")
                 return Blame.OPTIMIZER
         self.is_wrong_before_passes = True
-        if (source := case.source.without_optimizer()) is None:
+        if (source := check.source.without_optimizer()) is None:
             return Blame.EXPORTER
         label = WITHOUT_THE_EXPORTERS_OPTIMIZER
         plain = source.produce(self._workspace).outcome
         if isinstance(plain, Failure):
             self._record(label, plain)
             return Blame.EXPORTER
-        outcome = self._attempt(label, plain, case.backend)
+        outcome = self._attempt(label, plain, check.backend)
         # For an exporter that raised, to have returned at all tells where it raised.
         return Blame.OPTIMIZER if outcome is None or not self._models else Blame.EXPORTER
 
     def _has_misled(self, model: StoredModel, passes: Sequence[Pass]) -> bool:
         """Whether passes go wrong only because they trust a shape that the model declares."""
-        verification = Verification(self._case, model, self._workspace)
+        verification = Verification(self._check, model, self._workspace)
         scratch = self._workspace.scratch
         try:
             verification.of_sample(self._sample)
@@ -228,7 +229,7 @@ class _Diagnosis:
             model = StoredModel.of(without_shapes(model.whole_copy()), scratch)
             for onnx_pass in passes:
                 model = onnx_pass.apply(model, scratch)
-            Verification(self._case, model, self._workspace).of_sample(self._sample)
+            Verification(self._check, model, self._workspace).of_sample(self._sample)
         except Failure:  # The passes have a fault of their own.
             return False
         self.evidence.append(f"but there, {verification.misdeclared.message}")
@@ -237,7 +238,7 @@ class _Diagnosis:
         return True
 
     def _second_opinions(self, model: StoredModel) -> dict[str, Failure | None]:
-        own = self._case.backend
+        own = self._check.backend
         witnesses = [Backend.resolve("onnxruntime")]
         # Its blind spots change values, so it can still speak to a count, a dtype or a shape.
         by_form = self._failure.verdict is Verdict.MISMATCH and self._failure.kind != "values"
@@ -253,16 +254,16 @@ class _Diagnosis:
 
     def _attempt(self, label: str, model: StoredModel, backend: Backend) -> Failure | None:
         """How the failing input fares with one thing changed; None if it is right."""
-        case = self._case.but(backend=backend)
-        outcome, error = self._verified(case, model, self._sample)
+        check = self._check.but(backend=backend)
+        outcome, error = self._verified(check, model, self._sample)
         is_as_far_off = 1 / _ORDER < error < _ORDER
         if is_as_far_off and model is self._models[-1] and self._is_coarse:
             # Runtimes round such a graph differently, and a limit may lie between two of them.
             return self._as_far_off(label, outcome)
         disagree = not math.isnan(error) and (outcome is None) != (error <= 1 / _ORDER)
-        if disagree and case.comparator != self._usual_comparator:
+        if disagree and check.comparator != self._usual_comparator:
             # Between the caller's limit and the size of the error, the usual tolerance decides.
-            usual = case.but(comparator=self._usual_comparator)
+            usual = check.but(comparator=self._usual_comparator)
             if self._verified(usual, model, self._sample)[0] is None:
                 outcome = None
             elif outcome is None:
@@ -278,10 +279,10 @@ class _Diagnosis:
         return self._failure
 
     def _verified(
-        self, case: Case, model: StoredModel, sample: Sample
+        self, check: Check, model: StoredModel, sample: Sample
     ) -> tuple[Failure | None, float]:
         """With the size of the error, as a multiple of the failure's."""
-        verification, outcome = Verification(case, model, self._workspace), None
+        verification, outcome = Verification(check, model, self._workspace), None
         try:
             verification.of_sample(sample)
             outcome = verification.misdeclared if self._counts_declarations else None
@@ -291,7 +292,7 @@ class _Diagnosis:
             outcome = Failure(Verdict.NO_KERNEL, Stage.LOAD, str(error))
         if self._failure.kind != "values" or (outcome and outcome.kind != "values"):
             return outcome, math.nan
-        expected = case.expected_for(sample)
+        expected = check.expected_for(sample)
         return outcome, relative_error(self._failure, expected, verification.last_actual)
 
     @functools.cached_property
@@ -308,3 +309,52 @@ class _Diagnosis:
         if len(finding) > _LONGEST_FINDING:
             finding = finding[:_LONGEST_FINDING] + " ..."
         self.evidence.append(f"{label}: {finding}")
+
+
+def relative_error(own: Failure, expected: Sequence[Output], other: Sequence[Array]) -> float:
+    """The other run's error in the failed output, as a multiple of its own; else NaN."""
+    if own.kind != "values" or own.actual is None or len(other) != len(expected):
+        return math.nan
+    position = own.position
+    first, second = (
+        MetricSums.of(expected[position], run[position]) for run in (own.actual, other)
+    )
+    return second.rms_error / first.rms_error if first and second and first.rms_error else math.nan
+
+
+def are_alike(own: Failure, other: Failure | None) -> bool:
+    """The same wrong values, dtype or shape; or an error where there was an error."""
+    if other is None or other.verdict is not own.verdict:
+        return False
+    if own.verdict is not Verdict.MISMATCH:
+        return True
+    if own.kind == "values":
+        return agree(_compared(own), _compared(other)) or _shares_infinities(own, other)
+    return own.signature == other.signature and _wrong_form(own) == _wrong_form(other)
+
+
+def _compared(failure: Failure) -> list[Array]:
+    pairs = zip(
+        failure.sample.expected if failure.sample else (), failure.actual or (), strict=False
+    )
+    return [got for output, got in pairs if output.is_compared]
+
+
+def _shares_infinities(own: Failure, other: Failure) -> bool:
+    """Whether the other only overflows, and where `own` does, which may just overflow sooner."""
+    if other.kind != "values" or own.actual is None or not other.misses:
+        return False
+    return all(
+        is_inexact(miss.actual)
+        and not np.isfinite(miss.actual).any()
+        and agree([miss.actual], [own.actual[miss.output_index].reshape(-1)[miss.where]])
+        for miss in other.misses
+    )
+
+
+def _wrong_form(failure: Failure) -> object:
+    """The count, dtype or shape that the backend gave."""
+    assert failure.actual is not None
+    if failure.kind == "count":
+        return len(failure.actual)
+    return getattr(failure.actual[failure.position], failure.kind)

@@ -13,21 +13,21 @@ from onnxconform.core.failure import Failure
 from onnxconform.core.sample import NamedValues
 from onnxconform.core.tolerance import Array, default_rtol, is_inexact
 from onnxconform.diagnosis.counterparts import Counterparts, behind, distance
+from onnxconform.graph.editing import ancestors, with_outputs
 from onnxconform.graph.origins import label_of, module_path, source_line
-from onnxconform.graph.slicing import ancestors, with_outputs
 from onnxconform.graph.storage import StoredModel
-from onnxconform.verifier.case import Case
+from onnxconform.verifier.check import Check
 from onnxconform.verifier.trace import Submodule, Trace, TracedValue, trace_of_graph
 
 _NODES_SHOWN = 8
 
 
-def first_wrong_place(case: Case, model: StoredModel, failure: Failure) -> str:
+def first_wrong_place(check: Check, model: StoredModel, failure: Failure) -> str:
     """Compare every value of the graph with those that the reference has on the same input."""
     sample = failure.sample
-    if sample is None or not failure.output or not (right := case.reference.trace(sample.inputs)):
+    if sample is None or not failure.output or not (right := check.reference.trace(sample.inputs)):
         return ""
-    graph = trace_of_graph(model, case.backend, case.contract.feeds(model.proto, sample.inputs))
+    graph = trace_of_graph(model, check.backend, check.contract.feeds(model.proto, sample.inputs))
     assert failure.actual is not None
     expected, actual = sample.expected[failure.position].value, failure.actual[failure.position]
     error = distance(expected, actual)
@@ -41,16 +41,16 @@ def first_wrong_place(case: Case, model: StoredModel, failure: Failure) -> str:
 
 
 def first_disagreeing_node(
-    case: Case, model: StoredModel, inputs: NamedValues, sound_backend: Backend
+    check: Check, model: StoredModel, inputs: NamedValues, sound_backend: Backend
 ) -> str:
     """Bisect the graph, one output at a time: asking for all would keep nodes from being fused."""
     graph = model.proto.graph
 
     def disagrees(position: int) -> bool:
         part = with_outputs(model, list(filter(None, graph.node[position].output)))
-        feeds = case.contract.feeds(part.proto, inputs)
+        feeds = check.contract.feeds(part.proto, inputs)
         sound = sound_backend.unoptimized.load(part).run(feeds)
-        suspect = case.backend.load(part).run(feeds)
+        suspect = check.backend.load(part).run(feeds)
         return len(sound) != len(suspect) or not all(map(_within_rounding, sound, suspect))
 
     culprit = None

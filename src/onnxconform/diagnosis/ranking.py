@@ -10,25 +10,72 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Container, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxconform.core.layers import LayerError
-from onnxconform.core.metrics import decibels
+from onnxconform.comparison.metrics import LOSSLESS_DB
+from onnxconform.core.accuracy import decibels
+from onnxconform.core.failure import Failure
+from onnxconform.core.result import LayerError
 from onnxconform.core.sample import NamedValues
 from onnxconform.core.spilling import Kept
 from onnxconform.core.tolerance import Array, widen
-from onnxconform.diagnosis.twins import LayerResult, Twin, is_ordinary, paired, twins_in
+from onnxconform.diagnosis.counterparts import LayerResult, Twin, is_ordinary, paired, twins_in
 from onnxconform.graph.origins import label_of
-from onnxconform.verifier.references import Layer, Reference
-from onnxconform.verifier.trace import Trace, TracedValue
+from onnxconform.graph.reading import has_16_bit_floats, is_quantized
+from onnxconform.graph.storage import StoredModel
+from onnxconform.verifier.check import Check
+from onnxconform.verifier.onnx_reference import OnnxModel
+from onnxconform.verifier.references import INPUTS, Layer, Reference
+from onnxconform.verifier.source import OnnxFile
+from onnxconform.verifier.trace import Trace, TracedValue, trace_of_graph
 
+_LAYERS_SHOWN = 5
+# With fewer layers that lose accuracy, a graph in full precision simply has a fault.
+_MANY = 3
 # Behind a layer that is far off, values can be paired only once its result has been replaced.
 # A pair that was made before that is a guess, which a later round may correct.
 _ROUNDS = 3
 _MOST_MEASURED = 1 << 22
 _LARGEST_BESIDE_THE_MEDIAN = 4
+
+
+def has_reduced_precision(model: StoredModel, failure: Failure) -> bool:
+    """Whether the graph computes in fewer bits than the output that failed has."""
+    assert failure.sample is not None
+    is_wide = failure.sample.expected[failure.position].value.itemsize > 2
+    return is_quantized(model.proto) or (is_wide and has_16_bit_floats(model.proto))
+
+
+def ranking_for(
+    check: Check, models: Sequence[StoredModel], failure: Failure, scratch: Path
+) -> tuple[LayerError, ...]:
+    """Empty where the first wrong place says more. `models` are those before and after passes."""
+    sample, model = failure.sample, models[-1]
+    is_by_metrics = bool(check.comparator.criteria)
+    is_converted = check.passes or isinstance(check.source, OnnxFile)
+    if sample is None or failure.kind != "values" or not (is_converted or is_by_metrics):
+        return ()
+    graph = trace_of_graph(model, check.backend, check.contract.feeds(model.proto, sample.inputs))
+    mask = check.expected_for(sample)[failure.position].mask
+    layers = rank_layers(check.reference, sample.inputs, graph, mask)
+    if check.passes and sum(row.layer != INPUTS.name for row in layers) < 2:
+        # A function or a scripted model shows no layers, but its export has nodes.
+        export = OnnxModel(models[0], check.backend, scratch, {}, contract=check.contract)
+        layers = rank_layers(export, sample.inputs, graph, mask)
+    lossy = sum(row.sqnr_db < LOSSLESS_DB for row in layers)
+    least = 1 if is_by_metrics or has_reduced_precision(model, failure) else _MANY
+    return tuple(layers) if lossy >= least else ()
+
+
+def describe_ranking(layers: Sequence[LayerError]) -> str:
+    shown = [row for row in layers[:_LAYERS_SHOWN] if row.sqnr_db < math.inf]
+    lines = [f"{layers[0].layer} adds the most error"]
+    lines += [f"nodes: {layers[0].node}"] if layers[0].node else []
+    lines.append(f"the worst {len(shown)} of {len(layers)} layers, by the SQNR of each alone:")
+    return "\n".join(lines + [f"{row.sqnr_db:7.1f} dB  {row.layer}" for row in shown])
 
 
 def rank_layers(

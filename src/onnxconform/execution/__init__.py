@@ -1,1 +1,1 @@
-"""Running a case from start to finish, in this process or in an isolated one."""
+"""Running a check from start to finish, in this process or in an isolated one."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxconform.core.known import KnownFailure
 from onnxconform.core.result import Result
-from onnxconform.results.bundle import Attachments
+from onnxconform.core.verdicts import KnownFailure
+from onnxconform.verifier.workspace import ReproScript
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +27,9 @@ class RunPolicy:
     """Names the bundle, which then replaces that of an earlier run."""
     command: str = ""
     """A shell command that repeats the check."""
-    attachments: Attachments | None = None
+    attachments: ReproScript | None = None
     """The bundle's script, in place of the one that the task would write."""
-    rerun: Attachments | None = None
+    rerun: ReproScript | None = None
     """A script that runs the whole test again, for a model that cannot be stored."""
     failed_assertion: Result | None = None
     """What a test found wrong after this check had passed. The check is run for its bundle."""

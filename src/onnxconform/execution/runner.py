@@ -1,34 +1,36 @@
-"""Carrying out a task, here or in isolation, and leaving a bundle if it fails."""
+"""Carrying out a task, here or in isolation."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
+import shutil
 import tempfile
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onnxconform.core.errors import UsageError, describe, headline
-from onnxconform.core.known import Scope, first_match
+from onnxconform.bundles.writing import write_bundle
+from onnxconform.core.errors import NO_SPACE, DiskFull, UsageError, describe, headline
 from onnxconform.core.machine import with_a_deep_stack
 from onnxconform.core.operators import Operators, merged
 from onnxconform.core.quiet import quiet
 from onnxconform.core.result import Result
-from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.core.verdicts import Blame, Scope, Verdict, first_match
 from onnxconform.diagnosis.blame import WITHOUT_THE_EXPORTERS_OPTIMIZER
-from onnxconform.execution.isolation import SHARED, Isolation, WorkerLost
 from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.progress import ProgressBar
-from onnxconform.execution.shortages import require_room, telling_what_ran_out
 from onnxconform.execution.task import Altered, CaseTask, Task
-from onnxconform.results.bundle import Reproducer, write_bundle
-from onnxconform.verifier.case import Case
-from onnxconform.verifier.workspace import Activity, Advance, Progress, Used, Workspace
+from onnxconform.isolation.supervisor import SHARED, Isolation, WorkerLost
+from onnxconform.verifier.check import Check
+from onnxconform.verifier.workspace import Activity, Advance, Progress, Reproducer, Used, Workspace
 
 # A check redirects the process's output and sets its random state.
 _one_at_a_time = threading.RLock()
 _STARTING = Activity("starting up", Blame.UNKNOWN)
+_FEWEST_FREE_BYTES = 1 << 16
 
 
 @dataclass
@@ -135,12 +137,12 @@ def _bare(policy: RunPolicy) -> RunPolicy:
     return dataclasses.replace(policy, diagnose=False, artifacts=None)
 
 
-def _without_runtime_optimizer(case: Case) -> Case:
-    return case.but(source=case.source.without_shortcuts(), backend=case.backend.unoptimized)
+def _without_runtime_optimizer(check: Check) -> Check:
+    return check.but(source=check.source.without_shortcuts(), backend=check.backend.unoptimized)
 
 
-def _without_exporter_optimizer(case: Case) -> Case:
-    return case.but(source=case.source.without_shortcuts().without_optimizer())
+def _without_exporter_optimizer(check: Check) -> Check:
+    return check.but(source=check.source.without_shortcuts().without_optimizer())
 
 
 def _concluded(task: Task, policy: RunPolicy, result: Result, latest: _Latest) -> Result:
@@ -177,3 +179,31 @@ def _concluded(task: Task, policy: RunPolicy, result: Result, latest: _Latest) -
     except OSError as error:
         return result.noting(f"no bundle was written: {error}")
     return dataclasses.replace(result, bundle=folder)
+
+
+@contextlib.contextmanager
+def telling_what_ran_out() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise UsageError(f"there is not enough memory for this check: {describe(error)}") from None
+    except OSError as error:
+        if error.errno not in NO_SPACE:
+            raise
+        raise _full(os.strerror(error.errno)) from None
+
+
+def require_room(result: Result) -> None:
+    """To be called while the check's files are still there. C++ often loses the error's words."""
+    if result.ok:
+        return
+    if cause := next((x for x in map(os.strerror, NO_SPACE) if x in result.message), None):
+        raise _full(cause)
+    usage = shutil.disk_usage(tempfile.gettempdir())
+    if usage.free < _FEWEST_FREE_BYTES < usage.total:  # Some file systems report only zeros.
+        raise _full(os.strerror(NO_SPACE[0]))
+
+
+def _full(cause: str) -> DiskFull:
+    folder = tempfile.gettempdir()
+    return DiskFull(f"cannot write to {folder}: {cause}; make room there, or set TMPDIR")

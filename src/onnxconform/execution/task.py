@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from onnxconform.core.result import Result
-from onnxconform.execution.pickling import Pickler
-from onnxconform.execution.pipeline import run_case
+from onnxconform.execution.pipeline import run_check
 from onnxconform.execution.policy import RunPolicy
-from onnxconform.results.bundle import Attachments, Reproducer
-from onnxconform.verifier.case import Case
-from onnxconform.verifier.workspace import Workspace
+from onnxconform.isolation.pickling import Pickler
+from onnxconform.verifier.check import Check
+from onnxconform.verifier.workspace import Reproducer, ReproScript, Workspace
 
 T = TypeVar("T")
 
@@ -64,7 +63,7 @@ class Task(Job[Result]):
 
     def attachments(
         self, result: Result, reproducer: Reproducer | None, policy: RunPolicy
-    ) -> Attachments | None:
+    ) -> ReproScript | None:
         """The script for the bundle of this failure."""
         return policy.rerun
 
@@ -73,7 +72,7 @@ class CaseTask(Task):
     """Building a case runs the reference, which may crash or hang like all the rest."""
 
     @abstractmethod
-    def case(self, workspace: Workspace) -> Case: ...
+    def check(self, workspace: Workspace) -> Check: ...
 
     def process_state(self) -> contextlib.AbstractContextManager[object]:
         """The conditions under which the case is built and run."""
@@ -81,7 +80,7 @@ class CaseTask(Task):
 
     def run(self, policy: RunPolicy, workspace: Workspace) -> Result:
         with self.process_state():
-            result, _ = run_case(self.case(workspace), policy, workspace)
+            result, _ = run_check(self.check(workspace), policy, workspace)
         return result
 
 
@@ -89,9 +88,9 @@ class CaseTask(Task):
 class Ready(CaseTask):
     """A case that was built without running anything, to be run in this process."""
 
-    built: Case
+    built: Check
 
-    def case(self, workspace: Workspace) -> Case:
+    def check(self, workspace: Workspace) -> Check:
         return self.built
 
 
@@ -101,8 +100,8 @@ class Wrapping(CaseTask):
 
     task: CaseTask
 
-    def case(self, workspace: Workspace) -> Case:
-        return self.task.case(workspace)
+    def check(self, workspace: Workspace) -> Check:
+        return self.task.check(workspace)
 
     def process_state(self) -> contextlib.AbstractContextManager[object]:
         return self.task.process_state()
@@ -133,7 +132,7 @@ class Wrapping(CaseTask):
 class Altered(Wrapping):
     """Another task, with one thing changed in its case."""
 
-    change: Callable[[Case], Case]
+    change: Callable[[Check], Check]
 
-    def case(self, workspace: Workspace) -> Case:
-        return self.change(self.task.case(workspace))
+    def check(self, workspace: Workspace) -> Check:
+        return self.change(self.task.check(workspace))

@@ -16,28 +16,25 @@ import torch
 
 from onnxconform.core.errors import describe, kind_of
 from onnxconform.core.failure import Failure, Stage
-from onnxconform.core.frames import with_origin
+from onnxconform.core.introspection import with_origin
 from onnxconform.core.sample import NamedValues
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.exporters import dynamo, torchscript
-from onnxconform.exporters.captures import SharingCapture
-from onnxconform.exporters.dispatcher import as_first_export
+from onnxconform.exporters.annotation_hooks import AnnotationHooks
+from onnxconform.exporters.cache.dispatcher import as_first_export
+from onnxconform.exporters.cache.sharing import SharedWork, SharingCapture
+from onnxconform.exporters.cache.warm import WarmPath
 from onnxconform.exporters.dynamo import DynamoExporter
 from onnxconform.exporters.interface import Exporter, ExportRequest, is_refusal
-from onnxconform.exporters.marking import Marking
-from onnxconform.exporters.sharing import SharedWork
 from onnxconform.exporters.torchscript import TorchScriptExporter
-from onnxconform.exporters.warm import WarmPath
 from onnxconform.graph.storage import ModelSource, StoredModel
 from onnxconform.pytorch.annotations import return_extra_outputs
-from onnxconform.pytorch.axes import axes_from_shapes
-from onnxconform.pytorch.call import Call, is_scripted
-from onnxconform.pytorch.dynamic_shapes import shapes_from_axes
+from onnxconform.pytorch.calls.arguments import Call, is_scripted
+from onnxconform.pytorch.dynamic_shapes import axes_from_shapes, shapes_from_axes
 from onnxconform.pytorch.eager import Eager
-from onnxconform.pytorch.wrapping import FlatModule
-from onnxconform.results.bundle import Recipe
-from onnxconform.verifier.source import Product, Source
-from onnxconform.verifier.workspace import Workspace
+from onnxconform.pytorch.wrappers import FlatModule
+from onnxconform.verifier.source import ExportOutcome, Source
+from onnxconform.verifier.workspace import Recipe, Workspace
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ class TorchExport(Source):
         settings = {**self.settings, "do_constant_folding": False}
         return dataclasses.replace(self, settings=settings, shared=None)
 
-    def produce(self, workspace: Workspace) -> Product:
+    def produce(self, workspace: Workspace) -> ExportOutcome:
         shared = self.shared
         if shared is None:
             return self._export(workspace)
@@ -78,7 +75,7 @@ class TorchExport(Source):
             outcome = earlier.outcome
             if isinstance(outcome, StoredModel):
                 outcome = StoredModel.of(outcome.proto, workspace.scratch)
-            return Product(outcome, earlier.notes, earlier.shortcut or "a shared export")
+            return ExportOutcome(outcome, earlier.notes, earlier.shortcut or "a shared export")
         new = self._export(workspace)
         if isinstance(new.outcome, Failure) or not new.outcome.data_files:
             shared.last_export = target, new
@@ -98,7 +95,7 @@ class TorchExport(Source):
             return torchscript.keywords(request, Call.of(model, call.args))
         return dynamo.keywords(request) if type(self.exporter) is DynamoExporter else None
 
-    def _export(self, workspace: Workspace) -> Product:
+    def _export(self, workspace: Workspace) -> ExportOutcome:
         optimizes = self.settings["do_constant_folding"]
         workspace.begin(f"the export by {self.exporter.name}", Blame.EXPORTER, optimizes=optimizes)
         outcome: StoredModel | Failure
@@ -107,7 +104,7 @@ class TorchExport(Source):
             self._request(workspace.scratch) as request,
             exporting(self.exporter, warm=self.warm) as path,
             SharingCapture(capture) as sharing,
-            Marking() as marking,
+            AnnotationHooks() as marking,
         ):
             try:
                 outcome = StoredModel.of(_exported(self.exporter, request), workspace.scratch)
@@ -127,7 +124,7 @@ class TorchExport(Source):
                     "no node of the graph can be traced to a block of annotate or an anchor"
                 )
         shortcut = "a shared capture" if sharing.used else "a warm export" if path.used else ""
-        return Product(outcome, tuple(notes), shortcut)
+        return ExportOutcome(outcome, tuple(notes), shortcut)
 
     @contextlib.contextmanager
     def _request(self, scratch: Path) -> Iterator[ExportRequest]:

@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any
 
 import onnx
 
-from onnxconform.core.distributions import packages_behind
 from onnxconform.core.errors import Unsupported, UsageError, causes, unknown_name
 from onnxconform.core.loading import load_named, name_of
+from onnxconform.core.packages import packages_behind
 from onnxconform.core.target import USUAL_OPSET
+from onnxconform.graph.storage import ModelSource
 
 if TYPE_CHECKING:
     import torch
 
     from onnxconform.graph.storage import ModelSource
-
 BUILT_IN = {
     "torchscript": "onnxconform.exporters.torchscript:TorchScriptExporter",
     "dynamo": "onnxconform.exporters.dynamo:DynamoExporter",
 }
-DYNAMO_PRELOAD = "onnxconform.exporters.preloaded"
+DYNAMO_PRELOAD = "onnxconform.exporters.cache.preload"
 FEATURES = {
     "control_flow": "exports torch.cond and its kin",
     "folding": "obeys do_constant_folding",
@@ -63,7 +63,7 @@ class ExportRequest:
     @property
     def traced_input_names(self) -> list[str]:
         """For TorchScript, which gives out names by position and makes inputs of numbers too."""
-        from onnxconform.pytorch.call import Call  # A corpus is run without torch.
+        from onnxconform.pytorch.calls.arguments import Call  # A corpus is run without torch.
 
         call = Call.of(self.model, self.args, self.kwargs)
         paths = (leaf.path for leaf in call.tensor_leaves)
@@ -133,7 +133,9 @@ def resolve_exporter(spec: object) -> Exporter:
 def family_of(exporter: Exporter) -> str | None:
     """The built-in exporter that this one is or extends."""
     own = (cls for cls in type(exporter).__mro__ if cls.__module__.startswith(f"{__package__}."))
-    return next((cls.__dict__["name"] for cls in own if cls.__module__ != __name__), None)
+    return next(
+        (vars(cls)["name"] for cls in own if cls not in (Exporter, _FunctionExporter)), None
+    )
 
 
 def packages_of(exporter: Exporter) -> list[str]:
@@ -152,3 +154,12 @@ def is_refusal(error: BaseException) -> bool:
         isinstance(link, Unsupported) or type(link).__name__ in _NO_SUCH_OPERATOR
         for link in causes(error)
     )
+
+
+class NoExporter(Exporter):
+    name = "node"
+
+    def __call__(self, request: ExportRequest) -> ModelSource:
+        raise UsageError(
+            "a test of single nodes has no exporter; give your test a class of its own"
+        )

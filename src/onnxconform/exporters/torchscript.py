@@ -12,8 +12,8 @@ import torch
 from onnxconform.exporters.interface import Exporter, ExportRequest
 from onnxconform.exporters.registries import newest_torchscript_opset, symbolic_functions
 from onnxconform.graph.storage import ModelSource, load_if_small
-from onnxconform.pytorch.axes import DynamicAxes, axes_from_shapes
-from onnxconform.pytorch.call import Call
+from onnxconform.pytorch.calls.arguments import Call
+from onnxconform.pytorch.dynamic_shapes import DynamicAxes, axes_from_shapes
 from onnxconform.pytorch.reachability import tensor_bytes
 
 _LARGEST_IN_MEMORY = 1 << 24

@@ -9,21 +9,21 @@ from typing import Any, TypeVar
 
 import torch
 
-from onnxconform.api.exports import ExportTask
-from onnxconform.api.keywords import Options
+from onnxconform.api.check import ExportTask
 from onnxconform.backends.interface import Backend
 from onnxconform.comparison.comparators import Allclose
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.target import Target
 from onnxconform.core.tolerance import Array, Tolerance
 from onnxconform.core.verdicts import Verdict
+from onnxconform.fuzz.experience import Fate
 from onnxconform.fuzz.listing import Listing
 from onnxconform.fuzz.program import Program
-from onnxconform.fuzz.steering import Fate
-from onnxconform.verifier.case import Case
+from onnxconform.options.keywords import Options
+from onnxconform.verifier.check import Check
 from onnxconform.verifier.contract import Interface
-from onnxconform.verifier.outcome import Outcome, verify_case
-from onnxconform.verifier.source import Product
+from onnxconform.verifier.outcome import Outcome, outcome_of
+from onnxconform.verifier.source import ExportOutcome
 from onnxconform.verifier.workspace import Checkpoint, Workspace
 
 T = TypeVar("T")
@@ -108,29 +108,29 @@ class Bench:
             self._seen[key] = Observed(Fate.DROPPED) if is_spent else self._observe(listing, key)
         return self._seen[key]
 
-    def verify(self, case: Case, product: Product, key: str) -> Outcome:
-        outcome = self._guarded(key, lambda: verify_case(case, product, self.workspace))
+    def verify(self, check: Check, product: ExportOutcome, key: str) -> Outcome:
+        outcome = self._guarded(key, lambda: outcome_of(check, product, self.workspace))
         if isinstance(outcome, Failure):
-            return Outcome(case, [product.model], failure=outcome)
+            return Outcome(check, [product.model], failure=outcome)
         return outcome
 
     def _observe(self, listing: Listing, key: str) -> Observed:
-        case = self.setup.task(listing).case(self.workspace)
+        check = self.setup.task(listing).check(self.workspace)
         # A wrong declaration is found by what it breaks, under the id that baselines have for it.
-        assert isinstance(case.contract, Interface)
-        contract = replace(case.contract, checks_declarations=False)
-        case = case.but(comparator=Allclose(Gross()), contract=contract, is_straight_line=True)
-        product = self._guarded(f"export {key}", lambda: case.source.produce(self.workspace))
+        assert isinstance(check.contract, Interface)
+        contract = replace(check.contract, checks_declarations=False)
+        check = check.but(comparator=Allclose(Gross()), contract=contract, is_straight_line=True)
+        product = self._guarded(f"export {key}", lambda: check.source.produce(self.workspace))
         exported = product if isinstance(product, Failure) else product.outcome
         if isinstance(exported, Failure):
             return Observed(self._fate(exported, at_home=True), exported)
-        assert isinstance(product, Product)
+        assert isinstance(product, ExportOutcome)
         if is_differential(self.setup.target):
-            plain = case.but(passes=(), backend=Backend.resolve(Target.backend))
+            plain = check.but(passes=(), backend=Backend.resolve(Target.backend))
             outcome = self.verify(plain, product, f"at home {key}")
             if outcome.failure:
                 return Observed(self._fate(outcome.failure, at_home=True), outcome.failure, outcome)
-        outcome = self.verify(case, product, key)
+        outcome = self.verify(check, product, key)
         return Observed(self._fate(outcome.failure, at_home=False), outcome.failure, outcome)
 
     def _fate(self, failure: Failure | None, *, at_home: bool) -> Fate:

@@ -20,13 +20,11 @@ from typing import Any
 
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Verdict
-from onnxconform.execution.isolation import Isolation, WorkerLost
-from onnxconform.fuzz.findings import Finding, WriteUp
-from onnxconform.fuzz.jobs import Attempt, Explore, Failing
-from onnxconform.fuzz.known_faults import KnownFaults
+from onnxconform.fuzz.experience import Experience, Fate
+from onnxconform.fuzz.findings import Finding, KnownFaults, WriteUp
 from onnxconform.fuzz.program import Program
-from onnxconform.fuzz.steering import Experience, Fate
-from onnxconform.fuzz.workers import last_line
+from onnxconform.fuzz.workers import Attempt, Explore, Failing, last_line
+from onnxconform.isolation.supervisor import Isolation, WorkerLost
 
 # Programs come in rounds, and each round is steered by those before the last. Early rounds are
 # short so as to learn soon, and later ones long so that many workers have enough to do.
@@ -35,7 +33,7 @@ _MOST_IN_A_JOB = 8
 
 
 @dataclass
-class Tally:
+class CampaignStats:
     fates: Counter[Fate] = field(default_factory=Counter)
     exported: int = 0
     checks: int = 0
@@ -52,7 +50,7 @@ class Tally:
 
 class Campaign:
     def __init__(self, write_up: WriteUp, known: KnownFaults, seed: str) -> None:
-        self.tally = Tally()
+        self.tally = CampaignStats()
         self._write_up, self._workers = write_up, write_up.workers
         self._known, self._seed = known, seed
         self._experience = Experience()
@@ -71,8 +69,8 @@ class Campaign:
         self,
         goes_on: Callable[[int], bool],
         announce: Callable[[Finding], None],
-        show: Callable[[Tally], None],
-    ) -> Tally:
+        show: Callable[[CampaignStats], None],
+    ) -> CampaignStats:
         """`goes_on` is given the number of programs so far. Those that are begun are finished."""
         with tempfile.TemporaryDirectory(prefix="onnxconform-") as folder:
             self._folder = Path(folder)

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from onnxconform.baselines.entries import FUZZ_CASES
+from onnxconform.baselines.patterns import gist_of
 from onnxconform.core.failure import Failure
 from onnxconform.core.verdicts import Verdict
-from onnxconform.fuzz.literals import SCALAR
 from onnxconform.fuzz.operators import FAMILY_OF
-from onnxconform.results.entry import FUZZ_CASES
-from onnxconform.results.patterns import gist_of
+from onnxconform.fuzz.values import SCALAR
 
 ANY = "<any>"
 _THEN = " > "
@@ -27,7 +27,7 @@ _SHRINKS_TO = {
 _INTEGER_DTYPE = re.compile(r"u?int\d+$")
 
 
-class Step(NamedTuple):
+class PatternStep(NamedTuple):
     """A statement or a node, by what its failure depends on: `any(uint8)`, `<view>`, `Div`."""
 
     operator: str
@@ -35,7 +35,7 @@ class Step(NamedTuple):
     traits: frozenset[str] = frozenset()
 
     @classmethod
-    def parse(cls, written: str) -> Step:
+    def parse(cls, written: str) -> PatternStep:
         parts = _STEP.match(written)
         assert parts is not None
         return cls(parts[1], frozenset(filter(None, parts[2].split(", "))))
@@ -48,26 +48,26 @@ class Step(NamedTuple):
             return (self.operator,)
         return tuple(dict.fromkeys((self.operator, f"<{family}>" if family else ANY, ANY)))
 
-    def covers(self, other: Step) -> bool:
+    def covers(self, other: PatternStep) -> bool:
         return self.operator in other.names and self.traits <= _with_implied(other.traits)
 
-    def with_any_integer(self) -> Step:
+    def with_any_integer(self) -> PatternStep:
         return self._replace(traits=frozenset(map(_for_any_integer, self.traits)))
 
     def __str__(self) -> str:
         return self.operator + (f"({', '.join(sorted(self.traits))})" if self.traits else "")
 
 
-Pattern = tuple[Step, ...]
+Pattern = tuple[PatternStep, ...]
 
 
-def occurs_in(pattern: Pattern, steps: Iterable[Step]) -> bool:
+def occurs_in(pattern: Pattern, steps: Iterable[PatternStep]) -> bool:
     """In its order, though other steps may come between."""
     rest = iter(steps)
     return all(any(map(step.covers, rest)) for step in pattern)
 
 
-def accounts_for(pattern: Pattern, shrunk: Sequence[Step]) -> bool:
+def accounts_for(pattern: Pattern, shrunk: Sequence[PatternStep]) -> bool:
     """A fault of one step does not account for a failure that needs several."""
     return (len(pattern) > 1 or len(shrunk) == 1) and occurs_in(pattern, shrunk)
 
@@ -103,7 +103,7 @@ class Cause:
     def pattern(self) -> Pattern:
         if self.symptom == Verdict.EXPORT_ERROR:
             return ()
-        return tuple(map(Step.parse, self.subject.split(_THEN)))
+        return tuple(map(PatternStep.parse, self.subject.split(_THEN)))
 
     def explains(self, other: Cause) -> bool:
         if self.symptom != other.symptom:

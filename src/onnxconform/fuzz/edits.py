@@ -10,9 +10,8 @@ import numpy as np
 
 from onnxconform.core.tolerance import Array
 from onnxconform.fuzz.evaluation import Evaluation
-from onnxconform.fuzz.literals import SCALAR
-from onnxconform.fuzz.program import Kind, Leaf, Literal, Program, Statement, Variable
-from onnxconform.fuzz.style import PLAIN_DTYPE
+from onnxconform.fuzz.program import Leaf, LeafKind, Literal, Program, Statement, Variable
+from onnxconform.fuzz.values import PLAIN_DTYPE, SCALAR
 
 Edit = Callable[[Program], Iterator[Program]]
 
@@ -70,11 +69,11 @@ def static(program: Program) -> Iterator[Program]:
 
 
 def as_inputs(program: Program) -> Iterator[Program]:
-    held = {name: leaf for name, leaf in program.leaves.items() if leaf.kind is not Kind.INPUT}
+    held = {name: leaf for name, leaf in program.leaves.items() if leaf.kind is not LeafKind.INPUT}
     for names in _together_then_each(list(held)):
-        yield program.with_leaves({name: Leaf(Kind.INPUT, held[name].value) for name in names})
-    for name in (name for name, leaf in held.items() if leaf.kind is Kind.PARAMETER):
-        yield program.with_leaves({name: Leaf(Kind.CONSTANT, held[name].value)})
+        yield program.with_leaves({name: Leaf(LeafKind.INPUT, held[name].value) for name in names})
+    for name in (name for name, leaf in held.items() if leaf.kind is LeafKind.PARAMETER):
+        yield program.with_leaves({name: Leaf(LeafKind.CONSTANT, held[name].value)})
 
 
 def plain_dtypes(program: Program) -> Iterator[Program]:
@@ -129,7 +128,7 @@ def scalars_as_tensors(program: Program) -> Iterator[Program]:
         if SCALAR in literal.trait and data:
             name, shape = f"{statement.target}_{position}_{place}", [1] * min(data[0].ndim, 1)
             value = np.full(shape, ast.literal_eval(literal.text)).astype(data[0].dtype)
-            with_leaf = program.with_leaves({name: Leaf(Kind.INPUT, value)})
+            with_leaf = program.with_leaves({name: Leaf(LeafKind.INPUT, value)})
             yield with_leaf.with_argument(position, place, Variable(name))
 
 

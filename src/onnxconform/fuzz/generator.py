@@ -8,14 +8,13 @@ import random
 from collections.abc import Callable, Iterable, Sequence
 
 from onnxconform.core.verdicts import Verdict
-from onnxconform.fuzz.causes import ANY, Step
-from onnxconform.fuzz.evaluation import Evaluation, dtype_name
-from onnxconform.fuzz.fairness import Unfair, magnitude
+from onnxconform.fuzz.causes import ANY, PatternStep
+from onnxconform.fuzz.evaluation import Evaluation, Unfair, dtype_name, magnitude
+from onnxconform.fuzz.experience import Fate, Guide, Trap, Tried
 from onnxconform.fuzz.holes import Holes
 from onnxconform.fuzz.operators import FAMILY_OF, Form, Motif, motifs
-from onnxconform.fuzz.program import Kind, Leaf, Program, Statement
-from onnxconform.fuzz.steering import Fate, Guide, Trap, Tried
-from onnxconform.fuzz.style import DYNAMIC_SIZE, PLAIN_DTYPE, Style
+from onnxconform.fuzz.program import Leaf, LeafKind, Program, Statement
+from onnxconform.fuzz.values import DYNAMIC_SIZE, PLAIN_DTYPE, Style
 
 _MOST_FORMS_TRIED, _MOST_DRAFTS = 12, 8
 _TRIES_PER_STATEMENT = 3
@@ -57,7 +56,7 @@ def lone_statement(form: Form, rng: random.Random, guide: Guide) -> tuple[Progra
 
 
 def _is_avoidable(trap: Trap) -> bool:
-    return trap.trigger != (Step(ANY),)
+    return trap.trigger != (PatternStep(ANY),)
 
 
 def _is_hopeless(trap: Trap) -> bool:
@@ -81,7 +80,7 @@ class _Draft:
 
     def start(self, shape: Sequence[int], dtype: str) -> str:
         may_fold = self._style.is_odd and not self._style.is_dynamic
-        kind = self._rng.choice(self._style.kinds) if may_fold else Kind.INPUT
+        kind = self._rng.choice(self._style.kinds) if may_fold else LeafKind.INPUT
         self._newest = f"start{len(self._so_far.leaves)}"
         self._so_far.add_leaf(self._newest, Leaf(kind, self._style.values(shape, dtype)))
         return self._newest
@@ -110,13 +109,15 @@ class _Draft:
         # A write reaches every view of its memory, whichever of them it goes through.
         reached = [*statement.operands, *(so_far.aliases(subject) if form.writes else ())]
         history = sorted({n for name in reached for n in self._history.get(name, ())})
-        step = Step(form.operator, so_far.traits_of(statement, holes.new_leaves))
+        step = PatternStep(form.operator, so_far.traits_of(statement, holes.new_leaves))
         if "unbatched" in step.traits and not self._style.is_odd:
             return False
         traps = self._guide.experience.traps_ending_in(step, [self._step(n) for n in history])
         if self._guide.experience.seldom_fails(form.code):
             # A trap that is just this operator does not say when it fails, and would ban it all.
-            traps = (t for t in traps if _is_hopeless(t) or t.trigger != (Step(form.operator),))
+            traps = (
+                t for t in traps if _is_hopeless(t) or t.trigger != (PatternStep(form.operator),)
+            )
         if any(map(self._avoids, traps)):
             return False
         try:
@@ -153,7 +154,7 @@ class _Draft:
     def _promise(self, name: str) -> float:
         """What is computed from constants alone is folded, and leaves no pair in the graph."""
         x = self._so_far.values[name]
-        if name in self._spent or self._so_far.kinds[name] is not Kind.INPUT:
+        if name in self._spent or self._so_far.kinds[name] is not LeafKind.INPUT:
             return 0
         need = 0.02 + self._guide.need(self._producer(name))
         return need**2 * min(x.numel() + 1, 6) * (1 if x.is_floating_point() else 0.3)
@@ -210,5 +211,7 @@ class _Draft:
         history = self._history.get(name)
         return self._so_far.statements[history[-1]].form if history else None
 
-    def _step(self, position: int) -> Step:
-        return Step(self._so_far.statements[position].operator, self._so_far.traits[position])
+    def _step(self, position: int) -> PatternStep:
+        return PatternStep(
+            self._so_far.statements[position].operator, self._so_far.traits[position]
+        )

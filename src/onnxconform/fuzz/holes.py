@@ -14,7 +14,14 @@ import torch
 
 from onnxconform.core.tolerance import Array
 from onnxconform.fuzz.evaluation import Evaluation, dtype_name
-from onnxconform.fuzz.literals import (
+from onnxconform.fuzz.operators import SUBJECTS, Form, Hole
+from onnxconform.fuzz.program import Leaf, LeafKind, Literal, Statement, Variable
+from onnxconform.fuzz.values import (
+    DYNAMIC_SIZE,
+    NEAR_NEUTRAL,
+    ODD_DTYPES,
+    PLAIN_DTYPE,
+    Style,
     axis,
     dtype_literal,
     in_place_of,
@@ -22,14 +29,11 @@ from onnxconform.fuzz.literals import (
     plain_literal,
     subscript_literal,
 )
-from onnxconform.fuzz.operators import SUBJECTS, Form, Hole
-from onnxconform.fuzz.program import Kind, Leaf, Literal, Statement, Variable
-from onnxconform.fuzz.style import DYNAMIC_SIZE, NEAR_NEUTRAL, ODD_DTYPES, PLAIN_DTYPE, Style
 
 _NUMBERS = (2, 3, -2, 0, 1, -1, 1.5, 0.5, -2.5, 2.0, *NEAR_NEUTRAL)
 _ODD_NUMBERS = (*_NUMBERS, True)
 _SUBSCRIPTS = ("0", "-1", "1:", ":-1", "::2", "1::2", "-2:", ":9", "-9:2", "1:1", ":", "None")
-_WEIGHT_KINDS = (Kind.PARAMETER, Kind.PARAMETER, Kind.CONSTANT, Kind.INPUT)
+_WEIGHT_KINDS = (LeafKind.PARAMETER, LeafKind.PARAMETER, LeafKind.CONSTANT, LeafKind.INPUT)
 
 
 class Holes:
@@ -250,7 +254,7 @@ class Holes:
         values = self._style.values(shape, self._dtype)
         if self._rng.random() < 0.4:
             values[...] = abs(self._rng.choice(NEAR_NEUTRAL))
-        return self._leaf(values, (Kind.CONSTANT, Kind.PARAMETER))
+        return self._leaf(values, (LeafKind.CONSTANT, LeafKind.PARAMETER))
 
     # Masks and indices.
 
@@ -326,9 +330,9 @@ class Holes:
                 return Variable(self._rng.choice(existing))
         return self._leaf(self._style.values(shape, dtype), self._style.kinds)
 
-    def _leaf(self, values: Array, kinds: Sequence[Kind]) -> Variable:
+    def _leaf(self, values: Array, kinds: Sequence[LeafKind]) -> Variable:
         name = f"leaf{len(self._so_far.statements)}_{len(self.new_leaves)}"
-        kind = Kind.INPUT if DYNAMIC_SIZE in values.shape else self._rng.choice(kinds)
+        kind = LeafKind.INPUT if DYNAMIC_SIZE in values.shape else self._rng.choice(kinds)
         self.new_leaves[name] = Leaf(kind, values)
         return Variable(name)
 

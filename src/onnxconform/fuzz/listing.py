@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from onnxconform.core.tolerance import Array
-from onnxconform.fuzz.program import Kind, Program
+from onnxconform.fuzz.program import LeafKind, Program
 from onnxconform.fuzz.scope import GLOBALS
 
 _INDENT = " " * 4
@@ -37,9 +37,9 @@ class Listing:
         """The definition of a class `Model`."""
         state = []
         for name, leaf in self.program.leaves.items():
-            if leaf.kind is not Kind.INPUT:
+            if leaf.kind is not LeafKind.INPUT:
                 value = tensor_code(leaf.value)
-                if leaf.kind is Kind.PARAMETER:
+                if leaf.kind is LeafKind.PARAMETER:
                     value = f"torch.nn.Parameter({value}, requires_grad=False)"
                 state.append(f"{self._names[name]} = {value}")
         methods = [_block(f"def forward({', '.join(['self', *self.input_names])}):", self.body)]
@@ -71,9 +71,9 @@ class Listing:
     @functools.cached_property
     def _names(self) -> dict[str, str]:
         supply = {
-            Kind.INPUT: _spellings("xyz"),
-            Kind.CONSTANT: (f"self.{name}" for name in _spellings("k")),
-            Kind.PARAMETER: (f"self.{name}" for name in _spellings("p")),
+            LeafKind.INPUT: _spellings("xyz"),
+            LeafKind.CONSTANT: (f"self.{name}" for name in _spellings("k")),
+            LeafKind.PARAMETER: (f"self.{name}" for name in _spellings("p")),
         }
         names = {name: next(supply[leaf.kind]) for name, leaf in self.program.leaves.items()}
         results = filter(None, (statement.result for statement in self.program.statements))

@@ -11,7 +11,7 @@ from typing import Any
 from onnxconform.core.tolerance import Array
 
 
-class Kind(StrEnum):
+class LeafKind(StrEnum):
     """Exporters fold, embed and promote each of these in another way."""
 
     INPUT = "input"
@@ -23,7 +23,7 @@ class Kind(StrEnum):
 class Leaf:
     """A tensor that the program does not compute."""
 
-    kind: Kind
+    kind: LeafKind
     value: Array
 
     def holding(self, value: Array) -> Leaf:
@@ -96,11 +96,13 @@ class Program:
 
     @property
     def inputs(self) -> dict[str, Array]:
-        return {name: leaf.value for name, leaf in self.leaves.items() if leaf.kind is Kind.INPUT}
+        return {
+            name: leaf.value for name, leaf in self.leaves.items() if leaf.kind is LeafKind.INPUT
+        }
 
     def dynamic_axes(self, name: str) -> list[int]:
         leaf = self.leaves[name]
-        sizes = leaf.value.shape if leaf.kind is Kind.INPUT else ()
+        sizes = leaf.value.shape if leaf.kind is LeafKind.INPUT else ()
         return [axis for axis, size in enumerate(sizes) if size == self.dynamic_size]
 
     def at_the_other_size(self) -> Program:

@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 
 from onnxconform.backends.interface import BUILT_IN as BUILT_IN_BACKENDS
-from onnxconform.backends.providers import parse_providers
+from onnxconform.backends.request import parse_providers
+from onnxconform.bundles import scripts
 from onnxconform.core.target import Target
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Verdict
 from onnxconform.exporters.interface import BUILT_IN as BUILT_IN_EXPORTERS
 from onnxconform.fuzz.bench import Gross, Setup, options_of
-from onnxconform.fuzz.jobs import Failing
 from onnxconform.fuzz.listing import Listing, tensor_code
-from onnxconform.results import scripts
-from onnxconform.results.bundle import Attachments
-from onnxconform.verifier.passes import Pass
+from onnxconform.fuzz.workers import Failing
+from onnxconform.verifier.source import Pass
+from onnxconform.verifier.workspace import ReproScript
 
 _OUR_IMPORT = "import onnxconform as oc"
 
 
-def attachments_for(listing: Listing, setup: Setup, failing: Failing) -> Attachments:
+def attachments_for(listing: Listing, setup: Setup, failing: Failing) -> ReproScript:
     is_fatal = failing.verdict in (Verdict.CRASH, Verdict.TIMEOUT)
     isolation = {"timeout": scripts.SECONDS_FOR_A_HANG} if is_fatal else {}
     check = _check(listing, {**setup.options, **options_of(listing), **isolation})
@@ -31,12 +31,12 @@ def attachments_for(listing: Listing, setup: Setup, failing: Failing) -> Attachm
     options = setup.options
     if options["exporter"] not in BUILT_IN_EXPORTERS or options["backend"] not in BUILT_IN_BACKENDS:
         # Such an exporter or backend is called with a request of onnxconform's.
-        return Attachments(_module(listing, setup, [_OUR_IMPORT], check), test)
+        return ReproScript(_module(listing, setup, [_OUR_IMPORT], check), test)
     imports = ["import onnx", scripts.RUNTIMES[options["backend"]][0]]
     steps = "\n\n".join(_steps(listing, setup, failing))
     if is_fatal:
         steps = scripts.in_a_process_of_its_own(steps)
-    return Attachments(_module(listing, setup, imports, steps), test)
+    return ReproScript(_module(listing, setup, imports, steps), test)
 
 
 def _module(listing: Listing, setup: Setup, imports: list[str], body: str) -> str:

@@ -18,31 +18,30 @@ from onnxconform.core.sample import Sample
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Verdict
 from onnxconform.fuzz.bench import Bench, digest, is_differential, is_same_failure
-from onnxconform.fuzz.causes import Cause, Pattern, Step
-from onnxconform.fuzz.reduction import fewest
-from onnxconform.fuzz.style import PLAIN_DTYPE
+from onnxconform.fuzz.causes import Cause, Pattern, PatternStep
+from onnxconform.fuzz.shrinker import fewest
+from onnxconform.fuzz.values import PLAIN_DTYPE
+from onnxconform.graph.editing import declared_like, with_outputs
 from onnxconform.graph.reading import fed_inputs, makes_sequence, values_read
-from onnxconform.graph.single_node import declared_like
-from onnxconform.graph.slicing import with_outputs
 from onnxconform.graph.storage import StoredModel
 from onnxconform.verifier.contract import Contract
 from onnxconform.verifier.inputs import Given
 from onnxconform.verifier.onnx_reference import OnnxModel
 from onnxconform.verifier.outcome import Outcome
-from onnxconform.verifier.source import OnnxFile, Product
+from onnxconform.verifier.source import ExportOutcome, OnnxFile
 
 _WITH_A_ROOT = (Verdict.MISMATCH, Verdict.RUNTIME_ERROR, Verdict.INVALID_MODEL)
 
 
 def cause_in_the_graph(bench: Bench, outcome: Outcome) -> Cause | None:
     """None if the fault is the exported graph's own, or if it shows in no part of that graph."""
-    case, model = outcome.case, outcome.models[0]
+    check, model = outcome.check, outcome.models[0]
     if not is_differential(bench.setup.target):
         assert outcome.failure is not None
         if outcome.failure.verdict in (Verdict.INVALID_MODEL, Verdict.IGNORED_REQUEST):
             return None
-        plain = case.but(backend=case.backend.unoptimized)
-        if bench.verify(plain, Product(model), digest("unoptimized", model.proto)).failure:
+        plain = check.but(backend=check.backend.unoptimized)
+        if bench.verify(plain, ExportOutcome(model), digest("unoptimized", model.proto)).failure:
             return None
     try:
         graph = _Graph(bench, outcome)
@@ -61,13 +60,13 @@ class _Graph:
 
     def __init__(self, bench: Bench, outcome: Outcome) -> None:
         assert outcome.failure is not None
-        self._bench, self._case, self.failure = bench, outcome.case, outcome.failure
+        self._bench, self._check, self.failure = bench, outcome.check, outcome.failure
         self._sound = Backend.resolve(Target.backend).unoptimized
         stored = outcome.models[0]
         self._model, self._nodes = stored.proto, list(stored.proto.graph.node)
         self.computing = [node for node in self._nodes if node.op_type != "Constant"]
-        sample = self.failure.sample or self._case.example
-        feeds = self._case.contract.feeds(self._model, sample.inputs)
+        sample = self.failure.sample or self._check.example
+        feeds = self._check.contract.feeds(self._model, sample.inputs)
         names = [x for node in self._nodes if not makes_sequence(node) for x in node.output if x]
         values = self._sound.load(with_outputs(stored, names)).outputs(feeds) if names else []
         self._values: dict[str, Any] = feeds | dict(zip(names, values, strict=True))
@@ -88,7 +87,7 @@ class _Graph:
             sample = Sample("the example", inputs, reference.run(inputs))
         except Exception:  # The part is no model by itself, as when a cut took a needed shape.
             return False
-        case = self._case.but(
+        check = self._check.but(
             source=OnnxFile(model),
             contract=Contract(),
             reference=reference,
@@ -96,7 +95,7 @@ class _Graph:
             inputs=[Given([sample])],
         )
         key = digest(part.SerializeToString(deterministic=True))
-        failure = self._bench.verify(case, Product(model), key).failure
+        failure = self._bench.verify(check, ExportOutcome(model), key).failure
         if failure is None:
             return False
         # Nodes compute sizes and indices too, so a wrong value can be the root of a later error.
@@ -115,11 +114,11 @@ class _Graph:
     def pattern(self, nodes: Sequence[onnx.NodeProto]) -> Pattern:
         """One node is told apart by its dtype too, since that selects its kernel."""
         if len(nodes) > 1:
-            return tuple(Step(node.op_type) for node in nodes)
+            return tuple(PatternStep(node.op_type) for node in nodes)
         [node] = nodes
         read = (self._values.get(name) for name in node.input[:1])
         dtypes = {x.dtype.name for x in read if isinstance(x, np.ndarray)} - {PLAIN_DTYPE}
-        return (Step(node.op_type, frozenset(dtypes)),)
+        return (PatternStep(node.op_type, frozenset(dtypes)),)
 
     def _part(self, kept: Sequence[onnx.NodeProto]) -> onnx.ModelProto | None:
         """With what the other nodes gave as inputs or weights. None if that is not tensors."""

@@ -17,6 +17,8 @@ NO_NAME = ("", "?", "None")
 """What files have in place of an axis's name. Two axes with these need not have one size."""
 # Before this IR version, every initializer has to be an input too.
 IR_WITH_PLAIN_INITIALIZERS = 4
+_IN_NAMES = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm")
+_HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 
 def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
@@ -167,3 +169,22 @@ def require_known_opset(opset: object) -> int:
         nearest = min(max(opset, 1), newest)
         raise UsageError(f"unknown opset {opset}; the nearest that onnx defines is {nearest}")
     return opset
+
+
+def is_quantized(model: onnx.ModelProto) -> bool:
+    return any(part in node.op_type for node in nodes(model) for part in _IN_NAMES)
+
+
+def has_16_bit_floats(model: onnx.ModelProto) -> bool:
+    return not _element_types(model).isdisjoint(_HALVES)
+
+
+def has_float16(model: onnx.ModelProto) -> bool:
+    return onnx.TensorProto.FLOAT16 in _element_types(model)
+
+
+def _element_types(model: onnx.ModelProto) -> set[int]:
+    casts = (a.i for node in nodes(model) for a in node.attribute if a.name == "to")
+    declared = (value.type.tensor_type.elem_type for value in model.graph.output)
+    stored = (tensor.data_type for tensor in stored_tensors(model))
+    return {*casts, *declared, *stored}

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from onnxconform.plugin import options
+from onnxconform.options import flags
 from onnxconform.plugin.tiers import TIERS
 
 if TYPE_CHECKING:
-    from onnxconform.plugin.checks import Checks
-    from onnxconform.plugin.executing import Executing
-    from onnxconform.plugin.reporting import Reporting
+    from onnxconform.plugin.check_runner import CheckRunner
+    from onnxconform.plugin.executor import Executor
+    from onnxconform.plugin.reporter import Reporter
 
 _MARKS = (
     "onnx_min_opset(opset): skip below this opset",
@@ -32,14 +32,14 @@ _REPORTING = "onnxconform-reporting"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    options.register(parser)
+    flags.register(parser)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
     if not config.getoption("onnx_list") or config.option.help:
         return (yield)
-    from onnxconform.plugin.listing import list_cases
+    from onnxconform.plugin.collector import list_cases
 
     return (yield from list_cases(config))
 
@@ -47,9 +47,9 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
 def pytest_configure(config: pytest.Config) -> None:
     for mark in _MARKS:
         config.addinivalue_line("markers", mark)
-    is_for_one_case = all(each.startswith(options.STORED_CASES) for each in config.args or [""])
-    if options.is_given(config, options.CORPUS) and not is_for_one_case:
-        config.option.pyargs, config.args = True, [options.STORED_CASES]
+    is_for_one_case = all(each.startswith(flags.STORED_CASES) for each in config.args or [""])
+    if flags.is_given(config, flags.CORPUS) and not is_for_one_case:
+        config.option.pyargs, config.args = True, [flags.STORED_CASES]
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Lookout(config))
 
@@ -66,18 +66,18 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 @pytest.fixture
-def conform(request: pytest.FixtureRequest) -> Iterator[Checks]:
+def conform(request: pytest.FixtureRequest) -> Iterator[CheckRunner]:
     """`run_model_test` for one target. A test that asks for it runs once for each."""
     yield from _executing(request.config).fixture(request)
 
 
-def _executing(config: pytest.Config) -> Executing:
-    from onnxconform.plugin.executing import Executing
+def _executing(config: pytest.Config) -> Executor:
+    from onnxconform.plugin.executor import Executor
 
     if not config.pluginmanager.has_plugin(_EXECUTING):
-        config.pluginmanager.register(Executing(config), _EXECUTING)
+        config.pluginmanager.register(Executor(config), _EXECUTING)
     executing = config.pluginmanager.get_plugin(_EXECUTING)
-    assert isinstance(executing, Executing)
+    assert isinstance(executing, Executor)
     return executing
 
 
@@ -89,7 +89,7 @@ class _Lookout:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        if options.any_given(self._config) or options.names_the_suite(self._config):
+        if flags.any_given(self._config) or flags.names_the_suite(self._config):
             self._start()
 
     def pytest_collection_finish(self) -> None:
@@ -101,12 +101,12 @@ class _Lookout:
         if is_ours and (reporting := self._start()):
             reporting.pytest_runtest_logreport(report)
 
-    def _start(self) -> Reporting | None:
+    def _start(self) -> Reporter | None:
         """The reporting, if it is new."""
-        from onnxconform.plugin.reporting import Reporting
+        from onnxconform.plugin.reporter import Reporter
 
         if self._config.pluginmanager.has_plugin(_REPORTING):
             return None
-        reporting = Reporting(self._config)
+        reporting = Reporter(self._config)
         self._config.pluginmanager.register(reporting, _REPORTING)
         return reporting

@@ -7,21 +7,21 @@ from typing import Any, Unpack
 
 import onnx
 
-from onnxconform.api.exports import ExportTask
-from onnxconform.api.generating import GenerationTask, generation_options
-from onnxconform.api.keywords import CheckOptions, GenerationOptions, Options
-from onnxconform.api.nodes import NodeTask
-from onnxconform.api.observing import ObserveTask
+from onnxconform.api.check import ExportTask
+from onnxconform.api.check_generation import GenerationTask, generation_options
+from onnxconform.api.observe import ObserveTask
+from onnxconform.api.run_node import NodeTask
 from onnxconform.comparison.comparators import Allclose, Comparator, ShapesOnly
 from onnxconform.core.result import Result
 from onnxconform.core.target import Target
 from onnxconform.core.tolerance import Array
 from onnxconform.execution.policy import RunPolicy
-from onnxconform.exporters.sharing import Group
-from onnxconform.plugin.checks import Checks
+from onnxconform.exporters.cache.sharing import SharingGroup
+from onnxconform.options.keywords import CheckOptions, GenerationOptions, Options
+from onnxconform.plugin.check_runner import CheckRunner
 
 
-class Conform(Checks):
+class Conform(CheckRunner):
     """`run_model_test` for one target. Options given in a call come before the target's."""
 
     def __init__(
@@ -31,7 +31,7 @@ class Conform(Checks):
         policy: RunPolicy,
         *,
         warm: bool,
-        groups: tuple[Group | None, Group | None],
+        groups: tuple[SharingGroup | None, SharingGroup | None],
     ) -> None:
         """`groups` are the tests that differ only in their backend, and those of the whole case."""
         super().__init__(target, defaults, policy)

@@ -6,22 +6,21 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
-from onnxconform.api.exports import ExportTask
-from onnxconform.api.harvesting import Harvest
-from onnxconform.api.keywords import Options
-from onnxconform.api.nodes import NodeTask
+from onnxconform.api.check import ExportTask
+from onnxconform.api.run_node import NodeTask
 from onnxconform.core.errors import UsageError
+from onnxconform.core.packages import EXPORTING, installed
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import RUNTIME_BLAMES
-from onnxconform.core.versions import EXPORTING, installed
+from onnxconform.corpus import writing as corpus_writing
+from onnxconform.corpus.harvest import Harvest
 from onnxconform.execution.task import CaseTask, Task
 from onnxconform.exporters.interface import packages_of
+from onnxconform.options.keywords import Options
+from onnxconform.options.matrix import Cell
 from onnxconform.plugin.fixture import Conform
-from onnxconform.plugin.matrix import Cell
-from onnxconform.results import corpus_writing
-from onnxconform.results.corpus import StoredCase
-from onnxconform.results.folders import META_FILE
 from onnxconform.results.records import Record
+from onnxconform.testdata.folders import META_FILE, StoredCase
 
 # With one of these, a check is not on the test's target, or is not judged element by element.
 _NOT_STORABLE = {"passes", "backend", "providers", "exporter", "opset_version", "accept", "where"}
@@ -34,7 +33,7 @@ class Harvester(Conform):
 
     def __call__(self, *args: Any, **options: Any) -> Result:
         __tracebackhide__ = True
-        return cast(Result, _Watched(super().__call__(*args, **options), self._rule_out))
+        return cast(Result, _WatchedResult(super().__call__(*args, **options), self._rule_out))
 
     def run(self, task_for: Callable[[Options], Task], given: Mapping[str, Any]) -> Result:
         __tracebackhide__ = True
@@ -80,7 +79,7 @@ class Harvester(Conform):
         self._is_one_comparison = False
 
 
-class _Watched:
+class _WatchedResult:
     """A result that tells when the test looks into it, as it does to assert on the graph."""
 
     def __init__(self, result: Result, on_use: Callable[[], None]) -> None:

@@ -8,15 +8,15 @@ from typing import Any
 
 import pytest
 
+from onnxconform.corpus.writing import new_draft
 from onnxconform.execution.policy import RunPolicy
-from onnxconform.exporters.sharing import Group
-from onnxconform.plugin.cases import capture_key, case_id, export_key
+from onnxconform.exporters.cache.sharing import SharingGroup
+from onnxconform.options.matrix import Cell
+from onnxconform.plugin.case_ids import capture_key, case_id, export_key
 from onnxconform.plugin.fixture import Conform
 from onnxconform.plugin.harvester import Harvester
-from onnxconform.plugin.matrix import Cell
 from onnxconform.plugin.settings import Settings
-from onnxconform.pytorch.state import preserved_random_state, seed_from
-from onnxconform.results.corpus_writing import new_draft
+from onnxconform.pytorch.state.process import preserved_random_state, seed_from
 
 
 @contextlib.contextmanager
@@ -25,8 +25,10 @@ def live_fixture(
 ) -> Iterator[Conform]:
     settings = Settings.of(item.config)
     matrix = settings.matrix.for_class(item.cls)
-    narrow = Group(export_key(item, cell.target)) if matrix.shares_exports else None
-    wide = Group(capture_key(item, cell.target), True) if matrix.shares_captures(cell) else None
+    narrow = SharingGroup(export_key(item, cell.target)) if matrix.shares_exports else None
+    wide = (
+        SharingGroup(capture_key(item, cell.target), True) if matrix.shares_captures(cell) else None
+    )
     kind = Harvester if settings.corpus_to_write else Conform
     conform = kind(cell.target, defaults, policy, warm=not settings.cold, groups=(narrow, wide))
     with contextlib.ExitStack() as stack:

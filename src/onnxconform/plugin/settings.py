@@ -10,18 +10,17 @@ from typing import Any
 
 import pytest
 
-from onnxconform.api.keywords import parse_seconds
+from onnxconform.baselines.entries import Baseline
+from onnxconform.baselines.recording import read_for_recording
 from onnxconform.core.errors import UsageError, printable, unknown_name
-from onnxconform.core.versions import EXPORTING, STACK, installed
-from onnxconform.plugin.corpus_matrix import CorpusMatrix
-from onnxconform.plugin.matrix import Matrix
-from onnxconform.plugin.options import OPTIONS, comma_separated
-from onnxconform.plugin.selection import Selection
-from onnxconform.plugin.sharding import Shard
+from onnxconform.core.packages import EXPORTING, STACK, installed
+from onnxconform.corpus.reading import Corpus
+from onnxconform.corpus.running import CorpusMatrix
+from onnxconform.options.flags import OPTIONS, comma_separated
+from onnxconform.options.keywords import parse_seconds
+from onnxconform.options.matrix import Matrix
+from onnxconform.plugin.selection import Selection, Shard
 from onnxconform.plugin.tiers import TIERS, Tier
-from onnxconform.results.baseline import Baseline
-from onnxconform.results.corpus import Corpus
-from onnxconform.results.recording import read_for_recording
 
 _DEFAULT_TIMEOUT = 120.0
 _DEFAULT_SAMPLES = 3

@@ -6,11 +6,11 @@ import functools
 
 import pytest
 
-from onnxconform.api.stored import StoredTask
-from onnxconform.plugin.checks import Checks
+from onnxconform.corpus.running import StoredTask
+from onnxconform.plugin.check_runner import CheckRunner
 
 
-def test(conform: Checks, request: pytest.FixtureRequest) -> None:
+def test(conform: CheckRunner, request: pytest.FixtureRequest) -> None:
     __tracebackhide__ = True
     folder = request.node.callspec.params["conform"].stored.folder
     conform.run(functools.partial(StoredTask, folder), {})

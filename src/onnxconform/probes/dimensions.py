@@ -12,11 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from onnxconform.core.notes import about
+from onnxconform.core.result import about
 from onnxconform.core.sample import NamedValues
 from onnxconform.probes.roles import Shapes
-from onnxconform.verifier.axes import DynamicAxis, fixed_sizes, size_formulas
-from onnxconform.verifier.formulas import SizeFormula
+from onnxconform.verifier.axes import DynamicAxis, SizeFormula, fixed_sizes, size_formulas
 
 Values = Mapping[str, int]
 

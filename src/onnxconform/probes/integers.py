@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxconform.core.observation import IntegerUses
+from onnxconform.core.sample import IntegerUses
 from onnxconform.core.tolerance import Array
 from onnxconform.probes.roles import Role, Shapes, Variants
 

@@ -7,12 +7,11 @@ import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from onnxconform.core.observation import Observation, Site, fork
-from onnxconform.core.sample import Sample
+from onnxconform.core.sample import Observation, Sample, Site, fork
 from onnxconform.graph.dataflow import Dataflow
 from onnxconform.probes.dimensions import Values
-from onnxconform.probes.explaining import line_before_the_fork
-from onnxconform.probes.size_probes import Direction, SizeProbes
+from onnxconform.probes.prober import line_before_the_fork
+from onnxconform.probes.sizes import Direction, SizeProbes
 
 # Each is just past a power of two, as the limits in models mostly are.
 _LOW_RUNGS = (17, 65)
@@ -41,17 +40,17 @@ _RUNG_IN_EXAMPLES = 3
 
 
 def climb(sizes: SizeProbes) -> Iterator[Sample]:
-    survey = sizes.prober.survey
+    tracker = sizes.prober.tracker
     alone = {direction[0] for direction in sizes.larger if len(direction) == 1}
     if not sizes.larger:
         return
-    graph = Dataflow(survey.model)
+    graph = Dataflow(tracker.model)
     numbers, table_lengths = graph.numbers_beside_sizes(), graph.table_lengths()
     for direction, larger in sizes.larger.items():
         ladder = _Ladder(sizes, direction, larger)
-        rungs = _LOW_RUNGS if survey.reference.has_unseen_loops else _RUNGS
+        rungs = _LOW_RUNGS if tracker.reference.has_unseen_loops else _RUNGS
         if len(direction) > 1 and alone.intersection(direction):
-            yield from ladder.rungs(rungs if survey.usual.reads_sizes else _LOW_RUNGS)
+            yield from ladder.rungs(rungs if tracker.usual.reads_sizes else _LOW_RUNGS)
         else:
             yield from ladder.limits()
             yield from ladder.small_sizes()
@@ -65,7 +64,7 @@ def climb(sizes: SizeProbes) -> Iterator[Sample]:
 class _Ladder:
     def __init__(self, sizes: SizeProbes, direction: Direction, larger: Sample) -> None:
         self._sizes = sizes
-        self._survey = survey = sizes.prober.survey
+        self._tracker = tracker = sizes.prober.tracker
         self._direction = direction
         self._start = max(sizes.dimensions.values[name] for name in direction)
         self._most = min(map(sizes.dimensions.most, direction))
@@ -75,9 +74,9 @@ class _Ladder:
         """Where the other names are not as in the example."""
         self._has_ended = False
         """Whether the reference has refused to go further."""
-        self._costs = {sizes.elements_at({}) or 0: survey.usual}
+        self._costs = {sizes.elements_at({}) or 0: tracker.usual}
         self._note_cost(larger)
-        work, largest = survey.usual.work, survey.usual.largest
+        work, largest = tracker.usual.work, tracker.usual.largest
         self._allowance = Cost(
             max(_RUNG.work, _RUNG_IN_EXAMPLES * work),
             max(_RUNG.largest, _RUNG_IN_EXAMPLES * largest),
@@ -86,7 +85,7 @@ class _Ladder:
     def limits(self) -> Iterator[Sample]:
         """At and just past each number that the model compares the size with."""
         name, found = self._direction[0], dict[int, Site]()
-        for (tested, limit), site in self._survey.usual.size_limits.items():
+        for (tested, limit), site in self._tracker.usual.size_limits.items():
             if limit != tested and 1 < limit <= _LARGEST_LIMIT:
                 found |= dict.fromkeys(self._sizes.dimensions.values_at(name, tested, limit), site)
         for size, site in sorted(found.items())[-_MOST_LIMITS:]:
@@ -96,7 +95,7 @@ class _Ladder:
 
     def small_sizes(self) -> Iterator[Sample]:
         """Those below a kernel, a window or a shift, where 1 alone may come out right by luck."""
-        if self._survey.usual.work <= _RUNG.work:
+        if self._tracker.usual.work <= _RUNG.work:
             for size in (size for size in _SMALL_SIZES if size < self._start):
                 yield from self._run(size)
 
@@ -113,7 +112,7 @@ class _Ladder:
 
     def guesses(self, in_the_graph: Collection[int]) -> Iterator[Sample]:
         """A size may be computed with, or lose its identity in `len`, before it is compared."""
-        written = sorted(self._survey.usual.numbers_beside_sizes)[-_MOST_LIMITS:]
+        written = sorted(self._tracker.usual.numbers_beside_sizes)[-_MOST_LIMITS:]
         unreached = sorted(n for n in in_the_graph if self._top <= n < _LARGEST_GUESS)
         for number in (*written, *unreached[-_MOST_LIMITS:]):
             for size in (number, number + 1):
@@ -123,7 +122,7 @@ class _Ladder:
     def tables(self, in_the_graph: Collection[int]) -> Iterator[Sample]:
         """Up to the end of each of the reference's tables of positions, and past the graph's."""
         dimensions, name = self._sizes.dimensions, self._direction[0]
-        tables = self._survey.usual.tables
+        tables = self._tracker.usual.tables
         wanted = {length + 1 for length in in_the_graph if all(length != n for _, n in tables)}
         for read, length in tables:
             ends = [length] if read is None else list(dimensions.values_at(name, read, length))
@@ -139,13 +138,13 @@ class _Ladder:
         self._others = {}
 
     def declared_maximum(self) -> Iterator[Sample]:
-        farthest = _RUNGS[-1] if self._survey.reference.has_unseen_loops else _FARTHEST
+        farthest = _RUNGS[-1] if self._tracker.reference.has_unseen_loops else _FARTHEST
         if self._top < self._most <= farthest:
             yield from self._at_any_rate(int(self._most), _DECLARED)
 
     def beyond(self) -> Iterator[Sample]:
         """Only Python code that reads a size can take another path at a larger one."""
-        usual, top = self._survey.usual, self._costs[max(self._costs)]
+        usual, top = self._tracker.usual, self._costs[max(self._costs)]
         loops_over_it = len(top.path) > 2 * len(usual.path)
         if self._has_ended or self._top >= self._most or not usual.reads_sizes or loops_over_it:
             return
@@ -153,7 +152,7 @@ class _Ladder:
         for _ in range(_MOST_FORKS):
             below = self._outline(size)
             if not (size := self._next_fork(size, below)):
-                if (below.is_cut_short or below.error) and self._survey.reference.shows_its_work:
+                if (below.is_cut_short or below.error) and self._tracker.reference.shows_its_work:
                     yield from self._higher_rungs()
                 return
             site = line_before_the_fork(self._outline(size - 1, True), self._outline(size, True))
@@ -183,7 +182,7 @@ class _Ladder:
         for rung in (rung for rung in _HIGHER_RUNGS if self._top < rung <= self._most):
             if not self._expected_cost(rung).is_within(self._allowance):
                 return
-            yield from filter(self._survey.decisions.is_new, self._run(rung))
+            yield from filter(self._tracker.decisions.is_new, self._run(rung))
 
     def _at_any_rate(self, size: int, limit: Cost, site: Site | None = None) -> Iterator[Sample]:
         """Run it if it is within the limit; else the decision at `site` stays untested."""
@@ -199,7 +198,7 @@ class _Ladder:
             yield from self._run(size)
         elif site:
             reason = f"{' and '.join(self._direction)}={size} is too large to run, but changes"
-            self._survey.decisions.record_out_of_reach(site, reason)
+            self._tracker.decisions.record_out_of_reach(site, reason)
 
     def _run(self, *sizes: int) -> Iterator[Sample]:
         """The first of them that the reference takes."""

@@ -1,4 +1,4 @@
-"""Turning candidate inputs into samples, where they are within the reference's domain."""
+"""Turning candidate inputs into samples, and telling which decision each one changes."""
 
 from __future__ import annotations
 
@@ -9,37 +9,36 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from onnxconform.comparison.judgements import Dropped, Reason
-from onnxconform.core.memory import growing_at_most, is_out_of_memory
-from onnxconform.core.observation import Observation
-from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.core.limits import growing_at_most, is_out_of_memory
+from onnxconform.core.sample import NamedValues, Observation, Sample, Site, first_changed, fork
 from onnxconform.core.tolerance import Array, has_nan, is_inexact, largest_magnitude
-from onnxconform.probes.classifying import roles_of
+from onnxconform.probes.classifier import roles_of
 from onnxconform.probes.domain import Domain
 from onnxconform.probes.floats import Floats
 from onnxconform.probes.masks import PaddingMask
 from onnxconform.probes.roles import Empty, Role, Shapes, Variants
-from onnxconform.verifier.survey import Survey, shapes_of
+from onnxconform.verifier.coverage import CoverageTracker, shapes_of
 
 
 class Prober:
     """One seeded series of probes."""
 
-    def __init__(self, survey: Survey, domain: Domain | None = None) -> None:
-        self.survey = survey
+    def __init__(self, tracker: CoverageTracker, domain: Domain | None = None) -> None:
+        self.tracker = tracker
         self.domain = domain or Domain()
         self.rng = np.random.default_rng(0)
-        self.example = dict(survey.example.inputs)
+        self.example = dict(tracker.example.inputs)
         self.last = Observation()
         """Of the last candidate, whether it was accepted or not."""
 
     @functools.cached_property
     def roles(self) -> dict[str, Role]:
-        return roles_of(self.example, self.survey.usual, self.rng)
+        return roles_of(self.example, self.tracker.usual, self.rng)
 
     def roles_in(self, inputs: NamedValues) -> dict[str, Role]:
         """With these inputs in the example's place. One that was empty only now shows its kind."""
         has_empties = any(isinstance(role, Empty) for role in self.roles.values())
-        grown = roles_of(inputs, self.survey.usual, self.rng) if has_empties else {}
+        grown = roles_of(inputs, self.tracker.usual, self.rng) if has_empties else {}
         return {
             name: grown[name]
             if isinstance(role, Empty)
@@ -49,9 +48,9 @@ class Prober:
 
     def is_varied(self, role: Role) -> bool:
         """Outside the search. A lossy model could not be judged on other floating-point values."""
-        survey = self.survey
-        is_judged = not isinstance(role, Floats) or survey.comparator.judges_new_values(
-            survey.example
+        tracker = self.tracker
+        is_judged = not isinstance(role, Floats) or tracker.comparator.judges_new_values(
+            tracker.example
         )
         return is_judged and role.name not in self.domain.fixed
 
@@ -83,8 +82,8 @@ class Prober:
         }
 
     def observe(self, inputs: NamedValues) -> Observation:
-        with growing_at_most(self.survey.room_for(inputs)):
-            return self.survey.reference.observe(inputs)
+        with growing_at_most(self.tracker.room_for(inputs)):
+            return self.tracker.reference.observe(inputs)
 
     def accepted(
         self, label: str, inputs: NamedValues, *, is_counted: bool = True
@@ -92,9 +91,9 @@ class Prober:
         """A candidate that was never sure to be compared is not counted as dropped."""
         self.last = seen = self.observe(inputs)
         if reason := self._objection(seen):
-            self.survey.decisions.record_rejection(seen)
+            self.tracker.decisions.record_rejection(seen)
             if is_counted:
-                self.survey.drop(label, Dropped(reason))
+                self.tracker.drop(label, Dropped(reason))
             return None
         outputs = list(seen.outputs or ())
         for number, scale in enumerate(self._usual_magnitudes[: len(outputs)]):
@@ -119,12 +118,12 @@ class Prober:
         )
 
     def is_partly_nan(self, seen: Observation) -> bool:
-        pairs = zip(seen.outputs or (), self.survey.example.expected, strict=False)
+        pairs = zip(seen.outputs or (), self.tracker.example.expected, strict=False)
         return any(has_nan([out.value]) and not has_nan([usual.value]) for out, usual in pairs)
 
     @functools.cached_property
     def _usual_magnitudes(self) -> list[float]:
-        return [largest_magnitude(output.value) for output in self.survey.example.expected]
+        return [largest_magnitude(output.value) for output in self.tracker.example.expected]
 
     def _objection(self, seen: Observation) -> Reason | None:
         if seen.outputs is None:
@@ -152,3 +151,36 @@ def by_label(variants: Iterable[tuple[str, Variants]]) -> dict[str, Variants]:
         for label, make in own.items():
             grouped.setdefault(label, {})[name] = make
     return grouped
+
+
+def changed_decision(sample: Sample, tracker: CoverageTracker) -> str:
+    """A sentence for the report; empty if the input took the example's path."""
+    usual, seen = tracker.usual, sample.observation
+    if seen is None:
+        return ""
+    position = fork(usual, seen)
+    if position is not None and usual.path[position].site == seen.path[position].site:
+        before, after = usual.path[position].outcome, seen.path[position].outcome
+        if before is not None and after is not None:
+            return _sentence(seen.path[position].site, before, after)
+    if changed := first_changed(usual, seen):
+        return _sentence(changed[1].site, changed[0].outcome, changed[1].outcome)
+    if usual.path == seen.path:
+        return ""
+    lines = (tracker.reference.observe_lines(each.inputs) for each in (tracker.example, sample))
+    site = line_before_the_fork(*lines)
+    return f"it changes the decision at {site}" if site else ""
+
+
+def line_before_the_fork(first: Observation, second: Observation) -> Site | None:
+    """The last line that two runs have in common, if they were observed line by line."""
+    position = fork(first, second)
+    common = first.path[: min(len(first.path), len(second.path)) if position is None else position]
+    lines = [step.site for step in common if step.operator == "line"]
+    return lines[-1] if lines else next((step.site for step in reversed(common)), None)
+
+
+def _sentence(site: Site, before: object, after: object) -> str:
+    if isinstance(before, bytes):  # The digest of many values.
+        return f"it changes the decision at {site}"
+    return f"it changes the decision at {site} from {before} to {after}"

@@ -6,7 +6,6 @@ The names are those of optimum's exports. One step serves for the prompt too, wi
 from __future__ import annotations
 
 import inspect
-import sys
 from typing import Any
 
 import torch
@@ -78,12 +77,6 @@ class DecodingStep(torch.nn.Module):
                 changes["position_ids"] = mask.sum(-1, keepdim=True).long()
         tokens = logits[torch.arange(len(logits)), last].argmax(-1, keepdim=True)
         return changes | {self.tokens: tokens.to(arguments[self.tokens].dtype)}
-
-
-def is_from_transformers(model: object) -> bool:
-    """Without importing it: whoever has such a model has done that."""
-    module = sys.modules.get("transformers.modeling_utils")
-    return isinstance(model, getattr(module, "PreTrainedModel", ()))
 
 
 def no_plain_cache(model: Any) -> str:

@@ -6,44 +6,40 @@ import contextlib
 import copy
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from onnxconform.comparison.nudge import Nudge
-from onnxconform.comparison.run import Choice, Reordered
+from onnxconform.comparison.run import Choice, Nudge, Reordered
 from onnxconform.core.compare import Output
-from onnxconform.core.errors import UsageError, describe
-from onnxconform.core.frames import with_origin
-from onnxconform.core.observation import Observation, Site
+from onnxconform.core.errors import UsageError
+from onnxconform.core.introspection import with_origin
 from onnxconform.core.operators import Operators
-from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.core.sample import NamedValues, Observation, Sample, Site
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Blame
-from onnxconform.pytorch.arrays import from_numpy, to_numpy
-from onnxconform.pytorch.call import Call, is_scripted
-from onnxconform.pytorch.copying import private_copy
-from onnxconform.pytorch.half_precision import Unrounded, in_float32
-from onnxconform.pytorch.numbers import filled_like
-from onnxconform.pytorch.observer import Observer
-from onnxconform.pytorch.operators import operators_called
-from onnxconform.pytorch.orders import Choices, OpenOrders
-from onnxconform.pytorch.outlining import Outliner, outline_of
-from onnxconform.pytorch.perturbing import Perturber
-from onnxconform.pytorch.remembering import RememberedRuns
-from onnxconform.pytorch.repeats import RepeatedTests
-from onnxconform.pytorch.running import Copies, Tensors, call_model
-from onnxconform.pytorch.scripts import AtTheDispatcher
-from onnxconform.pytorch.shared_state import SharedState
-from onnxconform.pytorch.state import default_dtype, fast_paths, insist_on_seeds, may_seed
-from onnxconform.pytorch.tapping import tap_layers
-from onnxconform.pytorch.tracing import SubmoduleTracer
-from onnxconform.pytorch.undefined import ATTEMPTS, Irregularities, Irregularity, Kind, UnmaskedRows
-from onnxconform.pytorch.watching import Watcher
-from onnxconform.pytorch.wrapping import FunctionModule
+from onnxconform.pytorch.calls.arguments import Call, is_scripted
+from onnxconform.pytorch.calls.outputs import from_numpy, to_numpy
+from onnxconform.pytorch.modes.numbers import filled_like
+from onnxconform.pytorch.modes.orders import Choices, OpenOrders
+from onnxconform.pytorch.modes.outline import Outliner, outline_of
+from onnxconform.pytorch.modes.repeats import RepeatedTests
+from onnxconform.pytorch.modes.rounding import Perturber, Unrounded, in_float32
+from onnxconform.pytorch.modes.submodules import SubmoduleTracer, tap_layers
+from onnxconform.pytorch.modes.undefined import (
+    ATTEMPTS,
+    Irregularities,
+    Irregularity,
+    IrregularityKind,
+    UnmaskedRows,
+)
+from onnxconform.pytorch.modes.watcher import AtTheDispatcher, Watcher
+from onnxconform.pytorch.observer import ObservationCache, Observer, operators_called
+from onnxconform.pytorch.state.copies import Copies, Tensors, call_model
+from onnxconform.pytorch.state.process import default_dtype, fast_paths, insist_on_seeds, may_seed
+from onnxconform.verifier.ports import OutputSelection
 from onnxconform.verifier.references import Doubt, LayerVisitor, Reference, observed
-from onnxconform.verifier.selection import OutputSelection
 from onnxconform.verifier.trace import Trace
 from onnxconform.verifier.workspace import Activity
 
@@ -55,25 +51,6 @@ _ADVICE = (
     "eager gives other outputs each time it runs, so nothing can be compared with it; "
     "leave training=False so that dropout is off, and pass random numbers in as inputs"
 )
-
-
-def as_module(model: Any, state_dict: Mapping[str, Any] | None = None) -> Any:
-    """A module or a scripted function, which is the caller's own unless weights were loaded."""
-    if isinstance(model, torch.export.ExportedProgram):
-        model = model.module()
-    if isinstance(model, type) or not callable(model):
-        raise UsageError(f"the model must be a module or a function, not {model!r}")
-    if not isinstance(model, torch.nn.Module) and not is_scripted(model):
-        model = FunctionModule(model)
-    if state_dict is not None:
-        model = private_copy(model, shared=SharedState(model))
-        try:
-            model.load_state_dict(state_dict)
-        except Exception as error:
-            raise UsageError(f"state_dict does not fit the model: {describe(error)}") from error
-    if any(map(torch.nn.parameter.is_lazy, getattr(model, "parameters", tuple)())):
-        raise UsageError("the model has lazy parameters without values yet; call it once first")
-    return model
 
 
 def rejection(label: str, error: Exception) -> UsageError:
@@ -92,7 +69,7 @@ class Eager(Reference):
         self.input_names = list(input_names)
         self.selection = OutputSelection()
         self._is_steady = False
-        self.remembered: RememberedRuns | None = None
+        self.remembered: ObservationCache | None = None
         self.copies = Copies(model, example, input_names, training=training)
         self._observer = Observer(self.copies, self.input_names, self.compared)
 
@@ -214,8 +191,10 @@ class Eager(Reference):
         if (usual := self._irregularities(example.inputs)) is None:
             return
         # A draw that the example's outputs do not show is none that the model is meant to make.
-        if any(each.kind is Kind.DRAW for each in usual) and self.repeats(example, _OTHER_SEEDS):
-            usual = {each for each in usual if each.kind is not Kind.DRAW}
+        if any(each.kind is IrregularityKind.DRAW for each in usual) and self.repeats(
+            example, _OTHER_SEEDS
+        ):
+            usual = {each for each in usual if each.kind is not IrregularityKind.DRAW}
         for attempt in range(ATTEMPTS) if (new := seen - usual) else ():
             yield self._observer.observe(probe.inputs, below=Irregularities(new, attempt))
 
@@ -230,7 +209,7 @@ class Eager(Reference):
             yield observed(functools.partial(self._run, below=fast_paths(True)), inputs)
 
     def operators(self, inputs: NamedValues, notes: list[str]) -> Operators:
-        kept = self.remembered or RememberedRuns()
+        kept = self.remembered or ObservationCache()
         if kept.operators is None:
             problems: list[str] = []
             kept.operators = operators_called(self.copies, inputs, problems), problems

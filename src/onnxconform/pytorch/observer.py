@@ -1,9 +1,12 @@
-"""Eager runs under the recorder, each of which gives an `Observation`."""
+"""Watched eager runs, each of which gives an `Observation` or the operators that it calls."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,24 +14,56 @@ import torch
 
 from onnxconform.core.compare import Output, agree
 from onnxconform.core.errors import describe, headline
-from onnxconform.core.observation import Decision, Observation
-from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.core.operators import Operators, merged, torch_operator
+from onnxconform.core.sample import Decision, NamedValues, Observation, Sample, earlier_calls
 from onnxconform.core.tolerance import Array
-from onnxconform.pytorch.arrays import to_numpy
-from onnxconform.pytorch.copying import Conversion
-from onnxconform.pytorch.dispatch import OperatorWatcher
-from onnxconform.pytorch.outlining import Outliner
-from onnxconform.pytorch.outputs import flat_outputs
-from onnxconform.pytorch.paths import CutShort, Forced, PathRecorder
-from onnxconform.pytorch.running import Copies, returned_by
-from onnxconform.pytorch.scripts import AtTheDispatcher, has_scripts
-from onnxconform.pytorch.tree import tensors_in
-from onnxconform.pytorch.watching import Watcher
+from onnxconform.pytorch.calls.outputs import flat_outputs, to_numpy
+from onnxconform.pytorch.calls.tree import tensors_in
+from onnxconform.pytorch.modes.outline import Outliner
+from onnxconform.pytorch.modes.paths import CutShort, Forced, PathRecorder
+from onnxconform.pytorch.modes.watcher import (
+    AtTheDispatcher,
+    DispatchMode,
+    OperatorWatcher,
+    Watcher,
+    has_scripts,
+    operands,
+)
+from onnxconform.pytorch.state.copies import Conversion, Copies, returned_by
 from onnxconform.verifier.references import observed
 
+_MOST_BYTES = 1 << 26
 # A probe is given up after this many steps, and this many more for each of the example's.
 _STEPS, _STEPS_PER_STEP = 20_000, 20
 _LINES_PER_STEP = 10
+
+
+class ObservationCache:
+    """Probes are seeded, so each target asks for much the same ones."""
+
+    def __init__(self) -> None:
+        self.operators: tuple[Operators, list[str]] | None = None
+        """Those of the example, with the notes on them."""
+        self._observations: dict[object, Observation] = {}
+        self._room = _MOST_BYTES
+
+    def recall(
+        self, kind: str, inputs: NamedValues, observe: Callable[[], Observation]
+    ) -> Observation:
+        arrays = list(inputs.values())
+        size = sum(array.nbytes for array in arrays)
+        if earlier_calls(inputs) or size > _MOST_BYTES:
+            return observe()
+        key = kind, type(inputs), *((x.dtype, x.shape, x.strides, x.tobytes()) for x in arrays)
+        if (seen := self._observations.get(key)) is None:
+            seen = observe()
+            size += sum(output.value.nbytes for output in seen.outputs or ())
+            if size <= self._room:
+                self._observations[key], self._room = seen, self._room - size
+        return dataclasses.replace(seen)  # Its users tell one run from another by identity.
+
+    def forget(self) -> None:
+        self._observations, self._room = {}, _MOST_BYTES
 
 
 class Observer:
@@ -126,3 +161,40 @@ def _lost_writes(
         for name, tensor in after.items()
         if not any(same(to_numpy(tensor), kept) for kept in (before[name], *outputs))
     )
+
+
+def operators_called(copies: Copies, inputs: NamedValues, notes: list[str]) -> Operators:
+    """The dispatcher sees `linear` in inference mode, and otherwise the `addmm` that it becomes."""
+    whole, parts = _Recorder(), _Recorder()
+    try:
+        for recorder, mode in ((parts, contextlib.nullcontext()), (whole, torch.inference_mode())):
+            with copies.fresh(inputs) as (model, call):
+                returned_by(model, call, watchers=[mode, recorder])
+    except Exception as error:
+        notes.append(f"some ATen operators may not be recorded: {headline(describe(error))}")
+        return merged([whole.seen, parts.seen])
+    return merged([whole.seen, dict.fromkeys(parts.seen, ())])
+
+
+def is_operator(name: str) -> bool:
+    namespace, _, own_name = name.partition(".")
+    return hasattr(getattr(torch.ops, namespace), own_name)
+
+
+class _Recorder(DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: defaultdict[str, list[str]] = defaultdict(list)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "overloadpacket", func).__name__
+        # The first argument of these only steers them.
+        tensors = operands([result] if name in ("where", "cond") else [args, result])
+        if tensors:
+            dtypes = self.seen[torch_operator(func.namespace, name)]
+            if (dtype := str(tensors[0].dtype).removeprefix("torch.")) not in dtypes:
+                dtypes.append(dtype)
+        return result

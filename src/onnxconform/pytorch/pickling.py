@@ -17,21 +17,21 @@ import torch
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch.nn.utils import parametrize
 
-from onnxconform.core.frames import is_users_module
-from onnxconform.execution.patches import patched_variables
-from onnxconform.execution.pickling import NamespaceOf, Pickler
-from onnxconform.execution.variables import Variable, digest_of, digests_from
-from onnxconform.pytorch.arrays import to_numpy
-from onnxconform.pytorch.call import is_scripted
-from onnxconform.pytorch.decoding import is_from_transformers
-from onnxconform.pytorch.shared_state import SharedState, contents_of, refill
+from onnxconform.core.introspection import is_users_module
+from onnxconform.isolation.patches import patched_variables
+from onnxconform.isolation.pickling import NamespaceOf, Pickler
+from onnxconform.isolation.variables import GlobalVariable, digest_of, digests_from
+from onnxconform.pytorch.calls.arguments import is_scripted
+from onnxconform.pytorch.calls.outputs import to_numpy
+from onnxconform.pytorch.calls.tree import is_from_transformers
+from onnxconform.pytorch.state.shared import SharedState, contents_of, refill
 
 
 class TorchPickler(Pickler):
     inlines_scripts = False
     """Whether its scripted functions are called by a model, as opposed to being the model."""
 
-    def for_variables(self, changed: Collection[Variable]) -> Pickler:
+    def for_variables(self, changed: Collection[GlobalVariable]) -> Pickler:
         (pickler := TorchPickler(changed)).inlines_scripts = True
         return pickler
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxconform.core.bytecode import globals_read
+from onnxconform.core.introspection import globals_read
 
 STATE = (torch.Tensor, torch.nn.Module, np.ndarray)
 COLLECTIONS = (list, tuple, set, frozenset, deque)

@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from onnxconform.baselines.patterns import WHAT_DIFFERS, error_in, lasting_words
 from onnxconform.core.errors import headline
 from onnxconform.core.verdicts import Verdict
 from onnxconform.reports.operators import charged_operators, operators_named
-from onnxconform.results.patterns import WHAT_DIFFERS, error_in, lasting_words
 from onnxconform.results.records import Record
 
 
 @dataclass(frozen=True)
-class Cause:
+class FailureGroup:
     """Failures with one verdict and blame, and with one error or one wrong operator."""
 
     records: list[Record]
@@ -33,19 +33,21 @@ class Cause:
         return f"{charged}: " * bool(charged) + headline(example.message)
 
 
-def by_cause(records: Iterable[Record], *, known: bool) -> list[Cause]:
+def by_cause(records: Iterable[Record], *, known: bool) -> list[FailureGroup]:
     """Those that are silently wrong come first, and then the commonest."""
     groups: defaultdict[tuple[object, ...], list[Record]] = defaultdict(list)
     for record in sorted(records, key=lambda record: record.key):
         if record.failed and record.known == known:
             groups[record.verdict, record.blame, *_signature(record)].append(record)
     return sorted(
-        map(Cause, groups.values()),
+        map(FailureGroup, groups.values()),
         key=lambda cause: (cause.example.verdict is not Verdict.MISMATCH, -len(cause.records)),
     )
 
 
-def foremost(causes: Sequence[Cause], most: int) -> tuple[list[Cause], list[Cause]]:
+def foremost(
+    causes: Sequence[FailureGroup], most: int
+) -> tuple[list[FailureGroup], list[FailureGroup]]:
     """Those to show, and the rest. Rare wrong results do not crowd out the commonest errors."""
     silent = [cause for cause in causes if cause.example.verdict is Verdict.MISMATCH]
     loud = [cause for cause in causes if cause.example.verdict is not Verdict.MISMATCH]

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from onnxconform.baselines.patterns import pattern_for
 from onnxconform.core.errors import UsageError, headline, printable, unknown_name
 from onnxconform.core.result import EXAMPLE_PASSED
 from onnxconform.core.target import Target, format_opsets
 from onnxconform.core.verdicts import DEATHS, Verdict
-from onnxconform.results.patterns import pattern_for
 from onnxconform.results.records import Key, Record
 
 _LONGEST_REASON = 200
 
 
-class Kind(StrEnum):
+class ChangeKind(StrEnum):
     REGRESSION = "Regressions"
     FIX = "Fixes"
     CHANGED = "Changed failures"
@@ -29,7 +29,7 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class Change:
-    kind: Kind
+    kind: ChangeKind
     old: Record | None
     new: Record | None
 
@@ -99,7 +99,7 @@ def between_targets(
 def as_text(changes: Sequence[Change]) -> str:
     sections = [
         "\n".join([f"{kind} ({len(of_kind)})", *_lines(of_kind)])
-        for kind in Kind
+        for kind in ChangeKind
         if (of_kind := [change for change in changes if change.kind is kind])
     ]
     return printable("\n\n".join(sections)) or "No result differs."
@@ -128,19 +128,19 @@ def _changes(old: dict[Key, Record], new: dict[Key, Record], *, same_wording: bo
     return [Change(kind, *pair) for pair in pairs if (kind := _kind(*pair, same_wording))]
 
 
-def _kind(old: Record | None, new: Record | None, same_wording: bool) -> Kind | None:
+def _kind(old: Record | None, new: Record | None, same_wording: bool) -> ChangeKind | None:
     if old is None or old.verdict is Verdict.SKIPPED:
-        return Kind.ADDED if new and new.failed else None
+        return ChangeKind.ADDED if new and new.failed else None
     if new is None or new.verdict is Verdict.SKIPPED:
-        return Kind.VANISHED
+        return ChangeKind.VANISHED
     if not new.failed:
-        return Kind.FIX if old.failed else None
+        return ChangeKind.FIX if old.failed else None
     # An error that has turned into wrong numbers, a crash or a hang is worse than it was.
     is_grave = new.verdict in (Verdict.MISMATCH, *DEATHS)
     if not old.failed or (is_grave and old.verdict is not new.verdict):
-        return Kind.REGRESSION
+        return ChangeKind.REGRESSION
     reworded = same_wording and pattern_for(old.message) != pattern_for(new.message)
-    return Kind.CHANGED if reworded or old.verdict is not new.verdict else None
+    return ChangeKind.CHANGED if reworded or old.verdict is not new.verdict else None
 
 
 def _lines(changes: Sequence[Change]) -> Iterator[str]:

@@ -15,9 +15,9 @@ from onnxconform.core.errors import printable
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.reports import summary
-from onnxconform.reports.causes import Cause, by_cause, foremost
-from onnxconform.reports.merging import Run
+from onnxconform.reports.causes import FailureGroup, by_cause, foremost
 from onnxconform.reports.operators import by_operator, unreached
+from onnxconform.results.merged import MergedResults
 from onnxconform.results.records import Record
 
 _SOURCES = Path(__file__).with_name("page")
@@ -40,7 +40,7 @@ _SIGNS = {
 }
 
 
-def page(run: Run) -> str:
+def page(run: MergedResults) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
@@ -76,7 +76,7 @@ def page(run: Run) -> str:
 
 
 def _compact(
-    records: Sequence[Record], targets: Sequence[Target], causes: Sequence[Cause]
+    records: Sequence[Record], targets: Sequence[Target], causes: Sequence[FailureGroup]
 ) -> dict[str, Any]:
     """Each text is held once, since most messages recur on every target."""
     columns = {target: number for number, target in enumerate(targets)}

@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from onnxconform.core.errors import printable
 from onnxconform.core.verdicts import Verdict
 from onnxconform.reports import summary
-from onnxconform.reports.causes import Cause, by_cause, foremost
-from onnxconform.reports.merging import Run
+from onnxconform.reports.causes import FailureGroup, by_cause, foremost
 from onnxconform.reports.operators import OPERATOR_COLUMNS, operator_rows, unreached
+from onnxconform.results.merged import MergedResults
 
 _MOST_NEW_CAUSES, _MOST_KNOWN_CAUSES = 50, 10
 _LONGEST_TEXT = 300
 
 
-def markdown(run: Run, *, by_operator: bool = False) -> str:
+def markdown(run: MergedResults, *, by_operator: bool = False) -> str:
     counts = summary.verdicts_by_target(run.records)
     verdicts = [v for v in Verdict if any(v in tally for tally in counts.values())]
     rows = [(str(t), *(str(tally.get(v, "")) for v in verdicts)) for t, tally in counts.items()]
@@ -42,7 +42,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (headings, rule, *body)) if body else ""
 
 
-def _causes(title: str, causes: Sequence[Cause], most: int) -> Iterator[str]:
+def _causes(title: str, causes: Sequence[FailureGroup], most: int) -> Iterator[str]:
     shown, rest = foremost(causes, most)
     if causes:
         yield f"## {title} ({sum(len(cause.records) for cause in causes):,})"
@@ -52,7 +52,7 @@ def _causes(title: str, causes: Sequence[Cause], most: int) -> Iterator[str]:
         yield f"And {count:,} more with {len(rest):,} other causes, which the HTML report has."
 
 
-def _item(cause: Cause) -> str:
+def _item(cause: FailureGroup) -> str:
     example = cause.example
     return (
         f"- **{len(cause.records):,} x {example.verdict}** (blame: {example.blame}): "
@@ -60,7 +60,7 @@ def _item(cause: Cause) -> str:
     )
 
 
-def _operators(run: Run) -> Iterator[str]:
+def _operators(run: MergedResults) -> Iterator[str]:
     yield "## Operators"
     yield _table(OPERATOR_COLUMNS, operator_rows(run.records)) or "None are recorded."
     for exporter, names in unreached(run.records, run.translatable).items():

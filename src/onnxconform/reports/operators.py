@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from onnxconform.baselines.patterns import error_in
 from onnxconform.core.operators import is_torch_operator, torch_operators_in
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Blame, Verdict
-from onnxconform.results.patterns import error_in
 from onnxconform.results.records import Record
 
 OPERATOR_COLUMNS = ("operator", "target", "charged to it", "passed", "in other failures")
@@ -34,7 +34,7 @@ class Charge(NamedTuple):
 
 
 @dataclass
-class Tally:
+class OperatorCounts:
     """Of the results on one target that use one operator."""
 
     passed: int = 0
@@ -86,9 +86,11 @@ def operators_named(error: str, record: Record) -> frozenset[str]:
     return frozenset([*torch_operators_in(error), *record.operators.keys() & _WORD.findall(error)])
 
 
-def by_operator(records: Iterable[Record]) -> dict[str, dict[Target, Tally]]:
+def by_operator(records: Iterable[Record]) -> dict[str, dict[Target, OperatorCounts]]:
     """First come those that are newly charged with wrong results, then with any new failure."""
-    table: defaultdict[str, defaultdict[Target, Tally]] = defaultdict(lambda: defaultdict(Tally))
+    table: defaultdict[str, defaultdict[Target, OperatorCounts]] = defaultdict(
+        lambda: defaultdict(OperatorCounts)
+    )
     for record in sorted(records, key=lambda record: record.target):
         charged = charged_operators(record)
         for name, dtypes in record.operators.items():

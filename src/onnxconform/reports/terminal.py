@@ -1,20 +1,104 @@
-"""The lines that end a run and make up `report`. Unless verbose, they fit on a screen or two."""
+"""The tables and lines that end a run and make up `report`. Unless verbose, they fit a screen."""
 
 from __future__ import annotations
 
+import io
+import shutil
 import textwrap
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from onnxconform.core.errors import printable
+from onnxconform.core.target import Target, format_opsets
 from onnxconform.core.verdicts import Verdict
-from onnxconform.reports.causes import Cause, by_cause, foremost
+from onnxconform.reports.causes import FailureGroup, by_cause, foremost
 from onnxconform.reports.operators import OPERATOR_COLUMNS, operator_rows, unreached
-from onnxconform.reports.summary import not_tested
-from onnxconform.reports.table import plain_table, verdict_tables
+from onnxconform.reports.summary import SCOREBOARD_COLUMNS, not_tested, scoreboard
 from onnxconform.results.records import Record
 
+_LEAST_WIDTH = 120
+_MOST_TARGETS_APART = 8
+_BESIDE_NAMES = 100
 _WIDTH = 120
 _NEW_CAUSES, _KNOWN_CAUSES, _NOTES, _REMARKS = 26, 4, 3, 5
+
+
+def verdict_tables(records: Sequence[Record], *, by_class: bool) -> str:
+    """By target, and perhaps by class; and after a sweep, its operators."""
+    tables = [_by_class(records) if by_class else _by_target(records)]
+    if operators := scoreboard(records):
+        tables.append(plain_table(("operators", *SCOREBOARD_COLUMNS), operators))
+    return "\n\n".join(tables)
+
+
+def _by_target(records: Sequence[Record]) -> str:
+    """Of many targets, those that differ only in their opset share a row."""
+    are_many = len({record.target for record in records}) > _MOST_TARGETS_APART
+    groups: defaultdict[Target, list[Record]] = defaultdict(list)
+    for record in records:
+        groups[replace(record.target, opset=0) if are_many else record.target].append(record)
+    rows = []
+    for target, own in sorted(groups.items()):
+        passed, skipped, _, new = _counts(own)
+        known = sum(record.failed and record.known for record in own)
+        label = target.label(format_opsets(record.target.opset for record in own))
+        rows.append((label, passed, skipped, str(known or ""), new))
+    return plain_table(("target", "pass", "skipped", "known", "new"), rows)
+
+
+def _by_class(records: Sequence[Record]) -> str:
+    groups: defaultdict[Target, defaultdict[str, list[Record]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    for record in records:
+        groups[record.target][record.case.partition("[")[0].rpartition("::")[0]].append(record)
+    rows = [
+        (str(target) if index == 0 else "", topic, *_counts(by_topic[topic]))
+        for target, by_topic in sorted(groups.items())
+        for index, topic in enumerate(sorted(by_topic))
+    ]
+    return plain_table(("target", "class", "pass", "skipped", "known", "new"), rows)
+
+
+def plain_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, names: int = 1) -> str:
+    """The first columns have `names`, which are not broken unless they are very long."""
+    table, rows = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False), list(rows)
+    of_names = sum(max((len(row[n]) for row in rows), default=0) for n in range(names))
+    is_unbroken = of_names <= _LEAST_WIDTH
+    least = max(_LEAST_WIDTH, of_names + _BESIDE_NAMES if is_unbroken else 0)
+    width = max(shutil.get_terminal_size().columns, least)
+    for position, heading in enumerate(headings):
+        table.add_column(heading, overflow="fold", no_wrap=is_unbroken and position < names)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))  # As Text, so it is not markup.
+    # An ASCII stream has rich draw the rule with hyphens, which every terminal and log can show.
+    console = Console(file=io.TextIOWrapper(io.BytesIO(), "ascii"), width=width, color_system=None)
+    with console.capture() as captured:
+        console.print(table)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
+def _counts(records: Sequence[Record]) -> tuple[str, ...]:
+    verdicts = Counter(record.verdict for record in records)
+    known = Counter(record.verdict for record in records if record.failed and record.known)
+    new = Counter(record.verdict for record in records if record.is_new)
+    stale = sum(record.stale for record in records)
+    return (
+        str(verdicts[Verdict.PASS]),
+        str(verdicts[Verdict.SKIPPED] or ""),
+        _list(known),
+        ", ".join(filter(None, (_list(new), f"{stale} now passing" if stale else ""))),
+    )
+
+
+def _list(counts: Counter[Verdict]) -> str:
+    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
 
 
 def verdicts_and_causes(records: Sequence[Record], *, verbose: bool) -> Iterator[str]:
@@ -64,7 +148,7 @@ def operator_table(
             )
 
 
-def _causes(causes: Sequence[Cause], most: int | None, shows_where: bool) -> Iterator[str]:
+def _causes(causes: Sequence[FailureGroup], most: int | None, shows_where: bool) -> Iterator[str]:
     shown, rest = foremost(causes, most or len(causes))
     for cause in shown:
         example, text = cause.example, " ".join(cause.text.split())

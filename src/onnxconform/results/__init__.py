@@ -1,1 +1,1 @@
-"""What users keep: results files, baselines and bundles; and reports on them."""
+"""Results files: their records, reading and writing them, and what a resumed run must match."""

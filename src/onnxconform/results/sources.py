@@ -9,9 +9,8 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from onnxconform.core.distributions import imported_by
-from onnxconform.core.frames import is_users_code
-from onnxconform.results.folders import META_FILE
+from onnxconform.core.introspection import is_users_code
+from onnxconform.core.packages import imported_by
 
 _CODE = (".py", ".dll", ".dylib", *importlib.machinery.EXTENSION_SUFFIXES)
 # The rest of torch is too large to read, and goes by its version.
@@ -26,20 +25,11 @@ def source_digests(modules: Iterable[str]) -> dict[str, str]:
     digests: dict[str, str] = {}
     while pending:
         if (name := pending.pop()) not in digests and (files := _files_of(name)):
-            digests[name] = _digest_of(files)
+            digests[name] = digest_of_files(files)
             own = (file for file in files if file.suffix == ".py" and is_users_code(str(file)))
             imported = {each for file in own for each in imported_by(file)} - {"torch"}
             pending += filter(_is_the_users, imported)
     return dict(sorted(digests.items()))
-
-
-def corpus_digest(folders: Iterable[Path]) -> str:
-    """A `meta.json` has the digests of its case's other files."""
-    files = (
-        [meta] if (meta := folder / META_FILE).exists() else sorted(folder.rglob("*.*"))
-        for folder in folders
-    )
-    return _digest_of(file for own in files for file in own)
 
 
 def _files_of(name: str) -> list[Path]:
@@ -63,7 +53,7 @@ def _is_the_users(name: str) -> bool:
     return any(place.is_absolute() and is_users_code(str(place)) for place in _places_of(name))
 
 
-def _digest_of(files: Iterable[Path]) -> str:
+def digest_of_files(files: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for file in filter(Path.is_file, files):
         with file.open("rb") as content:

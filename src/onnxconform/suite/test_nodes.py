@@ -11,7 +11,7 @@ from onnx import numpy_helper
 from torch import Tensor, rand, randn, tensor
 
 from onnxconform.core.tolerance import Array
-from onnxconform.exporters.absent import NoExporter
+from onnxconform.exporters.interface import NoExporter
 from onnxconform.suite import in_numpy
 from onnxconform.suite.support import Conform, Function, each, min_opset, since
 

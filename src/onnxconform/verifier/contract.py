@@ -17,7 +17,6 @@ from onnxconform.core.errors import UsageError
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.verdicts import Blame, Verdict
-from onnxconform.graph.declarations import misdeclarations
 from onnxconform.graph.reading import (
     IR_WITH_PLAIN_INITIALIZERS,
     STANDARD_DOMAINS,
@@ -29,10 +28,9 @@ from onnxconform.graph.reading import (
     opset_of,
 )
 from onnxconform.graph.storage import StoredModel
-from onnxconform.graph.validity import checked, onnxruntimes_own
+from onnxconform.graph.validity import checked, misdeclarations, onnxruntimes_own
 from onnxconform.graph.values import Value, flat_arrays
-from onnxconform.verifier.axes import DynamicAxis, fixed_sizes, unnamed_axis
-from onnxconform.verifier.formulas import formulas_of
+from onnxconform.verifier.axes import DynamicAxis, fixed_sizes, formulas_of, unnamed_axis
 
 _NAMES_SHOWN = 5
 

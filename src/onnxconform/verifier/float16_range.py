@@ -13,13 +13,12 @@ from onnxconform.core.compare import Output
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.tolerance import Array, is_inexact, widen
 from onnxconform.core.verdicts import Verdict
-from onnxconform.graph.instruments import overflow_as_float16
-from onnxconform.graph.ordering import in_order
+from onnxconform.graph.editing import in_order, overflow_as_float16
 from onnxconform.graph.origins import label_of
-from onnxconform.graph.precision import has_float16
+from onnxconform.graph.reading import has_float16
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import flat_arrays
-from onnxconform.verifier.case import Case
+from onnxconform.verifier.check import Check
 from onnxconform.verifier.source import OnnxFile
 
 _LARGEST = float(np.finfo(np.float16).max)
@@ -27,14 +26,14 @@ _LARGEST = float(np.finfo(np.float16).max)
 _MOVED = 0.1
 
 
-def hides_float16_range(case: Case, models: Sequence[StoredModel]) -> bool:
+def hides_float16_range(check: Check, models: Sequence[StoredModel]) -> bool:
     """Whether a pass, or whoever wrote the file, has put a wider model into float16."""
     first, *converted = models
-    is_converted = not has_float16(first.proto) if converted else isinstance(case.source, OnnxFile)
-    if not (is_converted and case.comparator.compares_values and has_float16(models[-1].proto)):
+    is_converted = not has_float16(first.proto) if converted else isinstance(check.source, OnnxFile)
+    if not (is_converted and check.comparator.compares_values and has_float16(models[-1].proto)):
         return False
-    inputs = (x for name, x in case.example.inputs.items() if name not in case.contract.narrowed)
-    arrays = [*flat_arrays(inputs), *(output.value for output in case.example.expected)]
+    inputs = (x for name, x in check.example.inputs.items() if name not in check.contract.narrowed)
+    arrays = [*flat_arrays(inputs), *(output.value for output in check.example.expected)]
     return not any(is_inexact(x) and x.itemsize < 4 for x in arrays)
 
 

@@ -13,7 +13,7 @@ from onnxconform.comparison.judgements import Reason
 from onnxconform.core.result import EXAMPLE_PASSED
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.steps import LaterStep, step_label
-from onnxconform.verifier.survey import Survey
+from onnxconform.verifier.coverage import CoverageTracker
 
 LaterSteps = Callable[[Sample, list[str]], Iterator[Sample]]
 """The steps that follow a sample. It may add to the notes."""
@@ -21,14 +21,16 @@ LaterSteps = Callable[[Sample, list[str]], Iterator[Sample]]
 
 class Inputs(ABC):
     @abstractmethod
-    def samples(self, survey: Survey) -> Iterator[Sample]:
+    def samples(self, tracker: CoverageTracker) -> Iterator[Sample]:
         """Each is run and recorded before the next is drawn. What was not tried gets a note."""
 
     @abstractmethod
-    def describe(self, sample: Sample, survey: Survey) -> str:
+    def describe(self, sample: Sample, tracker: CoverageTracker) -> str:
         """What a failure's message should say about the input."""
 
-    def disowns(self, sample: Sample, survey: Survey, *, has_raised: bool) -> Reason | None:
+    def disowns(
+        self, sample: Sample, tracker: CoverageTracker, *, has_raised: bool
+    ) -> Reason | None:
         """Why a sample on which the model is wrong, or has raised, turns out to be no fair test."""
         return None
 
@@ -52,14 +54,14 @@ class Given(Inputs):
     def without_streams(self) -> Given:
         return Given(self.given, later_steps=self.later_steps) if self.is_streamed else self
 
-    def samples(self, survey: Survey) -> Iterator[Sample]:
+    def samples(self, tracker: CoverageTracker) -> Iterator[Sample]:
         return itertools.chain(self.given, self.further())
 
     def steps_from(self, sample: Sample, notes: list[str]) -> Iterator[Sample]:
         yield sample
         yield from self.later_steps(sample, notes) if self.later_steps else ()
 
-    def describe(self, sample: Sample, survey: Survey) -> str:
+    def describe(self, sample: Sample, tracker: CoverageTracker) -> str:
         is_example = sample is self.given[0]
         if isinstance(sample.inputs, LaterStep):
             which = f"this was {sample.label}"
@@ -67,7 +69,7 @@ class Given(Inputs):
             which = f"this was {step_label(1, sample)}"
         else:
             which = "" if is_example else f"the input was {sample.label}"
-        return which if is_example or survey.example_failed else f"{which}; {EXAMPLE_PASSED}"
+        return which if is_example or tracker.example_failed else f"{which}; {EXAMPLE_PASSED}"
 
 
 @dataclass(frozen=True)
@@ -76,10 +78,10 @@ class StoredProbes(Inputs):
 
     probes: Sequence[Sample]
 
-    def samples(self, survey: Survey) -> Iterator[Sample]:
+    def samples(self, tracker: CoverageTracker) -> Iterator[Sample]:
         return iter(self.probes)
 
-    def describe(self, sample: Sample, survey: Survey) -> str:
+    def describe(self, sample: Sample, tracker: CoverageTracker) -> str:
         return "\n".join([generated_heading(sample), *listed(sample.inputs)])
 
 

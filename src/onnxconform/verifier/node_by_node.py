@@ -13,11 +13,9 @@ from onnxconform.backends.interface import Backend, Session
 from onnxconform.backends.request import Feeds
 from onnxconform.core.spilling import LARGEST_IN_MEMORY
 from onnxconform.core.tolerance import is_inexact
-from onnxconform.graph.ordering import in_order
+from onnxconform.graph.editing import declared_like, in_order, last_used
 from onnxconform.graph.origins import label_of, module_path
 from onnxconform.graph.reading import values_read
-from onnxconform.graph.single_node import declared_like
-from onnxconform.graph.slicing import last_used
 from onnxconform.graph.storage import StoredModel
 from onnxconform.verifier.references import INPUTS, Layer, LayerVisitor
 

@@ -1,4 +1,4 @@
-"""An ONNX model as the reference for another."""
+"""An ONNX model as the reference for another, on one input or through `steps`."""
 
 from __future__ import annotations
 
@@ -15,23 +15,31 @@ from onnx import numpy_helper
 
 from onnxconform.backends.interface import Backend, Session
 from onnxconform.backends.request import Feeds
-from onnxconform.comparison.nudge import Nudge
+from onnxconform.comparison.run import Nudge
 from onnxconform.core.compare import Output, compare
 from onnxconform.core.failure import Failure
-from onnxconform.core.observation import Decision, IntegerUses, Observation, Site, Step
-from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.core.naming import ByOutput
+from onnxconform.core.sample import (
+    Decision,
+    IntegerUses,
+    NamedValues,
+    Observation,
+    PathStep,
+    Sample,
+    Site,
+)
+from onnxconform.core.steps import Carried, Feedback, LaterStep, Rollout, changes_from, step_label
 from onnxconform.core.tolerance import Array, Tolerance, is_inexact
 from onnxconform.core.verdicts import Blame
-from onnxconform.graph.dataflow import Dataflow, selects_by_value
-from onnxconform.graph.instruments import freeze_conditions, show_conditions, unmask_rows
-from onnxconform.graph.ordering import in_order
+from onnxconform.graph.dataflow import Dataflow, UseFinder, selects_by_value
+from onnxconform.graph.editing import freeze_conditions, in_order, show_conditions, unmask_rows
 from onnxconform.graph.origins import label_of
 from onnxconform.graph.reading import operators
 from onnxconform.graph.storage import StoredModel
-from onnxconform.graph.uses import UseFinder
 from onnxconform.graph.values import Value, flat_arrays
 from onnxconform.verifier.contract import Contract
 from onnxconform.verifier.node_by_node import NodeByNode
+from onnxconform.verifier.ports import stand_in
 from onnxconform.verifier.references import (
     Doubt,
     LayerVisitor,
@@ -40,7 +48,6 @@ from onnxconform.verifier.references import (
     converted,
     observed,
 )
-from onnxconform.verifier.selection import stand_in
 from onnxconform.verifier.trace import Trace, trace_of_graph
 
 _ROW_ATTEMPTS = 2
@@ -87,7 +94,7 @@ class OnnxModel(Reference):
         seen = observed(run, inputs)
         seen.has_data_dependent_shapes = self._selects_by_value
         for (site, sources), condition in zip(self._branches.values(), conditions, strict=False):
-            seen.path.append(Step(site, "branch", outcome := bool(np.asarray(condition).all())))
+            seen.path.append(PathStep(site, "branch", outcome := bool(np.asarray(condition).all())))
             seen.decisions.append(Decision(site, outcome, sources, len(seen.path)))
         seen.numbers = self._thresholds
         return seen
@@ -241,3 +248,51 @@ class StoredWithItsGraph(Stored):
 
     def trace(self, inputs: NamedValues) -> Trace:
         return OnnxModel(self.model, self.backend, self.scratch, {}).trace(inputs)
+
+
+@dataclass(frozen=True)
+class GraphSteps:
+    steps: int
+    feedback: Feedback | None
+    as_arguments: Callable[[NamedValues], NamedValues]
+    """From a sample's inputs to what the caller is shown."""
+    as_inputs: Callable[[NamedValues, str], NamedValues]
+    """The way back, given the step's label."""
+    sample_for: Callable[[str, NamedValues], Sample]
+
+    def __call__(self, start: Sample, notes: list[str]) -> Iterator[Sample]:
+        rollout, sample = Rollout(start.inputs), start
+        for number in range(2, self.steps + 1):
+            paths = [output.path for output in sample.expected]
+            step = _FeedingBack(self, paths, start, number)
+            new = step.fed_back(sample.inputs, [output.value for output in sample.expected])
+            step.choices = {name: x for name, x in new.items() if not _is_state(x)}
+            rollout.carries.append(step)
+            sample = self.sample_for(step_label(number, start), LaterStep(new, rollout, number))
+            yield sample
+
+
+class _FeedingBack:
+    """A `Carry`."""
+
+    def __init__(self, steps: GraphSteps, paths: Sequence[str], start: Sample, number: int) -> None:
+        self.choices: NamedValues = {}
+        self._steps, self._paths, self._start, self._number = steps, paths, start, number
+
+    def __call__(self, inputs: NamedValues, outputs: Sequence[Array]) -> Carried:
+        own = self.fed_back(inputs, outputs)
+        differs = not all(np.array_equal(own[name], x) for name, x in self.choices.items())
+        return Carried({**own, **self.choices}, differs)
+
+    def fed_back(self, inputs: NamedValues, outputs: Sequence[Array]) -> NamedValues:
+        steps, paths = self._steps, self._paths
+        arguments = steps.as_arguments(inputs)
+        returned = ByOutput(dict(zip(paths, map(np.copy, outputs), strict=True)), paths)
+        last, following = (step_label(self._number - n, self._start) for n in (1, 0))
+        shown = dict(converted(arguments, np.copy))
+        changes = changes_from(steps.feedback, shown, returned, last)
+        return steps.as_inputs({**arguments, **changes}, following)
+
+
+def _is_state(value: object) -> bool:
+    return not isinstance(value, np.ndarray) or is_inexact(value)

@@ -6,20 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from onnxconform.comparison.comparators import Allclose
-from onnxconform.core.coverage import Coverage
+from onnxconform.core.accuracy import Metrics
 from onnxconform.core.errors import headline
 from onnxconform.core.failure import Failure, Stage
-from onnxconform.core.metrics import Metrics
 from onnxconform.core.naming import ByOutput
-from onnxconform.core.notes import joined
-from onnxconform.core.result import Result
+from onnxconform.core.result import Coverage, Result, joined
 from onnxconform.core.verdicts import Blame, Verdict
-from onnxconform.graph.storage import StoredModel
-from onnxconform.graph.tested_model import TestedModel
+from onnxconform.graph.storage import StoredModel, TestedModel
 from onnxconform.graph.values import Value, flat_arrays
-from onnxconform.verifier.case import Case
+from onnxconform.verifier.check import Check
 from onnxconform.verifier.inputs import Given
-from onnxconform.verifier.source import Product
+from onnxconform.verifier.source import ExportOutcome
 from onnxconform.verifier.verification import Verification
 from onnxconform.verifier.workspace import Workspace
 
@@ -30,7 +27,7 @@ _BEFORE_THE_PASSES = "this is the model before the passes, which is probed in fu
 class Outcome:
     """What the verifier found, before any diagnosis."""
 
-    case: Case
+    check: Check
     models: list[StoredModel] = field(default_factory=list)
     """The source's model, then what each pass made of it."""
     notes: list[str] = field(default_factory=list)
@@ -52,7 +49,7 @@ class Outcome:
             tested=TestedModel(self.model) if self.model else None,
             coverage=self.coverage,
             metrics=self.metrics,
-            shows_metrics=bool(self.case.comparator.criteria),
+            shows_metrics=bool(self.check.comparator.criteria),
         )
         if (failure := self.failure) is None:
             return replace(passed, outputs=tuple(flat_arrays(self.outputs)))
@@ -60,53 +57,53 @@ class Outcome:
         return replace(passed, verdict=failure.verdict, blame=blame, message=failure.message)
 
 
-def verify_case(
-    case: Case,
-    product: Product,
+def outcome_of(
+    check: Check,
+    product: ExportOutcome,
     workspace: Workspace,
     is_known: Callable[[Failure], object] = lambda _: False,
 ) -> Outcome:
     """`product` is what the case's source gave, which several cases may have in common."""
-    outcome = Outcome(case, notes=[*case.notes, *product.notes])
+    outcome = Outcome(check, notes=[*check.notes, *product.notes])
     models, verification = outcome.models, None
     try:
         models.append(product.model)
-        for onnx_pass in case.passes:
+        for onnx_pass in check.passes:
             if workspace.wants_reproducer:
-                workspace.report(case.reproducer(models))
+                workspace.report(check.reproducer(models))
             workspace.begin(f"the pass {onnx_pass.name}", Blame.OPTIMIZER)
             models.append(onnx_pass.apply(models[-1], workspace.scratch))
-        if case.passes:
-            contract = case.contract.after_passes(models[0].proto, models[-1].proto)
-            outcome.case = case.but(contract=contract)
+        if check.passes:
+            contract = check.contract.after_passes(models[0].proto, models[-1].proto)
+            outcome.check = check.but(contract=contract)
         verification = Verification(
-            outcome.case, models[-1], workspace, outcome.notes, is_known, models[:-1]
+            outcome.check, models[-1], workspace, outcome.notes, is_known, models[:-1]
         )
         verification.of_all_inputs()
     except Failure as failure:
         outcome.failure = failure.with_traceback(None)  # Its frames hold the session.
     if verification is None:
         return outcome
-    survey = verification.survey
+    tracker = verification.tracker
     outcome.outputs = verification.first_outputs
-    outcome.coverage = survey.conclude(passed=outcome.failure is None)
+    outcome.coverage = tracker.conclude(passed=outcome.failure is None)
     outcome.metrics = verification.pool.metrics([v.name for v in models[-1].proto.graph.output])
     if (found := outcome.failure) and found.sample and found.sample.generated:
-        outcome.case = outcome.case.but(comparator=survey.comparator.pinned_to(found))
-    is_lossy = bool(case.passes and survey.comparator.criteria)
-    if is_lossy and not outcome.failure and not all(isinstance(x, Given) for x in case.inputs):
-        del verification, survey  # Or two models would be loaded at once.
-        return _with_the_model_before_the_passes(outcome, case, product, workspace)
+        outcome.check = outcome.check.but(comparator=tracker.comparator.pinned_to(found))
+    is_lossy = bool(check.passes and tracker.comparator.criteria)
+    if is_lossy and not outcome.failure and not all(isinstance(x, Given) for x in check.inputs):
+        del verification, tracker  # Or two models would be loaded at once.
+        return _with_the_model_before_the_passes(outcome, check, product, workspace)
     return outcome
 
 
 def _with_the_model_before_the_passes(
-    outcome: Outcome, case: Case, product: Product, workspace: Workspace
+    outcome: Outcome, check: Check, product: ExportOutcome, workspace: Workspace
 ) -> Outcome:
     """A lossy model cannot be held to all probes, but the one that it was made from can."""
-    inputs = [Given(x.given[:1]) if isinstance(x, Given) else x for x in case.inputs]
-    strict = case.but(passes=(), inputs=inputs, comparator=Allclose(case.comparator.tolerance))
-    before = verify_case(strict, product, workspace)
+    inputs = [Given(x.given[:1]) if isinstance(x, Given) else x for x in check.inputs]
+    strict = check.but(passes=(), inputs=inputs, comparator=Allclose(check.comparator.tolerance))
+    before = outcome_of(strict, product, workspace)
     if (failure := before.failure) is None:
         return outcome
     # A pass may be there to mend the rest, and what is off on the example too is lossy itself.

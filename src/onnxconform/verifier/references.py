@@ -9,13 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxconform.comparison.nudge import Nudge
-from onnxconform.comparison.run import Choice, Reordered
+from onnxconform.comparison.run import Choice, Nudge, Reordered
 from onnxconform.core.compare import Output, compare
 from onnxconform.core.errors import describe
-from onnxconform.core.observation import Observation, Site
 from onnxconform.core.operators import Operators
-from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.core.sample import NamedValues, Observation, Sample, Site
 from onnxconform.core.tolerance import Array, Tolerance, is_inexact, widen
 from onnxconform.core.verdicts import Blame
 from onnxconform.verifier.trace import Trace

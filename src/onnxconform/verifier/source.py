@@ -1,26 +1,33 @@
-"""Where the ONNX model under test comes from."""
+"""Where the ONNX model under test comes from: a source, and then any passes."""
 
 from __future__ import annotations
 
+import inspect
+import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
-from onnxconform.core.failure import Failure
+from onnxconform.core.errors import Unsupported, UsageError, describe, kind_of
+from onnxconform.core.failure import Failure, Stage
+from onnxconform.core.introspection import with_origin
+from onnxconform.core.loading import load_object, name_of
 from onnxconform.core.sample import NamedValues
 from onnxconform.core.tolerance import Array
+from onnxconform.core.verdicts import Verdict
+from onnxconform.graph.editing import declared_like, model_of
 from onnxconform.graph.reading import opset_of
-from onnxconform.graph.single_node import declared_like, model_of
 from onnxconform.graph.storage import StoredModel
-from onnxconform.results.bundle import Recipe
-from onnxconform.verifier.workspace import Workspace
+from onnxconform.verifier.workspace import Recipe, Workspace
 
 
 @dataclass(frozen=True)
-class Product:
+class ExportOutcome:
     """What came of asking a source for its model."""
 
     outcome: StoredModel | Failure
@@ -37,7 +44,7 @@ class Product:
 
 class Source(ABC):
     @abstractmethod
-    def produce(self, workspace: Workspace) -> Product: ...
+    def produce(self, workspace: Workspace) -> ExportOutcome: ...
 
     @property
     @abstractmethod
@@ -62,8 +69,8 @@ class OnnxFile(Source):
 
     model: StoredModel
 
-    def produce(self, workspace: Workspace) -> Product:
-        return Product(self.model)
+    def produce(self, workspace: Workspace) -> ExportOutcome:
+        return ExportOutcome(self.model)
 
     @property
     def target(self) -> dict[str, Any]:
@@ -87,9 +94,64 @@ class SingleNode(Source):
             model.graph.input.extend(declared_like(name, x) for name, x in self.constants.items())
         return model
 
-    def produce(self, workspace: Workspace) -> Product:
-        return Product(StoredModel.of(self.proto, workspace.scratch))
+    def produce(self, workspace: Workspace) -> ExportOutcome:
+        return ExportOutcome(StoredModel.of(self.proto, workspace.scratch))
 
     @property
     def target(self) -> dict[str, Any]:
         return {"exporter": "node", "opset": self.opset}
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    function: Callable[..., Any]
+
+    @classmethod
+    def resolve(cls, spec: object) -> Pass:
+        function = load_object(spec) if isinstance(spec, str) else spec
+        if not callable(function):
+            raise UsageError(f"pass {spec!r} is not a function; write it as module:function")
+        return cls(name_of(spec), function)
+
+    @property
+    def goes_from_file_to_file(self) -> bool:
+        """As `quantize_dynamic(model_input, model_output)` does."""
+        try:
+            parameters = inspect.signature(self.function).parameters.values()
+        except ValueError:  # A compiled function may have no signature.
+            return False
+        positional = (p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+        return sum(p.default is p.empty for p in positional) >= 2
+
+    def apply(self, model: StoredModel, scratch: Path) -> StoredModel:
+        try:
+            return StoredModel.of(self._call(model, scratch), scratch)
+        except (Exception, SystemExit) as error:
+            declined = isinstance(error, Unsupported)
+            verdict = Verdict.UNSUPPORTED if declined else Verdict.EXPORT_ERROR
+            cause = describe(error) if declined else with_origin(error)
+            message = f"pass {self.name} failed: {cause}"
+            raise Failure(verdict, Stage.PASS, message, kind_of(error)) from error
+
+    def _call(self, model: StoredModel, scratch: Path) -> Any:
+        if not self.goes_from_file_to_file:
+            return _without_its_check(self.function(model.whole_copy()))
+        # A folder of its own, since onnxruntime's quantizers write beside what they read.
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        source, destination = folder / "before.onnx", folder / "after.onnx"
+        model.copy_to(source)
+        self.function(str(source), str(destination))
+        if not destination.exists():
+            raise TypeError("it takes two arguments, but wrote no file at the path in the second")
+        return destination
+
+
+def _without_its_check(returned: Any) -> Any:
+    """onnxsim's `simplify` returns the model, and whether it found that to be right."""
+    match returned:
+        case (model, bool() | np.bool_() as is_right):
+            if not is_right:
+                raise ValueError("it says that its own check failed")
+            return model
+    return returned

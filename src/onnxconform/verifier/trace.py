@@ -12,8 +12,8 @@ from onnxconform.backends.interface import Backend
 from onnxconform.backends.request import Feeds
 from onnxconform.core.spilling import LARGEST_IN_MEMORY, Kept
 from onnxconform.core.tolerance import Array
+from onnxconform.graph.editing import inferred_bytes, with_outputs
 from onnxconform.graph.reading import operator_of, values_read
-from onnxconform.graph.slicing import inferred_bytes, with_outputs
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import flat_arrays
 

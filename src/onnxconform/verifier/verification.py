@@ -1,36 +1,38 @@
-"""Holding one model to its case: the contract, the checker, then each sample."""
+"""Holding one model to its check: the contract, the checker, then each sample."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from onnxconform.backends.interface import Session
 from onnxconform.backends.request import Feeds
-from onnxconform.comparison.doubts import inconclusive
-from onnxconform.comparison.judgements import Dropped, Failed, Judgement, Reason
+from onnxconform.comparison.judgements import Dropped, Failed, Judgement, Reason, inconclusive
 from onnxconform.comparison.masks import MaskError
-from onnxconform.comparison.pool import Pool
+from onnxconform.comparison.metrics import MetricsAccumulator
 from onnxconform.comparison.run import Run
+from onnxconform.core.accuracy import MetricSums
 from onnxconform.core.compare import Output, in_expected_form
 from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.failure import Failure, Stage
-from onnxconform.core.memory import growing_at_most, is_out_of_memory
+from onnxconform.core.limits import growing_at_most, is_out_of_memory
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.steps import Follower, LaterStep
-from onnxconform.core.tolerance import Array
+from onnxconform.core.tolerance import Array, distance
 from onnxconform.core.verdicts import Blame, Verdict
-from onnxconform.graph.precision import has_16_bit_floats, is_quantized
+from onnxconform.graph.reading import has_16_bit_floats, is_quantized
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import Value, flat_arrays
-from onnxconform.verifier.case import Case
-from onnxconform.verifier.failures import FailedInputs
+from onnxconform.verifier.check import Check
+from onnxconform.verifier.coverage import CoverageTracker
 from onnxconform.verifier.float16_range import Float16Range, hides_float16_range
 from onnxconform.verifier.inputs import Given, Inputs
 from onnxconform.verifier.source import OnnxFile
-from onnxconform.verifier.survey import Survey
 from onnxconform.verifier.workspace import Advance, Workspace
 
 # Where memory is really short, no room is enough for the example.
@@ -41,7 +43,7 @@ _MOST_DOUBLINGS = 8
 class Verification:
     """One model on the case's backend. Its methods raise a `Failure`, and add to `notes`."""
 
-    case: Case
+    check: Check
     model: StoredModel
     workspace: Workspace
     notes: list[str] = field(default_factory=list)
@@ -60,43 +62,45 @@ class Verification:
     _has_noted_other_tokens: bool = False
 
     @functools.cached_property
-    def survey(self) -> Survey:
-        case, proto, axes = self.case, self.model.proto, self.case.contract.dynamic_axes
-        return Survey(
-            case.reference,
-            case.example,
+    def tracker(self) -> CoverageTracker:
+        check, proto, axes = self.check, self.model.proto, self.check.contract.dynamic_axes
+        return CoverageTracker(
+            check.reference,
+            check.example,
             proto,
             axes,
-            case.comparator,
+            check.comparator,
             self.notes,
-            case.is_straight_line,
+            check.is_straight_line,
         )
 
     @functools.cached_property
-    def pool(self) -> Pool:
-        return Pool(self.case.comparator.criteria)
+    def pool(self) -> MetricsAccumulator:
+        return MetricsAccumulator(self.check.comparator.criteria)
 
     def of_all_inputs(self) -> None:
-        survey = self.survey
+        tracker = self.tracker
         with self._under_contract():
-            for inputs in self.case.inputs:
+            for inputs in self.check.inputs:
                 if isinstance(inputs, Given):
                     self._try_all(inputs)
-                    survey.comparator = survey.comparator.for_probes(self.pool, self._may_be_lossy)
+                    tracker.comparator = tracker.comparator.for_probes(
+                        self.pool, self._may_be_lossy
+                    )
                     continue
-                for sample in inputs.samples(survey):
+                for sample in inputs.samples(tracker):
                     self._try(inputs, sample)
         if self.misdeclared:
             raise self.misdeclared
-        if doubts := survey.doubts():
+        if doubts := tracker.doubts():
             raise inconclusive(doubts)
 
     def of_sample(self, sample: Sample | None) -> None:
         """By default the example, unless the case is not to be run. It leaves `misdeclared` be."""
         with self._under_contract():
-            if self.case.inputs:
-                sample = sample or self.case.example
-                judgement = self._judged(sample, self.case.expected_for(sample), is_given=True)
+            if self.check.inputs:
+                sample = sample or self.check.example
+                judgement = self._judged(sample, self.check.expected_for(sample), is_given=True)
                 if isinstance(judgement, Failed):
                     raise judgement.failure
                 self.pool.require_accuracy(self.notes)
@@ -104,31 +108,31 @@ class Verification:
     @contextlib.contextmanager
     def _under_contract(self) -> Iterator[None]:
         self.workspace.begin("onnx.checker", Blame.UNKNOWN)
-        with self.case.contract.enforced(self.model, self.notes):
+        with self.check.contract.enforced(self.model, self.notes):
             yield
 
     @functools.cached_property
     def _session(self) -> Session:
-        self._announce(f"the loading of the model by {self.case.backend.name}", self.case.example)
-        session = self.case.backend.load(self.model)
+        self._announce(f"the loading of the model by {self.check.backend.name}", self.check.example)
+        session = self.check.backend.load(self.model)
         self.notes += session.notes
         return session
 
     @property
     def _may_be_lossy(self) -> bool:
         """Equal labels cannot tell whether a pass, or whoever wrote a file, has lost precision."""
-        if not self.case.comparator.criteria:
+        if not self.check.comparator.criteria:
             return False
-        is_converted = bool(self.earlier_models) or isinstance(self.case.source, OnnxFile)
+        is_converted = bool(self.earlier_models) or isinstance(self.check.source, OnnxFile)
         is_coarse = is_quantized(self.model.proto) or has_16_bit_floats(self.model.proto)
         return is_coarse or not self.pool.is_lossless or (is_converted and not self.pool.has_floats)
 
     @functools.cached_property
     def _float16_range(self) -> Float16Range | None:
-        if not hides_float16_range(self.case, [*self.earlier_models, self.model]):
+        if not hides_float16_range(self.check, [*self.earlier_models, self.model]):
             return None
         try:
-            return Float16Range(self.model, self.case.backend, self.workspace.scratch)
+            return Float16Range(self.model, self.check.backend, self.workspace.scratch)
         except Exception as error:  # The model itself runs, so this is no verdict on it.
             self.notes.append(f"float16's range was not checked: {headline(describe(error))}")
             return None
@@ -136,7 +140,7 @@ class Verification:
     def _try_all(self, given: Given) -> None:
         """A failure ends the steps from its input, but the other inputs are still run."""
         failed, tried = FailedInputs(), 0
-        for start in given.samples(self.survey):
+        for start in given.samples(self.tracker):
             tried += 1
             try:
                 for sample in given.steps_from(start, self.notes):
@@ -155,15 +159,15 @@ class Verification:
             raise self._overflow
 
     def _try(self, inputs: Inputs, sample: Sample) -> None:
-        survey, had_misdeclared = self.survey, self.misdeclared
+        tracker, had_misdeclared = self.tracker, self.misdeclared
         self.on_sample(inputs, sample)
-        self.case.contract.require_fit(self.model.proto, sample)
+        self.check.contract.require_fit(self.model.proto, sample)
         try:
-            expected = self.case.expected_for(sample)
+            expected = self.check.expected_for(sample)
         except MaskError as error:
             if not sample.generated:
                 raise
-            survey.record(sample, Dropped(Reason.NO_MASK, str(error)))
+            tracker.record(sample, Dropped(Reason.NO_MASK, str(error)))
             return
         judgement = self._judged(sample, expected, is_given=isinstance(inputs, Given))
         failure = judgement.failure if isinstance(judgement, Failed) else None
@@ -171,20 +175,20 @@ class Verification:
             failure = failure or self.misdeclared
         if failure and (dropped := self._unfair(inputs, sample, failure)):
             judgement, failure, self.misdeclared = dropped, None, had_misdeclared
-        survey.record(sample, judgement, () if isinstance(judgement, Failed) else expected)
+        tracker.record(sample, judgement, () if isinstance(judgement, Failed) else expected)
         if failure:
-            failure.message += f"\n{inputs.describe(sample, survey)}".rstrip()
+            failure.message += f"\n{inputs.describe(sample, tracker)}".rstrip()
         if isinstance(judgement, Failed):
             raise judgement.failure
 
     def _unfair(self, inputs: Inputs, sample: Sample, failure: Failure) -> Dropped | None:
         """Why a sample that has failed is no fair test, if it is not."""
-        survey, has_raised = self.survey, failure.stage is Stage.RUN
+        tracker, has_raised = self.tracker, failure.stage is Stage.RUN
         if sample.is_probe and has_raised and is_out_of_memory(failure.message):
-            if survey.may_outgrow_its_room(sample.inputs):
+            if tracker.may_outgrow_its_room(sample.inputs):
                 return Dropped(Reason.MEMORY, "the backend ran out")
             failure.blame = Blame.UNKNOWN  # A diagnosis would run it again, without the bound.
-        if reason := inputs.disowns(sample, survey, has_raised=has_raised):
+        if reason := inputs.disowns(sample, tracker, has_raised=has_raised):
             return Dropped(reason)
         if sample.caveat:
             return Dropped(Reason.CAVEAT, headline(failure.message), sample.caveat)
@@ -192,7 +196,7 @@ class Verification:
 
     def _run_within_room(self, fed: NamedValues, feeds: Feeds) -> list[Value]:
         def run() -> list[Value]:
-            with growing_at_most(self.survey.room_for(fed)):
+            with growing_at_most(self.tracker.room_for(fed)):
                 return self._session.outputs(feeds)
 
         try:
@@ -204,47 +208,49 @@ class Verification:
 
     def _makes_room_for_the_example(self) -> bool:
         """Double the room until the example fits in half of it. False if it does already."""
-        inputs, survey = self.case.example.inputs, self.survey
-        feeds, before = self.case.contract.feeds(self.model.proto, inputs), survey.doublings
-        while survey.doublings < _MOST_DOUBLINGS:
+        inputs, tracker = self.check.example.inputs, self.tracker
+        feeds, before = self.check.contract.feeds(self.model.proto, inputs), tracker.doublings
+        while tracker.doublings < _MOST_DOUBLINGS:
             try:
-                with growing_at_most(survey.room_for(inputs) // 2):
+                with growing_at_most(tracker.room_for(inputs) // 2):
                     self._session.outputs(feeds)
                 break
             except Failure as failure:
                 if not is_out_of_memory(failure.message):
                     raise
-            survey.doublings += 1
-        return survey.doublings > before
+            tracker.doublings += 1
+        return tracker.doublings > before
 
     def _judged(self, sample: Sample, expected: Sequence[Output], *, is_given: bool) -> Judgement:
-        case, proto, session, survey = self.case, self.model.proto, self._session, self.survey
+        check, proto, session, tracker = self.check, self.model.proto, self._session, self.tracker
         fed, actual = sample.inputs, None
         try:
             fed = self._own_inputs(sample)
-            self._announce(f"the run by {case.backend.name} on {sample.label}", sample, fed)
-            feeds = case.contract.feeds(proto, fed)
+            self._announce(f"the run by {check.backend.name} on {sample.label}", sample, fed)
+            feeds = check.contract.feeds(proto, fed)
             outputs = session.outputs(feeds) if is_given else self._run_within_room(fed, feeds)
             self.first_outputs = self.first_outputs or outputs
             self.last_actual = actual = self._received(sample, outputs)
-            case.contract.require_kinds(outputs, expected)
+            check.contract.require_kinds(outputs, expected)
             if is_given and self._float16_range and not self._overflow:
                 found = self._float16_range.overflow(sample.label, feeds, expected, actual)
                 self._overflow = found and _attach(found, sample, fed, actual)
-            if case.reference.is_run:
-                self.workspace.report(case.reference.activity)
+            if check.reference.is_run:
+                self.workspace.report(check.reference.activity)
             if isinstance(sample.inputs, LaterStep):
                 self._own_state.record(sample.inputs, fed, actual)
-            if is_given and case.comparator.compares_values:
+            if is_given and check.comparator.compares_values:
                 self.pool.add(sample, fed, expected, actual)
-            run = Run(sample, expected, actual, proto, case.reference, case.example, survey.shown)
-            judgement = survey.comparator.judge(run)
+            run = Run(
+                sample, expected, actual, proto, check.reference, check.example, tracker.shown
+            )
+            judgement = tracker.comparator.judge(run)
         except Failure as failure:
             judgement = Failed(failure)
         if isinstance(judgement, Failed):
             _attach(judgement.failure, sample, fed, actual)
         elif not self.misdeclared and (
-            wrong := case.contract.misdeclared(proto, feeds, outputs, expected)
+            wrong := check.contract.misdeclared(proto, feeds, outputs, expected)
         ):
             self.misdeclared = _attach(wrong, sample, fed, actual)
         return judgement
@@ -255,7 +261,7 @@ class Verification:
             return sample.inputs
 
         def run(inputs: NamedValues, _: int) -> list[Array]:
-            feeds = self.case.contract.feeds(self.model.proto, inputs)
+            feeds = self.check.contract.feeds(self.model.proto, inputs)
             return self._received(sample, self._session.outputs(feeds))
 
         try:
@@ -269,20 +275,20 @@ class Verification:
             self._has_noted_other_tokens = True
             self.notes.append(
                 "rounding made the sides choose other tokens, and both went on with "
-                f"{self.case.reference.name}'s (first for {sample.label})"
+                f"{self.check.reference.name}'s (first for {sample.label})"
             )
         return carried.inputs
 
     def _received(self, sample: Sample, outputs: Sequence[Value]) -> list[Array]:
-        contract, proto = self.case.contract, self.model.proto
+        contract, proto = self.check.contract, self.model.proto
         outputs = contract.completed(proto, contract.widened(proto, outputs), sample.expected)
         return in_expected_form(sample.expected, list(flat_arrays(outputs)))
 
     def _announce(self, activity: str, sample: Sample, fed: NamedValues | None = None) -> None:
-        self.workspace.begin(activity, Blame.RUNTIME, optimizes=self.case.backend.obeys_optimize)
+        self.workspace.begin(activity, Blame.RUNTIME, optimizes=self.check.backend.obeys_optimize)
         if self.workspace.wants_reproducer:
             models = [*self.earlier_models, self.model]
-            self.workspace.report(self.case.reproducer(models, sample, fed))
+            self.workspace.report(self.check.reproducer(models, sample, fed))
 
 
 def _attach(
@@ -290,3 +296,42 @@ def _attach(
 ) -> Failure:
     failure.sample, failure.fed, failure.actual = sample, fed, actual
     return failure
+
+
+@dataclass
+class FailedInputs:
+    """It keeps only the worst failure: the one with the largest error, or else the first."""
+
+    count: int = 0
+    _first: str = ""
+    _worst: tuple[float, Failure] | None = None
+
+    def add(self, failure: Failure) -> None:
+        assert failure.sample is not None
+        self.count += 1
+        self._first = self._first or failure.sample.label
+        error = _largest_error(failure)
+        if self._worst is None or error > self._worst[0]:
+            self._worst = error, failure
+
+    def raise_worst(self, tried: int) -> None:
+        if self._worst is None:
+            return
+        _, failure = self._worst
+        if tried > 1:
+            failure.message += f"\n{self.count} of {tried} inputs failed"
+        if self.count > 1:
+            failure.message += f"; this is the worst, and the first was {self._first}"
+        raise failure
+
+
+def _largest_error(failure: Failure) -> float:
+    """Infinite where there is no number to compare."""
+    if failure.kind != "values" or failure.sample is None or failure.actual is None:
+        return math.inf
+    if not failure.misses:
+        position = failure.position
+        tally = MetricSums.of(failure.sample.expected[position], failure.actual[position])
+        return tally.max_abs if tally else math.inf
+    errors = (distance(miss.expected, miss.actual) for miss in failure.misses)
+    return max(float(np.nan_to_num(each, nan=math.inf, posinf=math.inf).max()) for each in errors)

@@ -2,14 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from onnxconform.core.compare import Output
 from onnxconform.core.operators import Operators
 from onnxconform.core.result import Result
+from onnxconform.core.tolerance import Array, Tolerance
 from onnxconform.core.verdicts import Blame
-from onnxconform.results.bundle import Reproducer
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How `torch.onnx.export` alone makes a reproducer's model."""
+
+    keywords: dict[str, Any]
+    inputs: list[Array]
+    """All of the model's, also those that the graph has lost."""
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    """A model, one input for it, and what should come out."""
+
+    model: Path | None
+    """By its file, since an isolated check sends a reproducer for each input."""
+    inputs: dict[str, Array]
+    expected: Sequence[Output]
+    tolerance: Tolerance
+    target: dict[str, Any]
+    terms: dict[str, Any]
+    """What else a replay must allow or demand."""
+    before_passes: Reproducer | None = None
+    recipe: Recipe | None = None
+
+    def given_to_the_passes(self, result: Result) -> Reproducer | None:
+        """None unless a pass may be what caused this result."""
+        is_suspect = result.blame in (Blame.OPTIMIZER, Blame.UNKNOWN)
+        return self.before_passes if is_suspect and not result.is_wrong_before_passes else None
+
+    def of_an_assertion(self) -> Reproducer:
+        """For a failure that only the test can show again."""
+        return dataclasses.replace(self, terms=self.terms | {"is_assertion": True})
+
+
+@dataclass(frozen=True)
+class ReproScript:
+    """Python code that shows the failure."""
+
+    script: str
+    """It exits with 1 while the fault shows, and with 0 once it is gone."""
+    test: str = ""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """Those that the script reads, by name."""
 
 
 @dataclass(frozen=True)

@@ -11,27 +11,20 @@ import numpy as np
 from onnxconform.comparison.allowances.allowance import (
     Claim,
     RoundingAllowance,
+    Spread,
+    beyond,
     chosen_indices,
     plain_run,
     random_outputs,
 )
 from onnxconform.comparison.allowances.quantization import is_no_rounding
-from onnxconform.comparison.allowances.spread import Spread, beyond
 from onnxconform.comparison.allowances.ties import open_operator
-from onnxconform.comparison.nudge import Nudge, at_threshold, thresholds_of
+from onnxconform.comparison.run import Nudge, at_threshold, thresholds_of
 from onnxconform.core.compare import Miss, by_output, compare, count_of, nonempty
-from onnxconform.core.observation import Observation
-from onnxconform.core.sample import Sample
+from onnxconform.core.sample import Observation, Sample
 from onnxconform.core.spilling import Kept
 from onnxconform.core.steps import observed_from_the_start
-from onnxconform.core.tolerance import (
-    Array,
-    default_rtol,
-    distance,
-    in_blocks,
-    is_inexact,
-    widen,
-)
+from onnxconform.core.tolerance import Array, default_rtol, distance, in_blocks, is_inexact, widen
 
 # ONNX may be this many times as far from the float64 result as the reference is.
 _FLOAT64_FACTOR = 4

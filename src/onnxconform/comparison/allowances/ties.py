@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from onnxconform.comparison.allowances.allowance import (
     Allowance,
     Claim,
+    Spread,
+    beyond,
     chosen_indices,
     random_outputs,
 )
-from onnxconform.comparison.allowances.spread import Spread, beyond
-from onnxconform.comparison.judgements import Excuse, Record
+from onnxconform.comparison.judgements import Excuse, InputRecord
 from onnxconform.comparison.run import Rerunnable
 from onnxconform.core.compare import Miss, compare, count_of
 from onnxconform.core.sample import Sample
@@ -48,7 +49,7 @@ class Ties(Allowance):
     def cause(self, claim: Claim) -> str:
         return open_operator(claim)
 
-    def note(self, excuse: Excuse, record: Record) -> str:
+    def note(self, excuse: Excuse, record: InputRecord) -> str:
         if record.is_probe:
             return ""
         return f"{excuse.cause} orders equal values differently, which PyTorch leaves open"

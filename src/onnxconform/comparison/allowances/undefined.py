@@ -18,10 +18,9 @@ from onnxconform.comparison.allowances.allowance import (
     random_outputs,
     unrepeatable,
 )
-from onnxconform.comparison.judgements import Excuse, Record
+from onnxconform.comparison.judgements import Excuse, InputRecord
 from onnxconform.core.compare import Miss, Output, by_output, differing, nonempty
-from onnxconform.core.observation import Observation
-from onnxconform.core.sample import Sample, under_padding
+from onnxconform.core.sample import Observation, Sample, under_padding
 from onnxconform.core.tolerance import Array, has_nan, is_inexact
 
 _DRAWS = 8
@@ -106,7 +105,7 @@ class Padding(Undefined):
             is_read = is_read | ~np.isfinite(got)
         return np.asarray(reached & (~is_read | under_padding(claim.sample.padding, got.shape)))
 
-    def note(self, excuse: Excuse, record: Record) -> str:
+    def note(self, excuse: Excuse, record: InputRecord) -> str:
         return (
             "outputs differ at positions that a generated mask hides, where attention has no key "
             f"left and so no definite value ({record.label})"

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onnxconform.pytorch.state import preserved_random_state, seed_from
+from onnxconform.pytorch.state.process import preserved_random_state, seed_from
 from onnxconform.suite.architectures.examples import Input
 from onnxconform.suite.support import trained
 

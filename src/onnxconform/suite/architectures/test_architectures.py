@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import pytest
 from torch import nn
 
-from onnxconform.core.versions import version_of
+from onnxconform.core.packages import version_of
 from onnxconform.suite.architectures.architecture import Architecture
 from onnxconform.suite.architectures.catalog import CATALOG, GENERATORS
 from onnxconform.suite.support import Conform, each

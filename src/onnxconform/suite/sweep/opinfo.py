@@ -16,8 +16,8 @@ from unittest import mock
 import torch
 
 from onnxconform.core.errors import UsageError, describe, headline
-from onnxconform.pytorch.state import preserved_random_state, seed_from
-from onnxconform.pytorch.tree import leaves
+from onnxconform.pytorch.calls.tree import leaves
+from onnxconform.pytorch.state.process import preserved_random_state, seed_from
 
 _DATABASE = "torch.testing._internal.common_methods_invocations"
 

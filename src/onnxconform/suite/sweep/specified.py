@@ -9,10 +9,9 @@ from enum import Enum, auto
 import torch
 
 from onnxconform.core.errors import UsageError, describe, headline
-from onnxconform.pytorch.arrays import to_numpy
-from onnxconform.pytorch.outputs import flat_outputs
-from onnxconform.pytorch.tree import tensors_in, with_tensors
-from onnxconform.pytorch.undefined import Irregularities, Irregularity, Kind
+from onnxconform.pytorch.calls.outputs import flat_outputs, to_numpy
+from onnxconform.pytorch.calls.tree import tensors_in, with_tensors
+from onnxconform.pytorch.modes.undefined import Irregularities, Irregularity, IrregularityKind
 from onnxconform.suite.sweep.opinfo import Sample
 
 # Their factors are unique only up to sign, order or pivoting.
@@ -70,7 +69,7 @@ def what_is_specified(sample: Sample) -> Specified:
         not torch.get_rng_state().equal(state)
         or sample.reads_uninitialised_memory
         or sample.operator in _DECOMPOSITIONS | _RESIZING
-        or Irregularity(Kind.OUT_OF_DOMAIN, "to_copy") in irregularities.seen
+        or Irregularity(IrregularityKind.OUT_OF_DOMAIN, "to_copy") in irregularities.seen
         or (sample.operator == "unique" and sample.kwargs.get("sorted") is False)
     ):
         return Specified.SHAPES

@@ -8,7 +8,7 @@ import pytest
 
 from onnxconform.core.errors import UsageError
 from onnxconform.plugin.settings import Settings
-from onnxconform.pytorch.tree import tensors_in
+from onnxconform.pytorch.calls.tree import tensors_in
 from onnxconform.suite.support import Conform, Function
 from onnxconform.suite.sweep.opinfo import Sample, samples
 from onnxconform.suite.sweep.specified import (

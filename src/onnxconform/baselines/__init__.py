@@ -1,0 +1,1 @@
+"""Files of known failures: their entries, matching results against them, and recording them."""

@@ -1,0 +1,167 @@
+"""A failure as a folder: ONNX test data, `meta.json`, and a report to paste into a bug tracker."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import itertools
+import re
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxconform.backends.interface import BUILT_IN
+from onnxconform.core.errors import headline
+from onnxconform.core.files import taking_turns
+from onnxconform.core.packages import environment
+from onnxconform.core.result import LayerError, Result
+from onnxconform.core.shell import command_line
+from onnxconform.graph.storage import StoredModel
+from onnxconform.graph.values import grouped_for
+from onnxconform.testdata.folders import (
+    LAYERS_FILE,
+    MASKS_FILE,
+    REPORT_FILE,
+    drafting,
+    foreign_file,
+    write_meta,
+)
+from onnxconform.testdata.layout import DataSet, write_test_data
+from onnxconform.verifier.workspace import Reproducer, ReproScript
+
+SCRIPT_FILE = "repro.py"
+BEFORE_PASSES = "before_passes"
+"""The folder with the model that went into the passes, as test data of its own."""
+_LONGEST_NAME = 100
+
+
+def write_bundle(
+    parent: Path,
+    title: str,
+    result: Result,
+    reproducer: Reproducer | None,
+    *,
+    command: str,
+    replace: bool,
+    attachments: ReproScript | None = None,
+    packages: Sequence[str] = (),
+) -> Path:
+    """Write a folder under `parent`, whole or not at all. With `replace`, over an earlier run's."""
+    replay = ""
+    with new_bundle(parent, title, replace=replace) as (folder, draft):
+        if reproducer and reproducer.model:
+            _write_data(draft, reproducer)
+            if given := reproducer.given_to_the_passes(result):
+                _write_data(draft / BEFORE_PASSES, given)
+            if not reproducer.terms.get("is_assertion"):
+                replay = _replay_command(folder, reproducer.target, with_passes=given is not None)
+        if result.layers:
+            with (draft / LAYERS_FILE).open("w", newline="", encoding="utf-8") as file:
+                csv.writer(file).writerows([LayerError._fields, *result.layers])
+        meta = _meta(title, result, reproducer, command or replay, packages)
+        report = _report(meta, result, replay)
+        if attachments:
+            (draft / SCRIPT_FILE).write_text(attachments.script, encoding="utf-8")
+            for name, content in attachments.files.items():
+                (draft / name).write_bytes(content)
+            report += f"\n{_about(attachments)}\n"
+        (draft / REPORT_FILE).write_text(report, encoding="utf-8")
+        write_meta(draft, meta)
+    return folder
+
+
+@contextlib.contextmanager
+def new_bundle(parent: Path, title: str, *, replace: bool) -> Iterator[tuple[Path, Path]]:
+    """Its folder, which no other process can take meanwhile, and the draft to fill."""
+    with taking_turns(parent / "bundles"):
+        folder = _free_folder(parent, title, replace=replace)
+        with drafting(folder) as draft:
+            yield folder, draft
+
+
+def _free_folder(parent: Path, title: str, *, replace: bool) -> Path:
+    name = re.sub(r"[^\w.+@-]+", "_", title, flags=re.ASCII).strip("._-") or "model"
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[:_LONGEST_NAME]}-{zlib.crc32(title.encode()):08x}"
+    folders = (parent / (name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
+    return next(
+        folder
+        for folder in folders
+        if not folder.exists()
+        or (replace and folder.is_dir() and not foreign_file(folder, title=title))
+    )
+
+
+def _replay_command(folder: Path, target: Mapping[str, Any], *, with_passes: bool) -> str:
+    flags = [f"--pass={name}" for name in target["passes"] if with_passes]
+    flags += [] if target["backend"] in BUILT_IN else [f"--backend={target['backend']}"]
+    return command_line(["onnxconform", "replay", str(folder), *flags])
+
+
+def _write_data(folder: Path, reproducer: Reproducer) -> None:
+    assert reproducer.model is not None
+    folder.mkdir(exist_ok=True)
+    model, expected = StoredModel.read(reproducer.model), reproducer.expected
+    outputs = grouped_for(model.proto.graph, [output.value for output in expected])
+    write_test_data(folder, model, [DataSet(reproducer.inputs, outputs)])
+    masks: dict[str, Any] = {str(n): o.mask for n, o in enumerate(expected) if o.mask is not None}
+    if masks:
+        np.savez(folder / MASKS_FILE, **masks)
+
+
+def _meta(
+    title: str, result: Result, reproducer: Reproducer | None, command: str, packages: Sequence[str]
+) -> dict[str, Any]:
+    meta: dict[str, Any] = {
+        "title": title,
+        "verdict": result.verdict,
+        "blame": result.blame,
+        "message": result.message,
+        "command": command,
+        **environment(*packages),
+    }
+    if reproducer:
+        meta["target"] = reproducer.target
+        meta["tolerance"] = vars(reproducer.tolerance)
+        meta |= reproducer.terms
+        meta["outputs"] = [
+            {"path": out.path, "is_number": out.is_number, "usual_magnitude": out.usual_magnitude}
+            | ({} if out.is_compared else {"is_compared": False})
+            for out in reproducer.expected
+        ]
+    return meta
+
+
+def _report(meta: dict[str, Any], result: Result, replay: str) -> str:
+    facts = meta.get("target", {}) | meta["versions"] | {"platform": meta["platform"]}
+    sections = [
+        f"# {result.verdict} (blame: {result.blame})",
+        _code_block(f"{headline(meta['title'])}\n\n{result.details}"),
+        "## Environment",
+        _code_block("\n".join(f"{name}: {value}" for name, value in facts.items())),
+    ]
+    if commands := dict.fromkeys(filter(None, (meta["command"], replay))):
+        sections += ["## To repeat it", _code_block("\n".join(commands))]
+    if replay:
+        sections.append(
+            "`model.onnx` is the model. `test_data_set_0` holds its inputs, and the outputs "
+            "that are expected for them."
+        )
+    return "\n\n".join(sections) + "\n"
+
+
+def _about(attachments: ReproScript) -> str:
+    script = (
+        f"`python {SCRIPT_FILE}` exits with 1 while the fault shows, and with 0 once it is gone."
+    )
+    test = ["## As a test", _code_block(attachments.test.strip(), "python")]
+    return "\n\n".join([script, *test] if attachments.test else [script])
+
+
+def _code_block(text: str, language: str = "text") -> str:
+    """Fenced with more backticks than the text has in a row, so that it stays text."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"

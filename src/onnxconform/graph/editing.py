@@ -1,0 +1,213 @@
+"""Graphs made from other graphs: sorted, cut, or changed to show what a check wants to know."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+import uuid
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from onnxconform.core.sample import MASKED
+from onnxconform.core.tolerance import Array
+from onnxconform.graph.reading import (
+    IR_WITH_PLAIN_INITIALIZERS,
+    STANDARD_DOMAINS,
+    declared_dtype,
+    subgraphs,
+    values_read,
+)
+from onnxconform.graph.storage import StoredModel
+
+# Times this, a float32 overflows where a float16 does. As a power of two it rounds nothing.
+_TO_THE_EDGE = np.array(2.0**112, np.float32)
+_SPAN = 100
+
+
+def in_order(model: StoredModel, scratch: Path) -> StoredModel:
+    """Itself if it is sorted, or if it has a cycle and so cannot be."""
+    if _is_sorted(model.proto.graph):
+        return model
+    import onnx_ir  # It is slow to import, and seldom needed.
+
+    try:
+        editable = onnx_ir.serde.deserialize_model(model.whole_copy())
+        editable.graph.sort()
+    except (ValueError, onnx_ir.serde.SerdeError):  # The checker says what is wrong with it.
+        return model
+    return StoredModel.of(onnx_ir.serde.serialize_model(editable), scratch)
+
+
+def _is_sorted(graph: onnx.GraphProto) -> bool:
+    to_come = {name for node in graph.node for name in node.output if name}
+    for node in graph.node:
+        if not to_come.isdisjoint(values_read(node)):
+            return False
+        to_come.difference_update(node.output)
+    return all(_is_sorted(body) for node in graph.node for body in subgraphs(node))
+
+
+def with_outputs(model: StoredModel, names: Sequence[str]) -> StoredModel:
+    """The part of the model that computes these values, with them as its outputs."""
+    proto = copy.deepcopy(model.proto)
+    needed = ancestors(proto.graph, names)
+    for index in reversed(range(len(proto.graph.node))):
+        if index not in needed:
+            del proto.graph.node[index]
+    inferred = onnx.shape_inference.infer_shapes(proto).graph
+    known = {value.name: value for value in (*inferred.value_info, *inferred.output)}
+    del proto.graph.output[:]
+    proto.graph.output.extend(known.get(name, onnx.ValueInfoProto(name=name)) for name in names)
+    # Beside the model, where any external weights are.
+    path = model.path.with_name(f"{uuid.uuid4().hex}.onnx")
+    onnx.save(proto, path)
+    return StoredModel(proto, path)
+
+
+def inferred_bytes(model: onnx.ModelProto) -> dict[str, int]:
+    """Of the computed values whose dtype and sizes follow from the graph alone."""
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    found = {}
+    for value in (*graph.value_info, *graph.output):
+        axes, dtype = value.type.tensor_type.shape.dim, declared_dtype(value)
+        if dtype is not None and axes and all(axis.HasField("dim_value") for axis in axes):
+            found[value.name] = dtype.itemsize * math.prod(axis.dim_value for axis in axes)
+    return found
+
+
+def last_used(graph: onnx.GraphProto) -> list[list[str]]:
+    """For each node of a sorted graph, the computed values that nothing needs after it."""
+    last: dict[str, int] = {}
+    for position, node in enumerate(graph.node):
+        last |= {name: position for name in values_read(node) if name in last}
+        last |= dict.fromkeys(filter(None, node.output), position)
+    for output in graph.output:
+        last.pop(output.name, None)
+    spent: list[list[str]] = [[] for _ in graph.node]
+    for name, position in last.items():
+        spent[position].append(name)
+    return spent
+
+
+def ancestors(graph: onnx.GraphProto, names: Sequence[str]) -> set[int]:
+    """The positions of the nodes that these values depend on, their own included."""
+    wanted = set(names)
+    positions = set()
+    for position in reversed(range(len(graph.node))):
+        node = graph.node[position]
+        if not wanted.isdisjoint(filter(None, node.output)):
+            positions.add(position)
+            wanted.update(values_read(node))
+    return positions
+
+
+def model_of(
+    node: onnx.NodeProto, values: Mapping[str, Array], opset: int, constants: Collection[str] = ()
+) -> onnx.ModelProto:
+    """`values` has one for each input. Those named in `constants` become initializers."""
+    inputs = [declared_like(name, x) for name, x in values.items() if name not in constants]
+    weights = [numpy_helper.from_array(values[name], name) for name in constants]
+    outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+    opsets = [helper.make_opsetid("", opset)]
+    ir_version = max(helper.find_min_ir_version_for(opsets), IR_WITH_PLAIN_INITIALIZERS)
+    if node.domain not in STANDARD_DOMAINS:
+        opsets.append(helper.make_opsetid(node.domain, _version_of_foreign(node)))
+    graph = helper.make_graph([node], node.op_type, inputs, outputs, weights)
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=ir_version)
+    return onnx.shape_inference.infer_shapes(model)
+
+
+def smallest_model(opset: int = 17) -> onnx.ModelProto:
+    """One that every runtime should load."""
+    header = f'<ir_version: 8, opset_import: ["": {opset}]>'
+    return onnx.parser.parse_model(header + "smallest (float[2] x) => (float[2] y) { y = Relu(x) }")
+
+
+def declared_like(name: str, value: Array) -> onnx.ValueInfoProto:
+    element_type = helper.np_dtype_to_tensor_dtype(value.dtype)
+    return helper.make_tensor_value_info(name, element_type, value.shape)
+
+
+def _version_of_foreign(node: onnx.NodeProto) -> int:
+    with contextlib.suppress(onnx.defs.SchemaError):
+        return int(onnx.defs.get_schema(node.op_type, node.domain).since_version)
+    return 1
+
+
+def show_conditions(model: onnx.ModelProto, branches: Sequence[int]) -> None:
+    """Add the conditions of the `If` nodes at these positions to the outputs."""
+    graph = model.graph
+    for position in branches:
+        name = f"onnxconform.condition.{position}"
+        graph.node.append(helper.make_node("Identity", [graph.node[position].input[0]], [name]))
+        graph.output.append(helper.make_tensor_value_info(name, TensorProto.BOOL, None))
+
+
+def freeze_conditions(model: onnx.ModelProto, outcomes: Mapping[int, bool]) -> None:
+    for position, outcome in outcomes.items():
+        name = model.graph.node[position].input[0] = f"onnxconform.outcome.{position}"
+        model.graph.initializer.append(numpy_helper.from_array(np.array(outcome), name))
+
+
+def unmask_rows(model: onnx.ModelProto, seed: int) -> None:
+    """Give arbitrary weights to each row of a `Softmax` in which every key is masked."""
+    edited = []
+    for position, node in enumerate(model.graph.node):
+        if node.op_type == "Softmax":
+            scores, floor, raised = node.input[0], *(f"onnxconform.{x}.{position}" for x in "ab")
+            span: dict[str, Any] = {"low": MASKED, "high": MASKED + _SPAN, "seed": float(seed)}
+            edited.append(helper.make_node("RandomUniformLike", [scores], [floor], **span))
+            edited.append(helper.make_node("Max", [scores, floor], [raised]))
+            node.input[0] = raised
+        edited.append(node)
+    _set_nodes(model.graph, edited)
+
+
+def overflow_as_float16(model: onnx.ModelProto) -> list[tuple[str, onnx.NodeProto]]:
+    """Make each float16 value overflow as it really would, though a runtime keeps it in float32.
+
+    Returns those values with their nodes. The largest and the smallest of each become outputs.
+    """
+    graph, inferred = model.graph, onnx.shape_inference.infer_shapes(model).graph
+    typed = (*inferred.value_info, *inferred.output)
+    halves = {x.name for x in typed if x.type.tensor_type.elem_type == TensorProto.FLOAT16}
+    edge, make = "onnxconform.edge", helper.make_node
+    edited = [make("Constant", [], [edge], value=numpy_helper.from_array(_TO_THE_EDGE))]
+    found = []
+    for node in graph.node:
+        edited.append(own := onnx.NodeProto.FromString(node.SerializeToString()))
+        for n, name in enumerate(node.output if node.op_type != "Constant" else ()):
+            if name in halves:
+                parts = ("own", "wide", "up", "down", "most", "least")
+                own.output[n], wide, up, down, most, least = (
+                    f"{name}.onnxconform.{x}" for x in parts
+                )
+                edited += [
+                    make("Cast", [own.output[n]], [wide], to=TensorProto.FLOAT),
+                    make("Mul", [wide, edge], [up]),
+                    make("Div", [up, edge], [down]),
+                    make("Cast", [down], [name], to=TensorProto.FLOAT16),
+                    make("ReduceMax", [wide], [most], keepdims=0),
+                    make("ReduceMin", [wide], [least], keepdims=0),
+                ]
+                ends = (
+                    helper.make_tensor_value_info(x, TensorProto.FLOAT, []) for x in (most, least)
+                )
+                graph.output.extend(ends)
+                found.append(
+                    (name, onnx.NodeProto(name=node.name, op_type=node.op_type, output=node.output))
+                )
+    _set_nodes(graph, edited)
+    return found
+
+
+def _set_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
+    edited = onnx.GraphProto(node=nodes)
+    del graph.node[:]
+    graph.node.extend(edited.node)

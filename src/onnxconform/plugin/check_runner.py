@@ -1,0 +1,86 @@
+"""The checks of one test on one target. This much of the fixture needs no torch."""
+
+from __future__ import annotations
+
+import dataclasses
+import shutil
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from onnxconform.core.errors import UsageError
+from onnxconform.core.operators import Operators, merged
+from onnxconform.core.result import Result
+from onnxconform.core.target import Target
+from onnxconform.execution.policy import RunPolicy
+from onnxconform.execution.runner import run_task
+from onnxconform.execution.task import Task
+from onnxconform.options.keywords import Options
+from onnxconform.options.matrix import Cell
+from onnxconform.results.records import Record
+
+
+class CheckRunner:
+    def __init__(self, target: Target, defaults: Mapping[str, Any], policy: RunPolicy) -> None:
+        self._target, self._knows_its_target = target, False
+        self.results: list[Result] = []
+        self.was_called = False
+        self._defaults = dict(defaults)
+        self._policy = policy
+        self._last: tuple[Task, Options] | None = None
+
+    @property
+    def target(self) -> Target:
+        self._knows_its_target = True
+        return self._target
+
+    @property
+    def notes(self) -> list[str]:
+        """The notes of the checks that have passed so far."""
+        return [note for result in self.results if result.ok for note in result.notes]
+
+    @property
+    def operators(self) -> Operators:
+        return merged(result.operators for result in self.results)
+
+    def run(self, task_for: Callable[[Options], Task], given: Mapping[str, Any]) -> Result:
+        """`given` are the options of the call, which come before the target's. It is not public."""
+        __tracebackhide__ = True
+        self.was_called = True
+        in_process = {"timeout": None} if given.get("isolate") is False else {}
+        try:
+            options = Options.parse({**self._defaults, **in_process, **given})
+            task = task_for(options)
+            result = run_task(task, self._policy_for(options))
+        except UsageError as error:
+            raise error.with_traceback(None) from error.__cause__  # Our frames would bury it.
+        self._last = task, options
+        self.results.append(result)
+        result.raise_for_failure()
+        return result
+
+    def conclude(self, result: Result) -> Result:
+        """Leave bundles by the way the test has ended, which its checks alone do not decide."""
+        if result.ok or result.known:  # A test may well expect a check to fail.
+            for bundle in filter(None, (each.bundle for each in self.results)):
+                shutil.rmtree(bundle, ignore_errors=True)
+        elif self._last and not any(result is each for each in self.results):
+            task, options = self._last
+            policy = self._policy_for(options)
+            if policy.artifacts:
+                policy = dataclasses.replace(policy, diagnose=False, failed_assertion=result)
+                try:
+                    return run_task(task, policy)
+                except UsageError as error:  # As when its data can be read only once.
+                    return result.noting(f"no bundle was written: {error}")
+        return result
+
+    def store(self, record: Record, cell: Cell) -> dict[str, str]:
+        """While a corpus is written, add the case to it. Returns what `HarvestLog.add` takes."""
+        return {}
+
+    def _policy_for(self, options: Options) -> RunPolicy:
+        policy = self._policy
+        # Subtests go on after a failure, and each needs a bundle of its own.
+        if earlier := sum(result.bundle is not None for result in self.results):
+            policy = dataclasses.replace(policy, title=f"{policy.title}-{earlier + 1}")
+        return options.applied_to(policy)

@@ -1,0 +1,134 @@
+"""Running a case: its seed and its fixture. Under xdist, this happens in each worker."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from onnxconform.api.marks import reason_to_skip
+from onnxconform.baselines.matching import Expectation, expectations_of
+from onnxconform.bundles.scripts import running_pytest
+from onnxconform.core.machine import share_the_cores
+from onnxconform.core.result import ConformanceError, Result, message_in
+from onnxconform.core.verdicts import Scope, Verdict, first_match
+from onnxconform.execution.policy import RunPolicy
+from onnxconform.isolation.supervisor import stop_worker
+from onnxconform.options.matrix import Cell
+from onnxconform.plugin.case_ids import case_id, repeat_arguments, repeat_command
+from onnxconform.plugin.check_runner import CheckRunner
+from onnxconform.plugin.collector import Collector
+from onnxconform.plugin.judge import (
+    IS_NOT_FOR_ITS_TARGET,
+    LEFT_TO_THE_CPU,
+    RUNNING_TEST,
+    Judge,
+    RunningTest,
+)
+from onnxconform.plugin.settings import Settings, ending_on_usage_error, worker_input_of
+from onnxconform.results.records import Key, Record
+from onnxconform.verifier.workspace import ReproScript
+
+FINISHED = pytest.StashKey[list[Record]]()
+
+
+class Executor:
+    def __init__(self, config: pytest.Config) -> None:
+        with ending_on_usage_error():
+            self._settings = Settings.of(config)
+        self._config = config
+        self.collecting = Collector(config, self._settings)
+        config.pluginmanager.register(self.collecting)
+        config.pluginmanager.register(Judge(config, self._settings, self.collecting))
+        self._worker_input = worker_input_of(config)
+        self._artifacts = self._settings.artifacts
+        if self._artifacts and self._worker_input.get("remote"):
+            self._artifacts = Path(tempfile.mkdtemp(prefix="onnxconform-"))
+            config.add_cleanup(functools.partial(shutil.rmtree, self._artifacts, True))
+        workers = getattr(config, "workerinput", {}).get("workercount")
+        if workers and not self._worker_input.get("remote"):
+            share_the_cores(workers)
+
+    def fixture(self, request: pytest.FixtureRequest) -> Iterator[CheckRunner]:
+        item, settings = request.node, self._settings
+        cell: Cell | None = getattr(request, "param", None)
+        if cell is None:
+            pytest.fail("`conform` must be a parameter of a pytest-style test", pytrace=False)
+        marks = item.iter_markers()
+        if reason := reason_to_skip(marks, cell.target.opset, cell.exporter.features):
+            item.stash[IS_NOT_FOR_ITS_TARGET] = True
+            pytest.skip(reason)
+        case = case_id(item, cell)
+        family = cell.family if settings.use_shipped_baselines else None
+        is_stored = cell.stored is not None
+        expectations = expectations_of(case, cell.target, settings.baselines, family, is_stored)
+        repeat = repeat_arguments(item, cell, self._baselines_needed(expectations))
+        known = [expectation.known for expectation in expectations]
+        # A user's own model that never reaches the provider is a failure: they meant to ship it.
+        is_shipped = item.function.__module__.startswith("onnxconform.")
+        policy = RunPolicy(
+            debugging=not settings.isolated,
+            known=(LEFT_TO_THE_CPU, *known) if is_shipped else tuple(known),
+            records_operators=not cell.stored or bool(cell.options["passes"]),
+            title=f"{case}-{cell.target}",
+            command=repeat_command(repeat),
+            rerun=ReproScript(running_pytest(repeat, self._config.invocation_params.dir)),
+        )
+        defaults = {**cell.options, "timeout": settings.timeout, "artifacts": self._artifacts}
+        opened: contextlib.AbstractContextManager[CheckRunner]
+        if cell.stored:
+            opened = contextlib.nullcontext(CheckRunner(cell.target, defaults, policy))
+        else:
+            from onnxconform.plugin.live import live_fixture  # A corpus is run without torch.
+
+            opened = live_fixture(item, cell, defaults, policy)
+        with opened as conform:
+            item.stash[RUNNING_TEST] = RunningTest(
+                case, cell.target, expectations, conform, policy.command
+            )
+            yield conform
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
+        """A case that a resumed run has finished ends as it did, so it is counted like the rest."""
+        test = pyfuncitem.stash.get(RUNNING_TEST, None)
+        if test is None or (earlier := self._finished.get((test.case, test.target))) is None:
+            return None
+        test.conform.was_called = True
+        if earlier.verdict is Verdict.SKIPPED:
+            pytest.skip(earlier.message)
+        if earlier.failed:
+            test.conform.results.append(result := _as_it_was(earlier, test.expectations))
+            raise ConformanceError(result)
+        return True
+
+    def pytest_sessionfinish(self) -> None:
+        stop_worker()
+
+    def _baselines_needed(self, expectations: list[Expectation]) -> list[str] | None:
+        """A pass or a backend is held to a wrong export's values only while that is known."""
+        inherited = [each.baseline for each in expectations if each.scope is not Scope.TARGET]
+        if not inherited:
+            return None
+        return [
+            baseline.source[0] for baseline in self._settings.baselines if baseline in inherited
+        ]
+
+    @functools.cached_property
+    def _finished(self) -> dict[Key, Record]:
+        sent = map(Record.from_json, self._worker_input.get("finished", ()))
+        return {record.key: record for record in self._config.stash.get(FINISHED, sent)}
+
+
+def _as_it_was(earlier: Record, expectations: list[Expectation]) -> Result:
+    result = Result(earlier.verdict, earlier.blame, earlier.message)
+    known = [expectation.known for expectation in expectations] if earlier.known else []
+    match = first_match(known, earlier.verdict, message_in(earlier.message), *Scope)
+    # A wrong graph may have shown itself otherwise on this backend than where it was recorded.
+    match = match or next((each for each in known if each.scope is Scope.GRAPH), None)
+    return result.recognised_as(match) if match else result

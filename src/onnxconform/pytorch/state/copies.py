@@ -1,0 +1,267 @@
+"""Copies of a model that share no tensor with it, so that no call changes the original.
+
+`copy.deepcopy` is not enough: it refuses tensors that have a gradient history, as those of
+`weight_norm` do, and it shares functions, so a lambda in the copy would still use the original.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.nn.parameter import UninitializedBuffer
+
+from onnxconform.core import machine
+from onnxconform.core.compare import Output
+from onnxconform.core.introspection import globals_read
+from onnxconform.core.sample import NamedValues, earlier_calls
+from onnxconform.core.tolerance import Array
+from onnxconform.pytorch.annotations import checking_labels, collecting_extra_outputs
+from onnxconform.pytorch.calls.arguments import Call
+from onnxconform.pytorch.calls.outputs import flat_outputs, from_numpy, to_numpy
+from onnxconform.pytorch.modes import gpu_guard
+from onnxconform.pytorch.reachability import (
+    COLLECTIONS,
+    STATE,
+    reachable,
+    stateful_slots,
+    tensor_bytes,
+)
+from onnxconform.pytorch.state.process import fast_paths, reseed
+from onnxconform.pytorch.state.shared import SharedState
+from onnxconform.pytorch.state.snapshot import Snapshot
+
+T = TypeVar("T")
+Conversion = Callable[[torch.Tensor], torch.Tensor]
+_TRANSPARENT = (dict, *COLLECTIONS, types.MethodType, functools.partial, *STATE)
+# A larger copy is not kept between calls, so that it is not in memory beside the exporter's.
+_LARGEST_KEPT = 1 << 30
+
+
+def private_copy(
+    original: T, convert: Conversion | None = None, shared: SharedState | None = None
+) -> T:
+    """A deep copy but for what is `shared`, with `convert` applied to each of its tensors."""
+    memo: dict[int, Any] = dict(shared.holders) if shared else {}
+    holders = []
+    opaque = []
+    for value in reachable(original):
+        if id(value) in memo:
+            continue
+        if isinstance(value, UninitializedBuffer):
+            memo[id(value)] = _lazy_like(value)
+        elif isinstance(value, torch.Tensor) and not value.is_leaf:
+            memo[id(value)] = value.detach().clone()
+            holders.append((memo[id(value)], vars(value)))
+        elif isinstance(value, torch.nn.Parameter) and vars(value):  # deepcopy drops those.
+            holders.append((copy.deepcopy(value, memo), vars(value)))
+        elif type(value) is object:  # A sentinel, which is nothing but its identity.
+            memo[id(value)] = value
+        elif type(value) in (OrderedDict, set) and not value:
+            memo[id(value)] = type(value)()  # A module has a dozen, and deepcopy is slow on them.
+        elif isinstance(value, _TRANSPARENT):
+            continue
+        elif slots := shared.slots_to_copy(value) if shared else stateful_slots(value):
+            # Made empty and filled later, since what it holds may lead back to it.
+            memo[id(value)] = _shell(value, slots)
+            holders.append((memo[id(value)], slots))
+        else:
+            opaque.append(value)
+    for value in opaque:
+        _copy_or_share(value, memo)
+    copied = copy.deepcopy(original, memo)
+    for holder, slots in holders:
+        _fill(holder, copy.deepcopy(slots, memo))
+    if convert is not None:
+        for tensor in {id(v): v for v in memo.values() if isinstance(v, torch.Tensor)}.values():
+            tensor.data = convert(tensor).detach()
+    return copied
+
+
+def _lazy_like(buffer: Any) -> Any:
+    """A lazy buffer has no values yet, and so refuses to be copied."""
+    return type(buffer)(device=buffer.device, dtype=buffer.dtype)
+
+
+def _copy_or_share(value: object, memo: dict[int, Any]) -> None:
+    finished = len(memo)
+    try:
+        copy.deepcopy(value, memo)
+    except Exception:  # A lock, a file, a scripted function: it holds no tensor, so share it.
+        for key in list(memo)[finished:]:  # What was begun on the way is only half made.
+            if key != id(memo):  # Under that key, deepcopy keeps the originals alive.
+                del memo[key]
+        memo[id(value)] = value
+
+
+def _shell(holder: Any, slots: dict[str, Any]) -> Any:
+    if not isinstance(holder, types.FunctionType):
+        return copy.copy(holder)
+    code = holder.__code__
+    cells = zip(code.co_freevars, holder.__closure__ or (), strict=True)
+    closure = tuple(types.CellType() if name in slots else cell for name, cell in cells)
+    namespace = holder.__globals__
+    if any(name in slots for name in globals_read(code)):
+        namespace = dict(namespace)
+    shell = types.FunctionType(code, namespace, holder.__name__, holder.__defaults__, closure)
+    shell.__kwdefaults__ = holder.__kwdefaults__
+    shell.__dict__.update(holder.__dict__)
+    return shell
+
+
+def _fill(shell: Any, slots: dict[str, Any]) -> None:
+    if not isinstance(shell, types.FunctionType):
+        vars(shell).update(slots)
+        return
+    cells = dict(zip(shell.__code__.co_freevars, shell.__closure__ or (), strict=True))
+    for name, value in slots.items():
+        if name in cells:
+            cells[name].cell_contents = value
+        elif name in ("__defaults__", "__kwdefaults__"):
+            setattr(shell, name, value)
+        else:
+            shell.__globals__[name] = value
+
+
+class Tensors(Mapping[str, Array]):
+    """The caller's tensors, seen as arrays. Eager gets them back with their class and device."""
+
+    def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
+        self.tensors = tensors
+
+    def __getitem__(self, name: str) -> Array:
+        return to_numpy(self.tensors[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+
+@dataclass
+class Loan:
+    """A copy of the model that is lent for one call."""
+
+    model: Any
+    call: Call
+    changed: list[str] = field(default_factory=list)
+    """Once it is given back, what the call changed."""
+
+
+class Copies:
+    """Copying takes longer than a small model's call, so one that is unchanged is used again."""
+
+    def __init__(
+        self, model: Any, example: Call, input_names: Sequence[str], *, training: bool
+    ) -> None:
+        self.model = model
+        self._example = example
+        self._inputs = dict(zip(input_names, example.tensors, strict=True))
+        self._training = training
+        self._shared = SharedState((model, example.args, example.kwargs))
+        self._spare: tuple[Any, Call, Snapshot, Snapshot] | None = None
+        self._keeps_a_spare = tensor_bytes(model) <= _LARGEST_KEPT
+
+    @contextlib.contextmanager
+    def fresh(
+        self, inputs: NamedValues | None = None, convert: Conversion | None = None
+    ) -> Iterator[tuple[Any, Call]]:
+        """The model and its arguments, to be used up in the block.
+
+        With `inputs`, each is a tensor of its own, even where the caller passed one twice.
+        """
+        model, call = self._copy(convert)
+        try:
+            for earlier in () if inputs is None else earlier_calls(inputs):
+                call_model(model, self.arguments(earlier, convert))
+            yield model, call if inputs is None else self._with_inputs(call, inputs, convert)
+        finally:
+            self._shared.restore()
+
+    @contextlib.contextmanager
+    def lent(self, inputs: NamedValues, convert: Conversion | None = None) -> Iterator[Loan]:
+        """Like `fresh`, for a block that does nothing to the model but call it."""
+        if convert or earlier_calls(inputs):
+            with self.fresh(inputs, convert) as (model, call):
+                yield Loan(model, call)
+            return
+        spare, self._spare = self._spare, None
+        if spare is None:
+            model, call = self._copy()
+            others = [x for x in (*call.args, *call.kwargs.values()) if not torch.is_tensor(x)]
+            call = call.with_tensors(self._inputs.values())  # Only their places are needed.
+            spare = model, call, Snapshot(model), Snapshot(others)
+        model, call, of_model, of_arguments = spare
+        loan = Loan(model, self._with_inputs(call, inputs))
+        try:
+            yield loan
+        finally:
+            loan.changed = of_model.changes()
+            if not loan.changed and not of_arguments.changes() and self._keeps_a_spare:
+                self._spare = spare
+            if self._shared.restore():
+                loan.changed.append("a variable outside the model")
+
+    def arguments(self, inputs: NamedValues, convert: Conversion | None = None) -> Call:
+        """For a further call of a copy, since the first may have changed its own."""
+        example = self._example
+        args, kwargs = private_copy((example.args, example.kwargs), convert, self._shared)
+        return self._with_inputs(Call(args, kwargs, example.names), inputs, convert)
+
+    def restore_shared_state(self) -> None:
+        self._shared.restore()
+
+    def replace_model(self, model: Any) -> None:
+        self.model, self._spare = model, None
+
+    def _copy(self, convert: Conversion | None = None) -> tuple[Any, Call]:
+        original = (self.model, self._example.args, self._example.kwargs)
+        model, args, kwargs = private_copy(original, convert, self._shared)
+        if isinstance(model, torch.nn.Module):
+            # The module of an exported program has its mode traced in.
+            with contextlib.suppress(NotImplementedError):
+                model.train(self._training)
+        return model, Call(args, kwargs, self._example.names)
+
+    def _with_inputs(
+        self, call: Call, inputs: NamedValues, convert: Conversion | None = None
+    ) -> Call:
+        if isinstance(inputs, Tensors):
+            tensors = [tensor.detach().clone() for tensor in inputs.tensors.values()]
+        else:
+            tensors = [from_numpy(np.copy(inputs[n]), like) for n, like in self._inputs.items()]
+        return call.with_tensors(map(convert, tensors) if convert else tensors)
+
+
+def returned_by(
+    model: Any, call: Call, seed: int = 0, watchers: Sequence[Any] = ()
+) -> tuple[Any, dict[str, torch.Tensor]]:
+    """What the model returns, and the outputs that `as_output` adds."""
+    reseed(f"eager {seed}")
+    with (
+        torch.no_grad(),
+        fast_paths(False),
+        checking_labels(),
+        collecting_extra_outputs() as extras,
+        contextlib.ExitStack() as stack,
+    ):
+        for watcher in (*([gpu_guard.GpuGuard()] if gpu_guard.uses_a_gpu() else ()), *watchers):
+            stack.enter_context(watcher)
+        try:
+            return model(*call.args, **call.kwargs), extras
+        except torch.AcceleratorError:
+            machine.device_has_failed = True
+            raise
+
+
+def call_model(model: Any, call: Call, seed: int = 0, watchers: Sequence[Any] = ()) -> list[Output]:
+    return flat_outputs(*returned_by(model, call, seed, watchers))

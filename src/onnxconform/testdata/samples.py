@@ -1,0 +1,198 @@
+"""Reading a folder of test data as a check, and the samples that its data sets cannot hold.
+
+A runner knows nothing of ties, rounding and undefined values, and would fail a right backend.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxconform.backends.interface import Backend
+from onnxconform.comparison.accuracy import AccuracyGate
+from onnxconform.comparison.comparators import Allclose, Comparator, ShapesOnly
+from onnxconform.comparison.masks import Masking
+from onnxconform.core.accuracy import Accuracy
+from onnxconform.core.compare import Output, in_expected_form
+from onnxconform.core.errors import UsageError
+from onnxconform.core.sample import Sample, under_padding
+from onnxconform.core.tolerance import Array, Tolerance
+from onnxconform.graph.values import Value, flat_arrays
+from onnxconform.testdata.folders import MASKS_FILE, reading_meta
+from onnxconform.testdata.layout import (
+    DataSet,
+    read_arrays,
+    read_npz,
+    read_test_data,
+    read_tolerance,
+    write_arrays,
+)
+from onnxconform.verifier.check import Check
+from onnxconform.verifier.contract import contract_from
+from onnxconform.verifier.inputs import Given, StoredProbes
+from onnxconform.verifier.references import Stored
+from onnxconform.verifier.source import OnnxFile, Pass
+
+FURTHER_FILE = "further_samples.pb"
+_FIELDS = ("label", "generated", "caveat", "magnification")
+_OUTPUT_FIELDS = ("path", "is_number", "usual_magnitude")
+
+
+def is_for_any_runner(sample: Sample) -> bool:
+    return not (sample.also_right or sample.other_orders or sample.undefined or sample.caveat)
+
+
+def write_samples(folder: Path, samples: Sequence[Sample]) -> list[dict[str, Any]]:
+    """Write those that are no data sets, and return what `meta.json` is to say of each sample."""
+    further = {
+        f"{number}/{name}": array
+        for number, sample in enumerate(samples)
+        if not is_for_any_runner(sample)
+        for name, array in _arrays(sample)
+    }
+    if further:
+        write_arrays(folder / FURTHER_FILE, further)
+    return [
+        {
+            **{name: getattr(sample, name) for name in _FIELDS},
+            "is_data_set": is_for_any_runner(sample),
+            "outputs": list(map(_description, sample.expected)),
+        }
+        for sample in samples
+    ]
+
+
+def read_samples(
+    folder: Path, descriptions: Sequence[Mapping[str, Any]], data_sets: Sequence[DataSet]
+) -> list[Sample]:
+    """Data sets that somebody has added come last."""
+    are_all_data_sets = all(about["is_data_set"] for about in descriptions)
+    further = {} if are_all_data_sets else read_arrays(folder / FURTHER_FILE)
+    remaining, samples = list(data_sets), []
+
+    def arrays(prefix: str) -> dict[str, Array]:
+        return {n.removeprefix(prefix): x for n, x in further.items() if n.startswith(prefix)}
+
+    for number, about in enumerate(descriptions):
+        if about["is_data_set"]:
+            data = remaining.pop(0)
+        else:
+            data = DataSet(arrays(f"{number}/input/"), list(arrays(f"{number}/output/").values()))
+        pairs = zip(about["outputs"], flat_arrays(data.outputs), strict=True)
+        expected = [_as_eager_gave(*pair) for pair in pairs]
+        undefined = {int(n): mask for n, mask in arrays(f"{number}/undefined/").items()}
+        if padding := arrays(f"{number}/padding/").values():  # As release 0.2 stored it.
+            undefined = {n: under_padding(padding, x.value.shape) for n, x in enumerate(expected)}
+        orders = (list(arrays(f"{number}/order {n}/").values()) for n in itertools.count())
+        sample = Sample(
+            inputs=data.inputs,
+            expected=expected,
+            undefined=undefined,
+            also_right=list(arrays(f"{number}/also_right/").values()),
+            other_orders=list(itertools.takewhile(bool, orders)),
+            **{name: about[name] for name in _FIELDS},
+        )
+        samples.append(sample)
+    for data in remaining:
+        outputs = [Output(f"output {n}", x) for n, x in enumerate(flat_arrays(data.outputs))]
+        samples.append(Sample(data.name, data.inputs, outputs))
+    return samples
+
+
+def _arrays(sample: Sample) -> Iterator[tuple[str, Array]]:
+    yield from ((f"input/{name}", x) for name, x in sample.inputs.items())
+    yield from ((f"output/{n}", output.value) for n, output in enumerate(sample.expected))
+    yield from ((f"undefined/{n}", mask) for n, mask in sample.undefined.items())
+    yield from ((f"also_right/{n}", x) for n, x in enumerate(sample.also_right))
+    for order, outputs in enumerate(sample.other_orders):
+        yield from ((f"order {order}/{n}", x) for n, x in enumerate(outputs))
+
+
+def _description(output: Output) -> dict[str, Any]:
+    """A data set has a Python number in the graph's dtype, and a complex one as a pair."""
+    about = {name: getattr(output, name) for name in _OUTPUT_FIELDS}
+    about |= {} if output.is_compared else {"is_compared": False}
+    is_converted = output.is_number or output.value.dtype.kind == "c"
+    return about | ({"dtype": output.value.dtype.name} if is_converted else {})
+
+
+def _as_eager_gave(about: Mapping[str, Any], stored: Array) -> Output:
+    if "dtype" in about:
+        [stored] = in_expected_form([Output("", np.empty(0, about["dtype"]))], [stored])
+        stored = stored.astype(about["dtype"])
+    fields = {name: about[name] for name in _OUTPUT_FIELDS}
+    return Output(value=stored, is_compared=about.get("is_compared", True), **fields)
+
+
+def stored_check(
+    folder: Path, meta: Mapping[str, Any], passes: Sequence[Pass], backend: Backend
+) -> Check:
+    """`meta` is empty for test data that somebody else wrote."""
+    model, data_sets = read_test_data(folder)
+    if not data_sets:
+        raise UsageError(f"{folder} has no test_data_set_0")
+    notes: list[str] = []
+    with reading_meta(folder):
+        if "samples" in meta:
+            samples = read_samples(folder, meta["samples"], data_sets)
+        else:
+            outputs = meta.get("outputs")
+            samples = [Sample(d.name, d.inputs, _described(d.outputs, outputs)) for d in data_sets]
+        tolerance = Tolerance(**meta.get("tolerance", {})) if meta else read_tolerance(folder)
+        comparator = _comparator(meta, tolerance, notes)
+        contract = contract_from(meta, samples[0])
+    given = [sample for sample in samples if not sample.generated]
+    return Check(
+        source=OnnxFile(model),
+        passes=passes,
+        backend=backend,
+        contract=contract,
+        reference=Stored(samples),
+        example=samples[0],
+        inputs=[Given(given), StoredProbes([sample for sample in samples if sample.generated])],
+        comparator=comparator,
+        masking=_stored_masks(folder / MASKS_FILE) if meta else None,
+        is_straight_line=True,
+        notes=notes,
+    )
+
+
+def _comparator(meta: Mapping[str, Any], tolerance: Tolerance, notes: list[str]) -> Comparator:
+    if meta.get("is_random"):
+        notes.append("the model draws random values, so only dtypes and shapes are compared")
+        return ShapesOnly(tolerance)
+    accept = meta.get("accept", {})
+    if "function" in accept.values():
+        notes.append("accept was a function, which a bundle cannot hold; the tolerance is used")
+    stated = {n: limits for n, limits in accept.items() if limits != "function" and n.isdecimal()}
+    criteria = {int(position): Accuracy(**limits) for position, limits in stated.items()}
+    return AccuracyGate(tolerance, criteria) if criteria else Allclose(tolerance)
+
+
+def _stored_masks(file: Path) -> Masking | None:
+    if not file.exists():
+        return None
+    masks = read_npz(file)
+
+    def masked(sample: Sample) -> list[Output]:
+        outputs = list(sample.expected)
+        for position, output in enumerate(outputs):
+            if (mask := masks.get(str(position))) is not None:
+                if output.value.shape[: mask.ndim] != mask.shape:
+                    raise UsageError(f"{file} is damaged: its mask does not fit {output.path}")
+                outputs[position] = dataclasses.replace(output, mask=mask != 0)
+        return outputs
+
+    return masked
+
+
+def _described(stored: Sequence[Value], descriptions: list[dict[str, Any]] | None) -> list[Output]:
+    values = list(flat_arrays(stored))
+    if descriptions is None or len(descriptions) != len(values):
+        descriptions = [{"path": f"output {number}"} for number in range(len(values))]
+    return [Output(value=value, **about) for value, about in zip(values, descriptions, strict=True)]

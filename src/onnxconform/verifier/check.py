@@ -1,0 +1,78 @@
+"""What to check."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnxconform.backends.interface import Backend
+from onnxconform.comparison.comparators import Comparator
+from onnxconform.comparison.masks import Masking
+from onnxconform.core.compare import Output
+from onnxconform.core.sample import LaterCall, NamedValues, Sample
+from onnxconform.graph.storage import StoredModel
+from onnxconform.verifier.contract import Contract
+from onnxconform.verifier.inputs import Inputs
+from onnxconform.verifier.references import Reference
+from onnxconform.verifier.source import Pass, Source
+from onnxconform.verifier.workspace import Reproducer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """The source's model, after the passes and on the backend, must do as the reference does."""
+
+    source: Source
+    passes: Sequence[Pass] = ()
+    backend: Backend
+    contract: Contract
+    reference: Reference
+    example: Sample
+    """Stands for the inputs where a failure has none of its own, as in a bundle."""
+    inputs: Sequence[Inputs]
+    """With none, the model is held to the contract but not run."""
+    comparator: Comparator
+    masking: Masking | None = None
+    is_straight_line: bool = False
+    """Whether the model is known to make no decision, so that no run has to look for one."""
+    notes: Sequence[str] = ()
+    """What the caller should know about how the case was put together."""
+
+    def but(self, **changes: Any) -> Check:
+        """The same case with something changed, which is what an experiment is."""
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def target(self) -> dict[str, Any]:
+        """By name, for the record."""
+        return self.source.target | {
+            "passes": [onnx_pass.name for onnx_pass in self.passes],
+            "backend": self.backend.name,
+            "providers": [name for name, _ in self.backend.providers],
+        }
+
+    def expected_for(self, sample: Sample) -> Sequence[Output]:
+        return self.masking(sample) if self.masking else sample.expected
+
+    def reproducer(
+        self,
+        models: Sequence[StoredModel],
+        sample: Sample | None = None,
+        fed: NamedValues | None = None,
+    ) -> Reproducer:
+        """`models` are the source's and what each pass has made of it, as far as they exist."""
+        sample = sample or self.example
+        inputs = fed or sample.inputs
+        before = self.but(passes=(), contract=self.contract.before_passes) if self.passes else None
+        return Reproducer(
+            models[-1].path if models else None,
+            self.contract.feeds(models[-1].proto, inputs) if models else {},
+            self.expected_for(sample),
+            self.comparator.tolerance,
+            self.target,
+            self.comparator.terms | self.contract.terms,
+            before.reproducer(models[:1], sample, fed) if before and models else None,
+            None if isinstance(sample.inputs, LaterCall) else self.source.recipe(inputs),
+        )
