@@ -12,10 +12,10 @@ from onnxconform.core.verdicts import Verdict
 from onnxconform.fuzz.bench import Bench, Setup
 from onnxconform.fuzz.causes import Cause
 from onnxconform.fuzz.experience import Experience, Fate
+from onnxconform.fuzz.exploration import shrunk
 from onnxconform.fuzz.listing import Listing
 from onnxconform.fuzz.program import LeafKind
 from onnxconform.fuzz.shrinker import Shrinker, fewest
-from onnxconform.fuzz.workers import shrunk
 from onnxconform.options.matrix import Matrix
 from onnxconform.verifier.workspace import Workspace
 

@@ -1,10 +1,7 @@
-import dataclasses
 import os
 import subprocess
 import sys
 from pathlib import Path
-
-from onnxconform.options.keywords import CheckOptions, Options
 
 ROOT = Path(__file__).parents[2]
 USERS_FILE = """\
@@ -32,10 +29,6 @@ def test_mine(conform: oc.Conform) -> None:
     conform.export(m, x, flaten=False)  # wrong
     conform.draw(m, x, flaten=False)  # wrong
 """
-
-
-def test_every_option_has_a_type():
-    assert {field.name for field in dataclasses.fields(Options)} == CheckOptions.__optional_keys__
 
 
 def test_mypy_finds_the_wrong_options_in_a_users_file(tmp_path):

@@ -11,14 +11,14 @@ import pytest
 from commands import onnxconform, python
 
 import onnxconform as oc
-from onnxconform.api.ported_tests import PortedOptions
+from onnxconform.api.testcase import PortedOptions
 from onnxconform.baselines.entries import Baseline
 from onnxconform.cli import _parser, main
 from onnxconform.core.accuracy import Metrics
 from onnxconform.core.result import Coverage
 from onnxconform.core.target import Target
 from onnxconform.options.flags import OPTIONS
-from onnxconform.options.keywords import Options
+from onnxconform.options.parsed import Options
 from onnxconform.results.journal import ResultsFile
 
 RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))

@@ -5,24 +5,26 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, Unpack
 
 from onnxconform.api.torch_model import (
-    ModelTask,
+    TorchModel,
     notes_on_hidden_tensors,
     reading_arguments,
     require_own_output_names,
 )
 from onnxconform.bundles.export_script import export_script
+from onnxconform.bundles.scripts import Draft, ReproScript, graph_script, rerun_script
+from onnxconform.bundles.writing import Bundler
 from onnxconform.comparison.comparators import Allclose, Comparator
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Result, about
 from onnxconform.core.sample import Sample
 from onnxconform.core.verdicts import RUNTIME_BLAMES
-from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.runner import run_task
+from onnxconform.execution.task import RunPolicy, Task
 from onnxconform.exporters.cache.sharing import SharedWork, SharingGroup, shared_work
 from onnxconform.exporters.cache.warm import modules_for, start_up
 from onnxconform.exporters.dynamo import DynamoExporter
@@ -34,8 +36,9 @@ from onnxconform.exporters.interface import (
     resolve_exporter,
 )
 from onnxconform.exporters.torchscript import TorchScriptExporter
-from onnxconform.options.keywords import EXPORT_ONLY, CheckOptions, Options
-from onnxconform.options.parts import chosen_comparator, chosen_probes
+from onnxconform.isolation.supervisor import Requirements
+from onnxconform.options.keywords import EXPORT_ONLY, CheckOptions
+from onnxconform.options.parsed import Options, chosen_comparator, chosen_probes
 from onnxconform.probes.domain import as_far_as_needed, domain_for
 from onnxconform.pytorch.calls.arguments import Call, identifiers, is_scripted
 from onnxconform.pytorch.dynamic_shapes import (
@@ -46,13 +49,13 @@ from onnxconform.pytorch.dynamic_shapes import (
 )
 from onnxconform.pytorch.eager import Eager
 from onnxconform.pytorch.pickling import fingerprint
-from onnxconform.pytorch.state.process import TorchSettings
+from onnxconform.pytorch.state.process import TorchSettings, as_for_a_check
 from onnxconform.pytorch.wrappers import as_module
 from onnxconform.verifier.axes import DynamicAxis
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.contract import Interface
 from onnxconform.verifier.ports import OutputSelection, chosen_outputs
-from onnxconform.verifier.workspace import Reproducer, ReproScript, Workspace
+from onnxconform.verifier.workspace import Reproducer, Workspace
 
 _OF_THE_TARGET = ("opset_version", "keep_initializers_as_inputs")
 
@@ -68,7 +71,7 @@ def check(
     Returns a `Result` whatever the verdict. Raises `UsageError` for the caller's own mistakes.
     """
     parsed = Options.parse(options)
-    return run_task(ExportTask(model, args, kwargs, parsed), parsed.policy)
+    return run_task(export_task(model, args, kwargs, parsed), parsed.policy)
 
 
 def run_model_test(
@@ -85,143 +88,174 @@ def run_model_test(
     return result
 
 
-@dataclass(frozen=True, kw_only=True)
-class ExportTask(ModelTask):
-    comparator: type[Comparator] | None = Allclose
-    """With None, the model is exported and checked, but not run."""
-    warm: bool = True
-    sharing_group: SharingGroup | None = None
+def export_task(
+    model: Any,
+    args: Any,
+    kwargs: Any,
+    options: Options,
+    *,
+    comparing: type[Comparator] | None = Allclose,
+    warm: bool = True,
+    group: SharingGroup | None = None,
+    is_plain: bool = True,
+) -> Task:
+    """With `comparing=None`, the model is exported and checked, but not run.
 
-    def check(self, workspace: Workspace) -> Check:
-        options = self.options
-        exporter = resolve_exporter(options.exporter)
-        opset = options.opset_version or default_opset_of(exporter)
-        passes, backend = options.resolved_passes(), options.resolved_backend()
-        model = as_module(self.model, options.state_dict)
-        flatten = options.flatten and not is_scripted(model)
-        call = Call.of(model, self.args, self.kwargs, options.input_names if flatten else ())
-        weights: Iterable[str] = () if flatten else getattr(model, "state_dict", dict)()
-        input_names = call.input_names(options.input_names, {*options.output_names, *weights})
+    It `is_plain` if `check` does the same with this model, these arguments and these options.
+    """
+    subject = TorchModel.of(model, args, kwargs, options)
+    is_plain &= comparing is Allclose and not subject.is_streamed
+    return Task(
+        partial(export_check, subject, comparing=comparing, warm=warm, group=group),
+        conditions=as_for_a_check,
+        requirements=lambda: subject.requirements(exporter_requirements(options)),
+        leave_bundle=Bundler(
+            subject.name,
+            lambda: [*packages_of(resolve_exporter(options.exporter)), *options.packages],
+            partial(_script, subject, is_plain),
+        ),
+        can_be_repeated=not subject.is_streamed,
+        is_plain=is_plain,
+    )
 
-        workspace.report(Eager.activity)
-        eager = Eager(model, call, input_names, training=options.training)
-        example = eager.given_sample("the example", call.tensors)
-        eager.initialize_lazy_buffers()
-        output_names = _output_names(options, input_names, example.expected, is_scripted(model))
-        paths = [output.path for output in example.expected]
-        ignored = set(range(len(paths))) - chosen_outputs(options.outputs, paths, output_names)
-        if ignored:
-            eager.selection = OutputSelection(ignored=ignored)
-            example = dataclasses.replace(example, expected=eager.selection(example.expected))
-        given = self.given(eager, example)
-        ranks = {n: out.value.ndim for n, out in zip(output_names, example.expected, strict=False)}
-        axes, dynamic_settings = _dynamic_axes(options, eager, ranks, flatten)
 
-        settings = dynamic_settings | {
-            "opset_version": opset,
-            "input_names": input_names,
-            "output_names": output_names or None,
-            "do_constant_folding": options.do_constant_folding,
-            "keep_initializers_as_inputs": options.keep_initializers_as_inputs,
-            "training": options.training,
-            "export_options": dict(options.export_options),
-        }
-        extras = [output.name for output in example.expected if output.name]
-        chosen = {*options.output_names, *extras}
-        notes = notes_on_hidden_tensors(call, "the export")
-        if flatten and not isinstance(exporter, TorchScriptExporter):
-            notes += _notes_on_repeated_tensors(call)
-        notes += _notes_on_dynamic_numbers(options, model, call, flatten)
-        comparator = (self.comparator or Allclose)(options.tolerance)
-        if self.comparator is Allclose:
-            comparator = chosen_comparator(options, example.expected, output_names, notes)
-        aliases = dict(zip(call.input_names((), ()), input_names, strict=True))
-        domain = domain_for(options.domain, axes, example.inputs, aliases)
-        probes = chosen_probes(options.probe, domain, reading_arguments(eager))
-        named = dynamic_settings["dynamic_axes"] or {}
-        shared = self._shared_work(exporter, example)
-        eager.remembered = shared.runs if shared else None
-        source = TorchExport(eager, exporter, settings, flatten, bool(extras), self.warm, shared)
-        # To confirm a failure without shortcuts, a stream or calibration data would be read again.
-        reads_data_once = self.is_streamed or (passes and options.accept is not None)
-        return Check(
-            source=source.without_shortcuts() if reads_data_once else source,
-            passes=passes,
-            backend=backend,
-            contract=Interface(
-                opset=opset,
-                example=example,
-                fixed_inputs={} if flatten else call.traced_extras(model),
-                output_names={n: name for n, name in enumerate(output_names) if name in chosen},
-                dynamic_axes=as_far_as_needed(axes, domain),
-                all_outputs=output_names if ignored else (),
-                named_by_caller={
-                    (name, axis) for name in output_names for axis in named.get(name, ())
-                },
-                initializers_as_inputs=options.keep_initializers_as_inputs,
-            ),
-            reference=eager,
+def exporter_requirements(options: Options) -> Requirements:
+    exporter = resolve_exporter(options.exporter)
+    return Requirements(
+        modules=[__name__, *modules_for(options.exporter)],
+        tools=[exporter],
+        warm_up=None if isinstance(exporter, TorchScriptExporter) else start_up,
+    )
+
+
+def export_check(
+    subject: TorchModel,
+    workspace: Workspace,
+    *,
+    comparing: type[Comparator] | None = Allclose,
+    warm: bool = True,
+    group: SharingGroup | None = None,
+) -> Check:
+    options = subject.options
+    exporter = resolve_exporter(options.exporter)
+    opset = options.opset_version or default_opset_of(exporter)
+    passes, backend = options.resolved_passes(), options.resolved_backend()
+    model = as_module(subject.model, options.state_dict)
+    flatten = options.flatten and not is_scripted(model)
+    call = Call.of(model, subject.args, subject.kwargs, options.input_names if flatten else ())
+    weights: Iterable[str] = () if flatten else getattr(model, "state_dict", dict)()
+    input_names = call.input_names(options.input_names, {*options.output_names, *weights})
+
+    workspace.report(Eager.activity)
+    eager = Eager(model, call, input_names, training=options.training)
+    example = eager.given_sample("the example", call.tensors)
+    eager.initialize_lazy_buffers()
+    output_names = _output_names(options, input_names, example.expected, is_scripted(model))
+    paths = [output.path for output in example.expected]
+    ignored = set(range(len(paths))) - chosen_outputs(options.outputs, paths, output_names)
+    if ignored:
+        eager.selection = OutputSelection(ignored=ignored)
+        example = dataclasses.replace(example, expected=eager.selection(example.expected))
+    given = subject.given(eager, example)
+    ranks = {n: out.value.ndim for n, out in zip(output_names, example.expected, strict=False)}
+    axes, dynamic_settings = _dynamic_axes(options, eager, ranks, flatten)
+
+    settings = dynamic_settings | {
+        "opset_version": opset,
+        "input_names": input_names,
+        "output_names": output_names or None,
+        "do_constant_folding": options.do_constant_folding,
+        "keep_initializers_as_inputs": options.keep_initializers_as_inputs,
+        "training": options.training,
+        "export_options": dict(options.export_options),
+    }
+    extras = [output.name for output in example.expected if output.name]
+    chosen = {*options.output_names, *extras}
+    notes = notes_on_hidden_tensors(call, "the export")
+    if flatten and not isinstance(exporter, TorchScriptExporter):
+        notes += _notes_on_repeated_tensors(call)
+    notes += _notes_on_dynamic_numbers(options, model, call, flatten)
+    comparator = (comparing or Allclose)(options.tolerance)
+    if comparing is Allclose:
+        comparator = chosen_comparator(options, example.expected, output_names, notes)
+    aliases = dict(zip(call.input_names((), ()), input_names, strict=True))
+    domain = domain_for(options.domain, axes, example.inputs, aliases)
+    probes = chosen_probes(options, domain, reading_arguments(eager))
+    named = dynamic_settings["dynamic_axes"] or {}
+    shared = _shared_work(subject, exporter, example, group, warm)
+    eager.remembered = shared.runs if shared else None
+    source = TorchExport(eager, exporter, settings, flatten, bool(extras), warm, shared)
+    # To confirm a failure without shortcuts, a stream or calibration data would be read again.
+    reads_data_once = subject.is_streamed or (passes and options.accept is not None)
+    return Check(
+        source=source.without_shortcuts() if reads_data_once else source,
+        passes=passes,
+        backend=backend,
+        contract=Interface(
+            opset=opset,
             example=example,
-            inputs=[given, *probes] if self.comparator else [],
-            comparator=comparator,
-            masking=self.masking(eager),
-            notes=notes,
-        )
-
-    @property
-    def packages(self) -> list[str]:
-        return [*packages_of(resolve_exporter(self.options.exporter)), *super().packages]
-
-    @property
-    def tools(self) -> list[object]:
-        return [resolve_exporter(self.options.exporter), *super().tools]
-
-    def attachments(
-        self, result: Result, reproducer: Reproducer | None, policy: RunPolicy
-    ) -> ReproScript | None:
-        """A stored graph stays wrong when its exporter is mended, so the script exports again."""
-        by_the_backend = result.blame in RUNTIME_BLAMES
-        if by_the_backend or reproducer is None or reproducer.given_to_the_passes(result):
-            return super().attachments(result, reproducer, policy)
-        if not self.is_a_plain_check:
-            return policy.rerun or super().attachments(result, reproducer, policy)
-        script = export_script(self.model, self.args, self.kwargs, self.options, result, reproducer)
-        return script.finished(result.verdict, policy.timeout)
-
-    @property
-    def is_a_plain_check(self) -> bool:
-        """Whether `check` does the same with its model, arguments and options, in any process."""
-        return self.comparator is Allclose and not self.is_streamed
-
-    @property
-    def modules(self) -> list[str]:
-        return [*super().modules, *modules_for(self.options.exporter)]
-
-    def warm_up(self) -> None:
-        warm_up_exporter(self.options)
-
-    def _shared_work(self, exporter: Exporter, example: Sample) -> SharedWork | None:
-        group = self.sharing_group
-        # Another exporter may do anything to the model, or to torch, depending on the opset.
-        captures = group and group.spans_targets and self.warm and type(exporter) is DynamoExporter
-        digest = self._digest(exporter, example) if group else None
-        return shared_work(group, digest, captures=bool(captures))
-
-    def _digest(self, exporter: Exporter, example: Sample) -> str | None:
-        """All that the exporter is given; and the outputs, for state that pickling leaves out."""
-        names = (*sorted(EXPORT_ONLY), "input_names", "output_names", "training", "state_dict")
-        settings = [getattr(self.options, name) for name in names if name not in _OF_THE_TARGET]
-        outputs = [
-            (out.path, out.is_compared, out.value.shape, out.value.tobytes())
-            for out in example.expected
-        ]
-        request = (self.model, self.args, self.kwargs, settings, TorchSettings.current(), outputs)
-        return fingerprint(request, [exporter])
+            fixed_inputs={} if flatten else call.traced_extras(model),
+            output_names={n: name for n, name in enumerate(output_names) if name in chosen},
+            dynamic_axes=as_far_as_needed(axes, domain),
+            all_outputs=output_names if ignored else (),
+            named_by_caller={(name, axis) for name in output_names for axis in named.get(name, ())},
+            initializers_as_inputs=options.keep_initializers_as_inputs,
+        ),
+        reference=eager,
+        example=example,
+        inputs=[given, *probes] if comparing else [],
+        comparator=comparator,
+        masking=subject.masking(eager),
+        notes=notes,
+    )
 
 
-def warm_up_exporter(options: Options) -> None:
-    if not isinstance(resolve_exporter(options.exporter), TorchScriptExporter):
-        start_up()
+def _script(
+    subject: TorchModel,
+    is_plain: bool,
+    result: Result,
+    reproducer: Reproducer | None,
+    policy: RunPolicy,
+) -> ReproScript | None:
+    """A stored graph stays wrong when its exporter is mended, so that script exports again."""
+    by_the_backend = result.blame in RUNTIME_BLAMES
+    if reproducer and not by_the_backend and not reproducer.given_to_the_passes(result):
+        if is_plain:
+            draft = Draft(subject.options, result.verdict, policy.timeout)
+            return export_script(
+                subject.model, subject.args, subject.kwargs, draft, result, reproducer
+            )
+        if policy.rerun:
+            return rerun_script(result, reproducer, policy)
+    return graph_script(subject.options, result, reproducer, policy)
+
+
+def _shared_work(
+    subject: TorchModel, exporter: Exporter, example: Sample, group: SharingGroup | None, warm: bool
+) -> SharedWork | None:
+    # Another exporter may do anything to the model, or to torch, depending on the opset.
+    captures = group and group.spans_targets and warm and type(exporter) is DynamoExporter
+    digest = _digest(subject, exporter, example) if group else None
+    return shared_work(group, digest, captures=bool(captures))
+
+
+def _digest(subject: TorchModel, exporter: Exporter, example: Sample) -> str | None:
+    """All that the exporter is given; and the outputs, for state that pickling leaves out."""
+    names = (*sorted(EXPORT_ONLY), "input_names", "output_names", "training", "state_dict")
+    settings = [getattr(subject.options, name) for name in names if name not in _OF_THE_TARGET]
+    outputs = [
+        (out.path, out.is_compared, out.value.shape, out.value.tobytes())
+        for out in example.expected
+    ]
+    request = (
+        subject.model,
+        subject.args,
+        subject.kwargs,
+        settings,
+        TorchSettings.current(),
+        outputs,
+    )
+    return fingerprint(request, [exporter])
 
 
 def _output_names(

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from onnxconform.api.check import ExportTask
+from onnxconform.api.check import export_check, export_task
+from onnxconform.api.torch_model import TorchModel
 from onnxconform.backends.request import CPU
 from onnxconform.core.accuracy import ANY_NUMBERS
 from onnxconform.core.compare import Output
@@ -20,13 +21,16 @@ from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Result
 from onnxconform.core.sample import Sample
 from onnxconform.execution.runner import run_task
-from onnxconform.options.keywords import GenerationOptions, Options
+from onnxconform.execution.task import Task
+from onnxconform.options.keywords import GenerationOptions
+from onnxconform.options.parsed import Options
 from onnxconform.pytorch.calls.arguments import Call, tensors_like
 from onnxconform.pytorch.calls.tree import is_from_transformers
 from onnxconform.pytorch.decoding import CACHE, Arguments, DecodingStep, no_plain_cache
 from onnxconform.pytorch.eager import Eager, rejection
 from onnxconform.pytorch.modes.rounding import in_float32
 from onnxconform.pytorch.state.copies import private_copy, returned_by
+from onnxconform.pytorch.state.process import as_for_a_check
 from onnxconform.pytorch.steps import EagerSteps
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.coverage import CoverageTracker
@@ -53,77 +57,78 @@ def check_generation(
     Returns a `Result` whatever the verdict. Raises `UsageError` for the caller's own mistakes.
     """
     parsed = generation_options(options, steps)
-    return run_task(GenerationTask(model, input_ids, attention_mask, parsed), parsed.policy)
+    return run_task(
+        generation_task(model, input_ids, attention_mask, parsed, warm=True), parsed.policy
+    )
 
 
 def generation_options(given: Mapping[str, Any], steps: int) -> Options:
     options = Options.parse({**given, "probe": given.get("probe") or False}, GenerationOptions)
-    return dataclasses.replace(options, steps=steps)
+    return options.but(steps=steps)
 
 
-@dataclass(frozen=True)
-class GenerationTask(ExportTask):
-    """Its `args` are the prompt, and its `kwargs` the prompt's mask."""
+def generation_task(model: Any, prompt: Any, mask: Any, options: Options, *, warm: bool) -> Task:
+    _require_generating_model(model)
+    return dataclasses.replace(
+        export_task(model, (), None, options, is_plain=False),
+        build=partial(_build, model, prompt, mask, options, warm),
+        conditions=_as_in_generate,
+    )
 
-    def __post_init__(self) -> None:
-        require_generating_model(self.model)
 
-    @property
-    def is_a_plain_check(self) -> bool:
-        return False
+@contextlib.contextmanager
+def _as_in_generate() -> Iterator[None]:
+    """With gradients, dynamo cannot export attention with a learned bias."""
+    with as_for_a_check(), torch.no_grad():
+        yield
 
-    @contextlib.contextmanager
-    def process_state(self) -> Iterator[None]:
-        """As in `generate`. With gradients, dynamo cannot export attention with a learned bias."""
-        with super().process_state(), torch.no_grad():
-            yield
 
-    def check(self, workspace: Workspace) -> Check:
-        workspace.report(Eager.activity)
-        model, notes = self._runnable_model()
-        step = DecodingStep(model)
-        prompts = Prompts(step, self.args, self.kwargs)
-        options = self._options_for(step, prompts)
-        export = ExportTask(step, (), prompts.traced, options, warm=self.warm)
-        check = export.check(workspace)
-        eager = check.reference
-        assert isinstance(eager, Eager)
-        starts = [
-            eager.given_sample(label, tensors_like(eager.example, arguments, label))
-            for label, arguments in prompts.starts.items()
-        ]
-        given = Given(starts, later_steps=EagerSteps(eager, self.options.steps, step.greedy))
-        return check.but(
-            inputs=[given, _SeveralTokensOnACache(), *check.inputs[1:]],
-            masking=None if step.is_encoder_decoder else _without_padding,
-            notes=[*notes, *check.notes],
-        )
+def _build(
+    model: Any, prompt: Any, mask: Any, options: Options, warm: bool, workspace: Workspace
+) -> Check:
+    workspace.report(Eager.activity)
+    model, notes = _runnable(model, options)
+    step = DecodingStep(model)
+    prompts = Prompts(step, prompt, mask)
+    subject = TorchModel.of(step, (), prompts.traced, _options_for(step, prompts, options))
+    check = export_check(subject, workspace, warm=warm)
+    eager = check.reference
+    assert isinstance(eager, Eager)
+    starts = [
+        eager.given_sample(label, tensors_like(eager.example, arguments, label))
+        for label, arguments in prompts.starts.items()
+    ]
+    given = Given(starts, later_steps=EagerSteps(eager, options.steps, step.greedy))
+    return check.but(
+        inputs=[given, _SeveralTokensOnACache(), *check.inputs[1:]],
+        masking=None if step.is_encoder_decoder else _without_padding,
+        notes=[*notes, *check.notes],
+    )
 
-    def _runnable_model(self) -> tuple[Any, list[str]]:
-        """With notes. transformers loads many checkpoints in bfloat16, whatever the device."""
-        backend = self.options.resolved_backend()
-        is_on_the_cpu = all(name == CPU for name, _ in backend.providers)
-        if self.model.dtype != torch.bfloat16 or not (
-            backend.name == "onnxruntime" and is_on_the_cpu
-        ):
-            return self.model, []
-        return private_copy(self.model, in_float32), [_WIDENED]
 
-    def _options_for(self, step: DecodingStep, prompts: Prompts) -> Options:
-        layers = len(prompts.traced[CACHE])
-        pasts, presents = (step.cache_names(name, layers) for name in (CACHE, "present"))
-        axes = prompts.dynamic_axes | dict.fromkeys(pasts, prompts.cache_axes)
-        accept = self.options.accept
-        if accept is not None:  # An error in the cache counts by what it does to the next logits.
-            chosen = accept if isinstance(accept, Mapping) else {"logits": accept}
-            accept = dict.fromkeys(presents, ANY_NUMBERS) | dict(chosen)
-        return dataclasses.replace(
-            self.options,
-            input_names=[*prompts.dynamic_axes, *pasts],
-            output_names=["logits", *presents],
-            dynamic_axes=axes | prompts.output_axes(presents),
-            accept=accept,
-        )
+def _runnable(model: Any, options: Options) -> tuple[Any, list[str]]:
+    """With notes. transformers loads many checkpoints in bfloat16, whatever the device."""
+    backend = options.resolved_backend()
+    is_on_the_cpu = all(name == CPU for name, _ in backend.providers)
+    if model.dtype != torch.bfloat16 or not (backend.name == "onnxruntime" and is_on_the_cpu):
+        return model, []
+    return private_copy(model, in_float32), [_WIDENED]
+
+
+def _options_for(step: DecodingStep, prompts: Prompts, options: Options) -> Options:
+    layers = len(prompts.traced[CACHE])
+    pasts, presents = (step.cache_names(name, layers) for name in (CACHE, "present"))
+    axes = prompts.dynamic_axes | dict.fromkeys(pasts, prompts.cache_axes)
+    accept = options.accept
+    if accept is not None:  # An error in the cache counts by what it does to the next logits.
+        chosen = accept if isinstance(accept, Mapping) else {"logits": accept}
+        accept = dict.fromkeys(presents, ANY_NUMBERS) | dict(chosen)
+    return options.but(
+        input_names=[*prompts.dynamic_axes, *pasts],
+        output_names=["logits", *presents],
+        dynamic_axes=axes | prompts.output_axes(presents),
+        accept=accept,
+    )
 
 
 class _SeveralTokensOnACache(Inputs):
@@ -154,7 +159,7 @@ def _without_padding(sample: Sample) -> list[Output]:
     ]
 
 
-def require_generating_model(model: Any) -> None:
+def _require_generating_model(model: Any) -> None:
     if not is_from_transformers(model):
         raise UsageError(
             f"check_generation takes a model of transformers, not a {type(model).__name__}; "
@@ -210,7 +215,7 @@ class Prompts:
 
     def _checked(self, prompt: Any, mask: Any) -> tuple[Tensor, Tensor | None]:
         if not isinstance(prompt, Tensor):
-            hint = "; pass its input_ids and attention_mask" * isinstance(prompt, Mapping)
+            hint = "; pass its input_ids and attention_mask" if isinstance(prompt, Mapping) else ""
             raise UsageError(f"input_ids must be a tensor, not a {type(prompt).__name__}{hint}")
         if not isinstance(mask, Tensor | None):
             raise UsageError(f"attention_mask must be a tensor, not a {type(mask).__name__}")

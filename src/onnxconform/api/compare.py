@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from onnxconform.bundles.scripts import CheckTask
+from onnxconform.bundles.writing import Bundler
 from onnxconform.comparison.masks import by_leading_axes
 from onnxconform.core.errors import UsageError, headline
 from onnxconform.core.failure import Failure, Stage
@@ -20,12 +20,13 @@ from onnxconform.core.result import Result, about
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array, is_inexact
 from onnxconform.execution.runner import run_task
+from onnxconform.execution.task import Task
 from onnxconform.graph.reading import IR_WITH_PLAIN_INITIALIZERS, fed_inputs
 from onnxconform.graph.storage import ModelSource
 from onnxconform.isolation.streams import Stream
 from onnxconform.options.inputs import GivenInputs, InputReader, is_a_data_set
-from onnxconform.options.keywords import CompareOptions, Options
-from onnxconform.options.parts import chosen_comparator, chosen_probes
+from onnxconform.options.keywords import CompareOptions
+from onnxconform.options.parsed import Options, chosen_comparator, chosen_probes
 from onnxconform.probes.domain import Domain, as_far_as_needed, renamed, require_fit
 from onnxconform.probes.generator import ASK_FOR_INPUTS, Generated, InputGenerator
 from onnxconform.probes.series import Defaults
@@ -64,112 +65,108 @@ def compare(
     Each is a file, its bytes or a ModelProto. `inputs` is a dict of arrays, an iterable of such
     dicts, an .npz file or a folder of ONNX test data; by default they are generated.
     """
-    task = CompareTask.of(reference, candidate, inputs, options)
-    return run_task(task, task.options.policy)
+    parsed = Options.parse(options, CompareOptions)
+    return run_task(compare_task(reference, candidate, inputs, parsed), parsed.policy)
 
 
-@dataclass(frozen=True)
-class CompareTask(CheckTask):
-    reference: ModelSource
-    candidate: ModelSource
-    inputs: GivenInputs | None
-    options: Options
+def compare_task(
+    reference: ModelSource, candidate: ModelSource, inputs: GivenInputs | None, options: Options
+) -> Task:
+    if is_a_data_set(inputs):
+        inputs = Stream("inputs", inputs)
+    return Task(
+        partial(_build, reference, candidate, inputs, options),
+        requirements=options.requirements,
+        leave_bundle=Bundler.for_a_graph(options, name_for(candidate)),
+        can_be_repeated=not isinstance(inputs, Stream),
+    )
 
-    @classmethod
-    def of(
-        cls,
-        reference: ModelSource,
-        candidate: ModelSource,
-        inputs: GivenInputs | None,
-        options: Mapping[str, object],
-    ) -> CompareTask:
-        if is_a_data_set(inputs):
-            inputs = Stream("inputs", inputs)
-        return cls(reference, candidate, inputs, Options.parse(options, CompareOptions))
 
-    @property
-    def name(self) -> str:
-        return name_for(self.candidate)
+def _build(
+    first: ModelSource,
+    second: ModelSource,
+    inputs: GivenInputs | None,
+    options: Options,
+    workspace: Workspace,
+) -> Check:
+    right = open_model(first, REFERENCE, workspace.scratch)
+    tested = open_model(second, CANDIDATE, workspace.scratch)
+    passes, backend = options.resolved_passes(), options.resolved_backend()
+    pairing = ModelPair(right.proto, tested.proto, options.expects_less_precision, options.outputs)
+    notes = pairing.notes
+    reference = OnnxModel(
+        right,
+        backend,
+        workspace.scratch,
+        pairing.outputs,
+        pairing.own_names,
+        ignored=pairing.selection.ignored,
+    )
+    own_domain, domain = pairing.domains(options.domain)
 
-    @property
-    def can_be_repeated(self) -> bool:
-        return not isinstance(self.inputs, Stream)
-
-    def check(self, workspace: Workspace) -> Check:
-        options = self.options
-        right = open_model(self.reference, REFERENCE, workspace.scratch)
-        tested = open_model(self.candidate, CANDIDATE, workspace.scratch)
-        passes, backend = options.resolved_passes(), options.resolved_backend()
-        pairing = ModelPair(
-            right.proto, tested.proto, options.expects_less_precision, options.outputs
+    workspace.report(reference.activity)
+    given = _given(inputs, options, reference, pairing, own_domain)
+    example = given.given[0]
+    if options.steps > 1:
+        sample_for = functools.partial(_given_sample, reference)
+        steps = GraphSteps(
+            options.steps, options.feedback, pairing.as_arguments, pairing.read, sample_for
         )
-        notes = pairing.notes
-        reference = OnnxModel(
-            right,
-            backend,
-            workspace.scratch,
-            pairing.outputs,
-            pairing.own_names,
-            ignored=pairing.selection.ignored,
-        )
-        own_domain, domain = pairing.domains(options.domain)
+        given = dataclasses.replace(given, later_steps=steps)
+    require_fit(domain, example.inputs)
+    axes = as_far_as_needed(pairing.axes(example.inputs), domain)
+    contract = dataclasses.replace(
+        interface_of(tested.proto, example, axes, pairing.halves),
+        sequences=pairing.sequences,
+        remedy_for_frozen_axis="if that is meant, pass sizes={sizes}",
+    )
+    fixed = fixed_sizes(tested.proto)
+    if not any(axis.required and (axis.input_name, axis.axis) in fixed for axis in axes):
+        contract.require_fit(tested.proto, example)
+    output_names = [value.name for value in tested.proto.graph.output]
+    comparator = chosen_comparator(options, example.expected, output_names, notes)
+    probes = chosen_probes(options, domain, pairing.read)
+    if options.probe is True and pairing.defaults:
+        probes.append(Defaults(pairing.defaults, domain))
+    where = options.where
+    return Check(
+        source=OnnxFile(tested),
+        passes=passes,
+        backend=backend,
+        contract=contract,
+        reference=reference,
+        example=example,
+        inputs=[given, *probes],
+        comparator=comparator,
+        masking=where and by_leading_axes(lambda x: np.asarray(where(pairing.as_arguments(x)))),
+        notes=notes,
+    )
 
-        workspace.report(reference.activity)
-        given = self._given(reference, pairing, own_domain)
-        example = given.given[0]
-        if options.steps > 1:
-            sample_for = functools.partial(_given_sample, reference)
-            steps = GraphSteps(
-                options.steps, options.feedback, pairing.as_arguments, pairing.read, sample_for
-            )
-            given = dataclasses.replace(given, later_steps=steps)
-        require_fit(domain, example.inputs)
-        axes = as_far_as_needed(pairing.axes(example.inputs), domain)
-        contract = dataclasses.replace(
-            interface_of(tested.proto, example, axes, pairing.halves),
-            sequences=pairing.sequences,
-            remedy_for_frozen_axis="if that is meant, pass sizes={sizes}",
-        )
-        fixed = fixed_sizes(tested.proto)
-        if not any(axis.required and (axis.input_name, axis.axis) in fixed for axis in axes):
-            contract.require_fit(tested.proto, example)
-        output_names = [value.name for value in tested.proto.graph.output]
-        comparator = chosen_comparator(options, example.expected, output_names, notes)
-        probes = chosen_probes(options.probe, domain, pairing.read)
-        if options.probe is True and pairing.defaults:
-            probes.append(Defaults(pairing.defaults, domain))
-        where = options.where
-        return Check(
-            source=OnnxFile(tested),
-            passes=passes,
-            backend=backend,
-            contract=contract,
-            reference=reference,
-            example=example,
-            inputs=[given, *probes],
-            comparator=comparator,
-            masking=where and by_leading_axes(lambda x: np.asarray(where(pairing.as_arguments(x)))),
-            notes=notes,
-        )
 
-    def _given(self, reference: OnnxModel, pairing: ModelPair, domain: Domain) -> Given:
-        def samples_of(given: object, label: str) -> Iterator[Sample]:
-            for name, values in pairing.reader.labelled(given, label).items():
-                yield _given_sample(reference, name, pairing.as_inputs(values))
+def _given(
+    inputs: GivenInputs | None,
+    options: Options,
+    reference: OnnxModel,
+    pairing: ModelPair,
+    domain: Domain,
+) -> Given:
+    def samples_of(given: object, label: str) -> Iterator[Sample]:
+        for name, values in pairing.reader.labelled(given, label).items():
+            yield _given_sample(reference, name, pairing.as_inputs(values))
 
-        if isinstance(stream := self.inputs, Stream):
-            return _streamed(stream, samples_of)
-        if self.inputs is not None:
-            return Given(list(samples_of(self.inputs, "the inputs")))
-        generator = InputGenerator(pairing.reference, pairing.candidate, pairing.names, domain)
-        try:
-            example = generator.example_for(reference)
-        except Failure as failure:
-            raise _unusable(failure, "every generated input", ASK_FOR_INPUTS) from failure
-        if self.options.accept is None:
-            return Generated([example])
-        pairing.notes.append(_ONLY_GENERATED)
-        return Generated([dataclasses.replace(example, generated=False)])
+    if isinstance(inputs, Stream):
+        return _streamed(inputs, samples_of)
+    if inputs is not None:
+        return Given(list(samples_of(inputs, "the inputs")))
+    generator = InputGenerator(pairing.reference, pairing.candidate, pairing.names, domain)
+    try:
+        example = generator.example_for(reference)
+    except Failure as failure:
+        raise _unusable(failure, "every generated input", ASK_FOR_INPUTS) from failure
+    if options.accept is None:
+        return Generated([example])
+    pairing.notes.append(_ONLY_GENERATED)
+    return Generated([dataclasses.replace(example, generated=False)])
 
 
 def _streamed(stream: Stream, samples_of: Callable[[object, str], Iterator[Sample]]) -> Given:

@@ -6,11 +6,11 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
-from onnxconform.api.check import ExportTask
+from onnxconform.api.check import export_task
 from onnxconform.core.compare import compare
 from onnxconform.core.errors import UsageError
 from onnxconform.core.files import taking_turns
@@ -18,11 +18,12 @@ from onnxconform.core.packages import environment
 from onnxconform.core.result import Result, about
 from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.pipeline import run_check
-from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.runner import run_task
+from onnxconform.execution.task import RunPolicy
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import flat_arrays, grouped_like
-from onnxconform.options.keywords import CheckOptions, Options
+from onnxconform.options.keywords import CheckOptions
+from onnxconform.options.parsed import Options
 from onnxconform.testdata.folders import drafting, foreign_file, write_meta
 from onnxconform.testdata.layout import (
     DataSet,
@@ -51,36 +52,31 @@ def export_testcase(
         raise UsageError(f"out_dir must be the path of a folder, not a {type(out_dir).__name__}")
     folder, parsed = Path(out_dir).resolve(), Options.parse(options)
     if isinstance(parsed.test_with_inputs, Iterator):  # It is read again to be written.
-        parsed = dataclasses.replace(parsed, test_with_inputs=list(parsed.test_with_inputs))
+        parsed = parsed.but(test_with_inputs=list(parsed.test_with_inputs))
     try:
-        require_free(folder)
+        _require_free(folder)
         with contextlib.ExitStack() as stack, drafting(folder) as draft:
-            result = run_task(
-                TestDataTask(model, args, kwargs, parsed, folder=draft), parsed.policy
-            )
+            task = export_task(model, args, kwargs, parsed)
+            task = dataclasses.replace(task, judge=partial(_check_and_write, draft))
+            result = run_task(task, parsed.policy)
             result.raise_for_failure()
             stack.enter_context(taking_turns(folder))
-            require_free(folder)  # Again, since an export can take minutes.
+            _require_free(folder)  # Again, since an export can take minutes.
     except OSError as error:
         raise UsageError(f"cannot write the test case to {folder}: {error}") from error
     result.warn_of_notes()
     return result
 
 
-@dataclass(frozen=True, kw_only=True)
-class TestDataTask(ExportTask):
-    folder: Path
-    """Empty, and filled only if the check passes."""
-
-    def run(self, policy: RunPolicy, workspace: Workspace) -> Result:
-        with self.process_state():
-            result, outcome = run_check(self.check(workspace), policy, workspace)
-            if result.ok and outcome.model:
-                return result.noting(*_write(outcome.check, outcome.model, self.folder))
-        return result
+def _check_and_write(folder: Path, check: Check, policy: RunPolicy, workspace: Workspace) -> Result:
+    """The folder is empty, and is filled only if the check passes."""
+    result, outcome = run_check(check, policy, workspace)
+    if result.ok and outcome.model:
+        return result.noting(*_write(outcome.check, outcome.model, folder))
+    return result
 
 
-def require_free(folder: Path) -> None:
+def _require_free(folder: Path) -> None:
     """It may be missing, empty, or as an earlier `export_testcase` left it."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is not a folder")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from onnxconform.backends.interface import Backend
 from onnxconform.backends.request import ProviderSpec
-from onnxconform.bundles.scripts import CheckTask
 from onnxconform.comparison.comparators import Allclose, Comparator
 from onnxconform.comparison.judgements import Compared, Judgement
 from onnxconform.comparison.run import Run
@@ -28,7 +26,7 @@ from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.graph.reading import STANDARD_DOMAINS, require_known_opset
 from onnxconform.graph.storage import StoredModel
-from onnxconform.options.keywords import Options
+from onnxconform.options.parsed import Options
 from onnxconform.probes.series import Probes
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.contract import Contract, Interface
@@ -39,34 +37,32 @@ from onnxconform.verifier.source import SingleNode
 from onnxconform.verifier.workspace import Workspace
 
 
-@dataclass(frozen=True)
-class NodeTask(CheckTask):
-    """One node against a formula of its `inputs`, which `constants` follow as initializers."""
-
-    operator: str
-    attributes: Mapping[str, Any]
-    formula: Callable[..., Array]
-    inputs: Sequence[Array]
-    constants: Mapping[str, Array]
-    options: Options
-
-    def check(self, workspace: Workspace) -> Check:
-        options, reference = self.options, Formula(self.formula)
-        opset, as_inputs = options.opset_version or USUAL_OPSET, options.keep_initializers_as_inputs
-        inputs = {f"input_{position}": x for position, x in enumerate(self.inputs)}
-        names = [*inputs, *self.constants]
-        node = onnx.helper.make_node(self.operator, names, ["output_0"], **self.attributes)
-        example = Sample("the example", inputs, reference.run(inputs))
-        return Check(
-            source=SingleNode(node, opset, inputs, self.constants, as_inputs),
-            passes=options.resolved_passes(),
-            backend=options.resolved_backend(),
-            contract=Interface(opset=opset, example=example, initializers_as_inputs=as_inputs),
-            reference=reference,
-            example=example,
-            inputs=[Given([example]), Probes()],
-            comparator=Allclose(options.tolerance),
-        )
+def node_check(
+    operator: str,
+    attributes: Mapping[str, Any],
+    formula: Callable[..., Array],
+    arrays: Sequence[Array],
+    constants: Mapping[str, Array],
+    options: Options,
+    workspace: Workspace,
+) -> Check:
+    """One node against a formula of `arrays`, which `constants` follow as initializers."""
+    reference = Formula(formula)
+    opset, as_inputs = options.opset_version or USUAL_OPSET, options.keep_initializers_as_inputs
+    inputs = {f"input_{position}": x for position, x in enumerate(arrays)}
+    names = [*inputs, *constants]
+    node = onnx.helper.make_node(operator, names, ["output_0"], **attributes)
+    example = Sample("the example", inputs, reference.run(inputs))
+    return Check(
+        source=SingleNode(node, opset, inputs, constants, as_inputs),
+        passes=options.resolved_passes(),
+        backend=options.resolved_backend(),
+        contract=Interface(opset=opset, example=example, initializers_as_inputs=as_inputs),
+        reference=reference,
+        example=example,
+        inputs=[Given([example]), Probes()],
+        comparator=Allclose(options.tolerance),
+    )
 
 
 def run_node(

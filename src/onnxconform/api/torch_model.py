@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxconform.bundles.scripts import CheckTask
 from onnxconform.comparison.masks import Masking, by_leading_axes
 from onnxconform.core.compare import Output
 from onnxconform.core.loading import name_of
@@ -20,9 +18,9 @@ from onnxconform.core.naming import aliases, require_own_names
 from onnxconform.core.result import about
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array
-from onnxconform.isolation.pickling import Pickler
 from onnxconform.isolation.streams import Stream
-from onnxconform.options.keywords import Options
+from onnxconform.isolation.supervisor import Requirements
+from onnxconform.options.parsed import Options
 from onnxconform.pytorch.calls.arguments import Call, require_within_limits, tensors_like
 from onnxconform.pytorch.calls.outputs import to_numpy
 from onnxconform.pytorch.calls.tree import cloned
@@ -33,7 +31,6 @@ from onnxconform.pytorch.reachability import holds_state
 from onnxconform.pytorch.state.process import (
     RandomState,
     TorchSettings,
-    as_for_a_check,
     may_seed,
     preserved_random_state,
 )
@@ -45,40 +42,32 @@ _END = object()
 
 
 @dataclass(frozen=True)
-class ModelTask(CheckTask):
+class TorchModel:
+    """The caller's model, with its example and the options."""
+
     model: Any
     args: Any
     kwargs: Any
     options: Options
 
-    def __post_init__(self) -> None:
+    @classmethod
+    def of(cls, model: Any, args: Any, kwargs: Any, options: Options) -> TorchModel:
         """This runs in the caller's process, with their tensors and their random state."""
-        require_within_limits(self.args, self.kwargs)
-        if isinstance(self.model, torch.export.ExportedProgram):
-            self._take_defaults_from(self.model)
-        options = self.options
-        shapes = spelled_out(options.dynamic_shapes, self.model, self.args, self.kwargs)
-        further = options.test_with_inputs
+        require_within_limits(args, kwargs)
+        shapes, further = options.dynamic_shapes, options.test_with_inputs
+        if isinstance(model, torch.export.ExportedProgram):
+            # Its example and its dynamic axes serve, unless the caller gives others.
+            if type(args) is tuple and not (args or kwargs) and model.example_inputs:
+                args, kwargs = model.example_inputs
+            if shapes is None and not options.dynamic_axes:
+                shapes = of_program(model, Call.of(model.module(), args, kwargs))
+        shapes = spelled_out(shapes, model, args, kwargs)
         if not isinstance(further, list | tuple | Stream):
-            read = functools.partial(
-                batches_of, state=RandomState.current() if may_seed() else None
-            )
-            further = Stream(_FURTHER, further, read)
-        self._set(
-            options=dataclasses.replace(options, dynamic_shapes=shapes, test_with_inputs=further)
+            state = RandomState.current() if may_seed() else None
+            further = Stream(_FURTHER, further, functools.partial(_batches_of, state=state))
+        return cls(
+            model, args, kwargs, options.but(dynamic_shapes=shapes, test_with_inputs=further)
         )
-
-    def _take_defaults_from(self, program: torch.export.ExportedProgram) -> None:
-        """Its example and its dynamic axes serve, unless the caller gives others."""
-        if type(self.args) is tuple and not (self.args or self.kwargs) and program.example_inputs:
-            self._set(args=program.example_inputs[0], kwargs=program.example_inputs[1])
-        if self.options.dynamic_shapes is None and not self.options.dynamic_axes:
-            shapes = of_program(program, Call.of(program.module(), self.args, self.kwargs))
-            self._set(options=dataclasses.replace(self.options, dynamic_shapes=shapes))
-
-    def _set(self, **fields: Any) -> None:
-        for name, value in fields.items():
-            object.__setattr__(self, name, value)
 
     @property
     def name(self) -> str:
@@ -88,18 +77,14 @@ class ModelTask(CheckTask):
     def is_streamed(self) -> bool:
         return isinstance(self.options.test_with_inputs, Stream)
 
-    @property
-    def can_be_repeated(self) -> bool:
-        return not self.is_streamed
-
-    def process_state(self) -> contextlib.AbstractContextManager[object]:
-        return as_for_a_check()
-
-    def pickler(self) -> Pickler:
-        return pickler_for(self.model)
-
-    def settings(self) -> TorchSettings:
-        return TorchSettings.to_send()
+    def requirements(self, beside: Requirements) -> Requirements:
+        return dataclasses.replace(
+            beside,
+            modules=[__name__, *beside.modules],
+            tools=[*beside.tools, *self.options.tools],
+            pickler=lambda: pickler_for(self.model),
+            settings=TorchSettings.to_send(),
+        )
 
     def given(self, eager: Eager, example: Sample) -> Given:
         options, further = self.options, self.options.test_with_inputs
@@ -157,7 +142,7 @@ def notes_on_hidden_tensors(call: Call, where: str) -> list[str]:
     ]
 
 
-def batches_of(source: Iterable[Any], state: RandomState | None) -> Iterator[Any]:
+def _batches_of(source: Iterable[Any], state: RandomState | None) -> Iterator[Any]:
     """With random numbers of its own from `state` on, if each eager run seeds them anew.
 
     Each is a copy: a loader may reuse its buffers, and a slice would be pickled with all its base.

@@ -5,18 +5,19 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
 import onnx
 
 from onnxconform.api.torch_model import (
-    ModelTask,
+    TorchModel,
     notes_on_hidden_tensors,
     reading_arguments,
     require_own_output_names,
 )
+from onnxconform.bundles.writing import Bundler
 from onnxconform.core.compare import Output, in_graph_form
 from onnxconform.core.errors import UsageError
 from onnxconform.core.naming import aliases
@@ -24,14 +25,17 @@ from onnxconform.core.result import Result, about
 from onnxconform.core.sample import NamedValues
 from onnxconform.core.tolerance import Array
 from onnxconform.execution.runner import run_task
+from onnxconform.execution.task import Task
 from onnxconform.graph.reading import fed_inputs
 from onnxconform.graph.storage import ModelSource
-from onnxconform.options.keywords import Options, VerifyOptions
-from onnxconform.options.parts import chosen_comparator, chosen_probes
+from onnxconform.isolation.supervisor import Requirements
+from onnxconform.options.keywords import VerifyOptions
+from onnxconform.options.parsed import Options, chosen_comparator, chosen_probes
 from onnxconform.probes.domain import domain_for
 from onnxconform.pytorch.calls.arguments import Call, identifiers
 from onnxconform.pytorch.calls.outputs import to_numpy
 from onnxconform.pytorch.eager import Eager
+from onnxconform.pytorch.state.process import as_for_a_check
 from onnxconform.pytorch.wrappers import as_module
 from onnxconform.verifier.axes import declared_axes
 from onnxconform.verifier.check import Check
@@ -65,52 +69,57 @@ def verify(
     Returns a `Result` whatever the verdict. Raises `UsageError` for the caller's own mistakes.
     """
     parsed = Options.parse(options, VerifyOptions)
-    return run_task(VerifyTask(model, args, kwargs, parsed, onnx_model), parsed.policy)
+    return run_task(verify_task(onnx_model, model, args, kwargs, parsed), parsed.policy)
 
 
-@dataclass(frozen=True)
-class VerifyTask(ModelTask):
-    onnx_model: ModelSource
+def verify_task(
+    onnx_model: ModelSource, model: Any, args: Any, kwargs: Any, options: Options
+) -> Task:
+    subject = TorchModel.of(model, args, kwargs, options)
+    return Task(
+        partial(_build, onnx_model, subject),
+        conditions=as_for_a_check,
+        requirements=lambda: subject.requirements(Requirements()),
+        leave_bundle=Bundler.for_a_graph(options, name_for(onnx_model)),
+        can_be_repeated=not subject.is_streamed,
+    )
 
-    @property
-    def name(self) -> str:
-        return name_for(self.onnx_model)
 
-    def check(self, workspace: Workspace) -> Check:
-        options = self.options
-        stored = open_model(self.onnx_model, _FILE, workspace.scratch)
-        passes, backend = options.resolved_passes(), options.resolved_backend()
-        model = as_module(self.model, options.state_dict)
-        call = Call.of(model, self.args, self.kwargs, options.input_names)
-        notes = notes_on_hidden_tensors(call, "every run")
-        halves: list[str] = []
-        names, fixed = _match_inputs(stored.proto, model, call, options, notes, halves)
+def _build(onnx_model: ModelSource, subject: TorchModel, workspace: Workspace) -> Check:
+    options = subject.options
+    stored = open_model(onnx_model, _FILE, workspace.scratch)
+    passes, backend = options.resolved_passes(), options.resolved_backend()
+    model = as_module(subject.model, options.state_dict)
+    call = Call.of(model, subject.args, subject.kwargs, options.input_names)
+    notes = notes_on_hidden_tensors(call, "every run")
+    halves: list[str] = []
+    names, fixed = _match_inputs(stored.proto, model, call, options, notes, halves)
 
-        workspace.report(Eager.activity)
-        eager = Eager(model, call, names, training=options.training)
-        example = eager.given_sample("the example", call.tensors)
-        eager.selection = _match_outputs(stored.proto, example.expected, options, notes, halves)
-        example = dataclasses.replace(example, expected=eager.selection(example.expected))
-        axes = declared_axes(stored.proto, example.inputs)
-        own_names = dict(zip(call.input_names((), ()), names, strict=True))
-        domain = domain_for(options.domain, axes, example.inputs, own_names)
-        output_names = [value.name for value in stored.proto.graph.output]
-        comparator = chosen_comparator(options, example.expected, output_names, notes)
-        return Check(
-            source=OnnxFile(stored),
-            passes=passes,
-            backend=backend,
-            contract=interface_of(stored.proto, example, axes, halves, fixed),
-            reference=eager,
-            example=example,
-            inputs=[
-                self.given(eager, example),
-                *chosen_probes(options.probe, domain, reading_arguments(eager)),
-            ],
-            comparator=comparator,
-            masking=self.masking(eager),
-            notes=notes,
-        )
+    workspace.report(Eager.activity)
+    eager = Eager(model, call, names, training=options.training)
+    example = eager.given_sample("the example", call.tensors)
+    eager.selection = _match_outputs(stored.proto, example.expected, options, notes, halves)
+    example = dataclasses.replace(example, expected=eager.selection(example.expected))
+    axes = declared_axes(stored.proto, example.inputs)
+    own_names = dict(zip(call.input_names((), ()), names, strict=True))
+    domain = domain_for(options.domain, axes, example.inputs, own_names)
+    output_names = [value.name for value in stored.proto.graph.output]
+    comparator = chosen_comparator(options, example.expected, output_names, notes)
+    return Check(
+        source=OnnxFile(stored),
+        passes=passes,
+        backend=backend,
+        contract=interface_of(stored.proto, example, axes, halves, fixed),
+        reference=eager,
+        example=example,
+        inputs=[
+            subject.given(eager, example),
+            *chosen_probes(options, domain, reading_arguments(eager)),
+        ],
+        comparator=comparator,
+        masking=subject.masking(eager),
+        notes=notes,
+    )
 
 
 def _match_inputs(

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onnxconform.backends.interface import BUILT_IN, Backend
 from onnxconform.backends.request import ProviderSpec
-from onnxconform.bundles.scripts import SECONDS_FOR_A_HANG
-from onnxconform.bundles.writing import BEFORE_PASSES, SCRIPT_FILE
+from onnxconform.bundles.scripts import BEFORE_PASSES, SECONDS_FOR_A_HANG
+from onnxconform.bundles.writing import SCRIPT_FILE
 from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Verdict
-from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.runner import run_task
-from onnxconform.execution.task import CaseTask
+from onnxconform.execution.task import RunPolicy, Task
 from onnxconform.testdata.folders import read_meta, reading_meta
 from onnxconform.testdata.layout import MODEL_FILE
-from onnxconform.testdata.samples import stored_check
+from onnxconform.testdata.stored import stored_check
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.source import Pass
 from onnxconform.verifier.workspace import Workspace
@@ -55,21 +55,18 @@ def replay(
         else:
             notes.append("no pass was run again; to try yours, name it with --pass")
     resolved = list(map(Pass.resolve, passes))
-    task = _Replay(folder, meta, resolved, backend if optimize else backend.unoptimized)
+    task = Task(
+        partial(_build, folder, meta, resolved, backend if optimize else backend.unoptimized)
+    )
     if meta.get("verdict") == Verdict.TIMEOUT and policy.timeout is None:
         policy = dataclasses.replace(policy, timeout=SECONDS_FOR_A_HANG)
     return run_task(task, policy).noting(*notes)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Replay(CaseTask):
-    folder: Path
-    meta: dict[str, Any]
-    passes: Sequence[Pass]
-    backend: Backend
-
-    def check(self, workspace: Workspace) -> Check:
-        return stored_check(self.folder, self.meta, self.passes, self.backend)
+def _build(
+    folder: Path, meta: dict[str, Any], passes: Sequence[Pass], backend: Backend, _: Workspace
+) -> Check:
+    return stored_check(folder, meta, passes, backend)
 
 
 def _backend(meta: dict[str, Any], name: str | None, providers: ProviderSpec) -> Backend:

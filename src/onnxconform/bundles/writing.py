@@ -4,23 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import dataclasses
 import itertools
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxconform.backends.interface import BUILT_IN
-from onnxconform.core.errors import headline
+from onnxconform.bundles.scripts import (
+    BEFORE_PASSES,
+    ReproScript,
+    ScriptWriter,
+    graph_script,
+    rerun_script,
+)
+from onnxconform.core.errors import describe, headline
 from onnxconform.core.files import taking_turns
 from onnxconform.core.packages import environment
 from onnxconform.core.result import LayerError, Result
 from onnxconform.core.shell import command_line
+from onnxconform.execution.task import RunPolicy
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import grouped_for
+from onnxconform.options.parsed import Options
 from onnxconform.testdata.folders import (
     LAYERS_FILE,
     MASKS_FILE,
@@ -30,47 +42,72 @@ from onnxconform.testdata.folders import (
     write_meta,
 )
 from onnxconform.testdata.layout import DataSet, write_test_data
-from onnxconform.verifier.workspace import Reproducer, ReproScript
+from onnxconform.verifier.workspace import Reproducer
 
 SCRIPT_FILE = "repro.py"
-BEFORE_PASSES = "before_passes"
-"""The folder with the model that went into the passes, as test data of its own."""
 _LONGEST_NAME = 100
 
 
-def write_bundle(
-    parent: Path,
-    title: str,
-    result: Result,
-    reproducer: Reproducer | None,
-    *,
-    command: str,
-    replace: bool,
-    attachments: ReproScript | None = None,
-    packages: Sequence[str] = (),
-) -> Path:
-    """Write a folder under `parent`, whole or not at all. With `replace`, over an earlier run's."""
-    replay = ""
-    with new_bundle(parent, title, replace=replace) as (folder, draft):
-        if reproducer and reproducer.model:
-            _write_data(draft, reproducer)
-            if given := reproducer.given_to_the_passes(result):
-                _write_data(draft / BEFORE_PASSES, given)
-            if not reproducer.terms.get("is_assertion"):
-                replay = _replay_command(folder, reproducer.target, with_passes=given is not None)
-        if result.layers:
-            with (draft / LAYERS_FILE).open("w", newline="", encoding="utf-8") as file:
-                csv.writer(file).writerows([LayerError._fields, *result.layers])
-        meta = _meta(title, result, reproducer, command or replay, packages)
-        report = _report(meta, result, replay)
-        if attachments:
-            (draft / SCRIPT_FILE).write_text(attachments.script, encoding="utf-8")
-            for name, content in attachments.files.items():
-                (draft / name).write_bytes(content)
-            report += f"\n{_about(attachments)}\n"
-        (draft / REPORT_FILE).write_text(report, encoding="utf-8")
-        write_meta(draft, meta)
-    return folder
+@dataclass(frozen=True)
+class Bundler:
+    """Leaves the bundle of a task's failure, in the caller's process."""
+
+    name: str = "model"
+    """For its folder, where the policy has no title."""
+    packages: Callable[[], list[str]] = list
+    """Those under test, whose versions it names."""
+    script: ScriptWriter = rerun_script
+
+    @classmethod
+    def for_a_graph(cls, options: Options, name: str = "model") -> Bundler:
+        return cls(name, lambda: options.packages, partial(graph_script, options))
+
+    def __call__(self, result: Result, reproducer: Reproducer | None, policy: RunPolicy) -> Result:
+        write_script = self.script
+        if policy.failed_assertion is not None:  # Only the test can show it again.
+            write_script, reproducer = rerun_script, reproducer and reproducer.of_an_assertion()
+        try:
+            script = write_script(result, reproducer, policy)
+        except Exception as error:  # Pickling runs the user's code, which may raise anything.
+            script, problem = rerun_script(result, reproducer, policy), headline(describe(error))
+            result = result.noting(f"the bundle's script cannot hold what failed: {problem}")
+        try:
+            return dataclasses.replace(
+                result, bundle=self._write(result, reproducer, policy, script)
+            )
+        except OSError as error:
+            return result.noting(f"no bundle was written: {error}")
+
+    def _write(
+        self,
+        result: Result,
+        reproducer: Reproducer | None,
+        policy: RunPolicy,
+        script: ReproScript | None,
+    ) -> Path:
+        """Whole or not at all."""
+        assert policy.artifacts is not None
+        title, replay = policy.title or self.name, ""
+        with new_bundle(policy.artifacts, title, replace=bool(policy.title)) as (folder, draft):
+            if reproducer and reproducer.model:
+                _write_data(draft, reproducer)
+                if given := reproducer.given_to_the_passes(result):
+                    _write_data(draft / BEFORE_PASSES, given)
+                if not reproducer.terms.get("is_assertion"):
+                    replay = _replay_command(folder, reproducer.target, with_passes=bool(given))
+            if result.layers:
+                with (draft / LAYERS_FILE).open("w", newline="", encoding="utf-8") as file:
+                    csv.writer(file).writerows([LayerError._fields, *result.layers])
+            meta = _meta(title, result, reproducer, policy.command or replay, self.packages())
+            report = _report(meta, result, replay)
+            if script:
+                (draft / SCRIPT_FILE).write_text(script.code, encoding="utf-8")
+                for name, content in script.files.items():
+                    (draft / name).write_bytes(content)
+                report += f"\n{_about(script)}\n"
+            (draft / REPORT_FILE).write_text(report, encoding="utf-8")
+            write_meta(draft, meta)
+        return folder
 
 
 @contextlib.contextmanager
@@ -153,12 +190,10 @@ def _report(meta: dict[str, Any], result: Result, replay: str) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def _about(attachments: ReproScript) -> str:
-    script = (
-        f"`python {SCRIPT_FILE}` exits with 1 while the fault shows, and with 0 once it is gone."
-    )
-    test = ["## As a test", _code_block(attachments.test.strip(), "python")]
-    return "\n\n".join([script, *test] if attachments.test else [script])
+def _about(script: ReproScript) -> str:
+    use = f"`python {SCRIPT_FILE}` exits with 1 while the fault shows, and with 0 once it is gone."
+    test = ["## As a test", _code_block(script.test.strip(), "python")] if script.test else []
+    return "\n\n".join([use, *test])
 
 
 def _code_block(text: str, language: str = "text") -> str:

@@ -6,53 +6,38 @@ import argparse
 import importlib
 import io
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from onnxconform.cli import domain_flags
 from onnxconform.core.errors import NO_SPACE, UsageError, describe, printable, unknown_name
 from onnxconform.core.packages import version_of
 from onnxconform.isolation.processes import share_imports
 from onnxconform.options.flags import (
-    CHECK_OPTIONS,
+    COLD,
     CORPUS,
-    MATRIX_OPTIONS,
-    OPTIONS,
-    RUN_OPTIONS,
-    SELECTING_OPTIONS,
-    Option,
+    NO_ISOLATION,
+    RECORDING,
+    RESUME,
+    SELECTING,
+    SHARD,
+    STRICT,
+    Flag,
+)
+from onnxconform.options.keywords import (
+    EXPORT_ONLY,
+    MATRIX_FLAGS,
+    CheckOptions,
+    CompareOptions,
+    flags_of,
 )
 
 USAGE_ERROR = 2
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _ISOLATING = ("check", "verify", "compare", "fuzz", "replay")
-_FOR_EXPORTING = ("exporter", "opset", "initializers", "cold")
-_FILE_OPTIONS = [o for o in (*MATRIX_OPTIONS, *CHECK_OPTIONS) if o.name not in _FOR_EXPORTING]
-_FOR_FUZZING = (
-    "artifacts",
-    "timeout",
-    "cold",
-    "baseline",
-    "record",
-    "no-baseline",
-    "results",
-    "shard",
-)
-_FUZZ_OPTIONS = [*MATRIX_OPTIONS, *(option for option in OPTIONS if option.name in _FOR_FUZZING)]
-_FILE_FLAGS: dict[str, dict[str, Any]] = {
-    "rtol": {"type": float, "help": "by default it follows from the dtype"},
-    "atol": {"type": float, "help": "by default it follows from rtol"},
-    "accept": {
-        "metavar": "LIMITS",
-        "help": "in place of the element-wise test: cosine=0.99,sqnr_db=30,top1=0.98,max_abs=0.1",
-    },
-    "where": {"metavar": "INPUT", "help": "count only the positions at which this input is not 0"},
-    "no-probe": {"action": "store_true", "help": "try no other values and sizes"},
-    "no-diagnose": {"action": "store_true", "help": "stop at the verdict"},
-}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -68,10 +53,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv = sys.argv[1:] if argv is None else argv
         arguments, extra = _parser().parse_known_args(argv)
         if extra and arguments.command not in ("run", "list", "corpus"):
-            raise _refusal(arguments.command, extra[0])
+            raise _refusal(arguments, extra[0])
         _refuse_a_file_as_builder(getattr(arguments, "builder", ""))
         arguments.argv, arguments.extra = argv, extra
-        status: int = _module_of(arguments.command).main(arguments)
+        status: int = _module_of(arguments).main(arguments)
         sys.stdout.flush()  # Now, while an error in writing can still be told in one line.
         return status
     except UsageError as error:
@@ -93,9 +78,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return USAGE_ERROR
 
 
-def _module_of(command: str) -> ModuleType:
+def _module_of(arguments: argparse.Namespace) -> ModuleType:
     """Imported late, since `compare` and `replay` must work where torch is not installed."""
-    module = f"{__name__}.{command}"
+    command, module = arguments.command, f"{__name__}.{arguments.module}"
     try:
         if command in _ISOLATING:
             share_imports([module])
@@ -106,28 +91,14 @@ def _module_of(command: str) -> ModuleType:
         raise UsageError(f"{command} needs torch; install it, or use compare or replay") from error
 
 
-def _refusal(command: str, argument: str) -> UsageError:
-    flag = argument.partition("=")[0]
-    if command == "fuzz":
-        own = (*(option.name for option in _FUZZ_OPTIONS), "programs", "minutes", "seed")
-        return unknown_name("argument", argument, (f"--{name}" for name in own))
-    if command not in ("verify", "compare"):
-        own = (
-            *(option.name for option in OPTIONS),
-            *(domain_flags.FLAGS if command == "check" else ()),
-        )
-        return unknown_name("argument", argument, (f"--{name}" for name in own))
-    if flag.removeprefix("--") in _FOR_EXPORTING:
+def _refusal(arguments: argparse.Namespace, argument: str) -> UsageError:
+    given, command = argument.partition("=")[0], arguments.command
+    for_exporting = [COLD, *(flag for name, flag in flags_of().items() if name in EXPORT_ONLY)]
+    if command in ("verify", "compare") and any(given == f"--{x.name}" for x in for_exporting):
         return UsageError(
-            f"{flag} is for exporting, and {command} takes a file as it is; leave it out"
+            f"{given} is for exporting, and {command} takes a file as it is; leave it out"
         )
-    names = (
-        *(option.name for option in _FILE_OPTIONS),
-        *_FILE_FLAGS,
-        *domain_flags.FLAGS,
-        "inputs",
-    )
-    return unknown_name("argument", argument, (f"--{name}" for name in names))
+    return unknown_name("argument", argument, re.findall(r"--[\w-]+", arguments.usage()))
 
 
 def _refuse_a_file_as_builder(written: str) -> None:
@@ -145,28 +116,34 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=str(version_of("onnxconform")))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, options: Iterable[Option]) -> argparse.ArgumentParser:
+    def command(
+        name: str, summary: str, flags: Iterable[Flag] = (), module: str = ""
+    ) -> argparse.ArgumentParser:
+        """It calls `main` of the module, which by default has the command's name."""
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        for option in options:
-            sub.add_argument(f"--{option.name}", **option.argparse_settings)
+        sub.set_defaults(module=module or name, usage=sub.format_usage)
+        for flag in flags:
+            sub.add_argument(f"--{flag.name}", **flag.argparse_settings)
         return sub
 
-    selecting = (*MATRIX_OPTIONS, *SELECTING_OPTIONS)
-    running = (*selecting, *CHECK_OPTIONS, *RUN_OPTIONS)
+    timeout, artifacts = flags_of()["timeout"], flags_of()["artifacts"]
+    selecting = [*MATRIX_FLAGS, *SELECTING]
+    running = [*selecting, timeout, NO_ISOLATION, COLD, *RECORDING, STRICT]
     to_pytest = "Other options, such as -k, go to pytest."
-    run = command("run", f"Run the suite, or a corpus. {to_pytest}", (*running, CORPUS))
-    command("list", f"Print the ids of the selected cases. {to_pytest}", (*selecting, CORPUS))
-    writing = (option for option in running if option.name not in ("artifacts", "resume"))
-    corpus = command("corpus", f"Write the suite as ONNX test data. {to_pytest}", writing)
-    corpus.add_argument("folder", metavar="DIR")
+    run = command(
+        "run", f"Run the suite, or a corpus. {to_pytest}", [*running, artifacts, RESUME, CORPUS]
+    )
+    command(
+        "list", f"Print the ids of the selected cases. {to_pytest}", [*selecting, CORPUS], "run"
+    )
+    corpus = command("corpus", f"Write the suite as ONNX test data. {to_pytest}", running, "run")
+    corpus.add_argument("onnx_write_corpus", metavar="DIR")
 
-    check = command("check", "Check one model on each target.", (*MATRIX_OPTIONS, *CHECK_OPTIONS))
-    verify = command("verify", "Check an ONNX file against its PyTorch model.", _FILE_OPTIONS)
+    for_exports = [*flags_of(CheckOptions).values(), NO_ISOLATION, COLD]
+    for_files = [*flags_of(CompareOptions).values(), NO_ISOLATION]
+    check = command("check", "Check one model on each target.", for_exports)
+    verify = command("verify", "Check an ONNX file against its PyTorch model.", for_files)
     verify.add_argument("model", metavar="MODEL.onnx")
-    compare = command("compare", "Check one ONNX file against another.", _FILE_OPTIONS)
-    for sub in (check, verify, compare):
-        for name, settings in domain_flags.FLAGS.items():
-            sub.add_argument(f"--{name}", **settings)
     for sub in (check, verify):
         sub.add_argument(
             "builder",
@@ -175,6 +152,7 @@ def _parser() -> argparse.ArgumentParser:
             "(model, args, kwargs), or a dict of run_model_test's arguments",
         )
 
+    compare = command("compare", "Check one ONNX file against another.", for_files)
     compare.add_argument("reference", metavar="REFERENCE.onnx")
     compare.add_argument("candidate", metavar="CANDIDATE.onnx")
     compare.add_argument(
@@ -183,11 +161,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATH",
         help="an .npz, .npy or .pb file, or a folder of ONNX test data; by default generated",
     )
-    for sub in (verify, compare):
-        for name, settings in _FILE_FLAGS.items():
-            sub.add_argument(f"--{name}", **settings)
 
-    fuzz = command("fuzz", "Search for new faults with random programs.", _FUZZ_OPTIONS)
+    fuzzing = [*MATRIX_FLAGS, artifacts, timeout, COLD, SHARD, *RECORDING]
+    fuzz = command("fuzz", "Search for new faults with random programs.", fuzzing)
     length = fuzz.add_mutually_exclusive_group()
     length.add_argument("--programs", metavar="N", help="for each target; by default 1000")
     length.add_argument("--minutes", metavar="M", help="in all, shared among the targets")
@@ -195,8 +171,9 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (run, corpus, fuzz):
         sub.add_argument("-n", dest="workers", metavar="N", help="processes; by default one a core")
 
-    isolating = (option for option in CHECK_OPTIONS if option.name in ("timeout", "no-isolation"))
-    replay = command("replay", "Run a failure's bundle, or other ONNX test data.", isolating)
+    replay = command(
+        "replay", "Run a failure's bundle, or other ONNX test data.", [timeout, NO_ISOLATION]
+    )
     replay.add_argument("folder", metavar="FOLDER")
     replay.add_argument(
         "--backend", metavar="NAME", help="by default the one that failed, if built in"
@@ -211,7 +188,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     replay.add_argument("--no-optimize", action="store_true", help="run the graph as it is")
 
-    report = command("report", "Merge results files, and print their table.", ())
+    report = command("report", "Merge results files, and print their table.")
     report.add_argument("results", nargs="+", type=Path, metavar="RESULTS", help="files or folders")
     report.add_argument("--by", choices=("target", "operator"), default="target")
     report.add_argument(
@@ -220,7 +197,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--html", type=Path, metavar="FILE", help="write a self-contained page")
     report.add_argument("--markdown", type=Path, metavar="FILE", help="write a summary for CI")
 
-    diff = command("diff", "Show what differs between two runs, or two targets.", ())
+    diff = command("diff", "Show what differs between two runs, or two targets.")
     diff.add_argument("old", type=Path, metavar="OLD", help="a results file, or a folder of them")
     diff.add_argument("new", type=Path, metavar="NEW", nargs="?", help="by default the same")
     for flag, side in (("--from", "old_name"), ("--to", "new_name")):

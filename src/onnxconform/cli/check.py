@@ -9,19 +9,19 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from onnxconform.api.check import ExportTask
-from onnxconform.cli import domain_flags
+from onnxconform.api.check import export_task
 from onnxconform.cli.builders import build
+from onnxconform.cli.checks import options_from
 from onnxconform.core.errors import headline
 from onnxconform.core.result import Result
 from onnxconform.core.shell import command_line
 from onnxconform.core.target import Target
-from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.runner import run_task
+from onnxconform.execution.task import RunPolicy
 from onnxconform.exporters.cache.sharing import SharingGroup
-from onnxconform.options.flags import MATRIX_OPTIONS
-from onnxconform.options.keywords import Options, parse_seconds
+from onnxconform.options.keywords import MATRIX_FLAGS, flags_of
 from onnxconform.options.matrix import Matrix
+from onnxconform.options.parsed import Options
 from onnxconform.reports.terminal import plain_table
 
 _LONGEST_REASON = 160
@@ -29,33 +29,24 @@ _LONGEST_REASON = 160
 
 def main(arguments: argparse.Namespace) -> int:
     model, args, kwargs, built = build(arguments.builder)
-    given = {option.name: getattr(arguments, option.key) for option in MATRIX_OPTIONS}
-    matrix = _with_defaults(Matrix.from_options(given), given, Options.parse(built), built)
+    given = {flag.name: getattr(arguments, flag.key) for flag in MATRIX_FLAGS}
+    chosen = options_from(arguments, built)
+    matrix = _with_defaults(Matrix.from_options(given), given, Options.parse(chosen), built)
     matrix.require_usable(isolated=not arguments.onnx_no_isolation)
     print("\n".join(matrix.description()), end="\n\n")
-    overrides: dict[str, Any] = {"isolate": built.get("isolate", True)}
-    overrides |= domain_flags.options_from(arguments, built)
-    if arguments.onnx_timeout:
-        overrides["timeout"] = parse_seconds(arguments.onnx_timeout)
-    if arguments.onnx_artifacts:
-        overrides["artifacts"] = arguments.onnx_artifacts
+    given_flags = [x for flag in flags_of(scope="check").values() for x in flag.as_given(arguments)]
     results: dict[Target, Result] = {}
     for cell in matrix.cells():
         if sys.stderr.isatty():
             print(f"\r\x1b[Kchecking {cell.target}", end="\r", file=sys.stderr, flush=True)
-        options = {**built, **cell.options, **overrides}
+        options = {**chosen, **cell.options}
         if "providers" in built and not given["provider"]:
             options["providers"] = built["providers"]
-        flags = [
-            *(f"--{name}={value}" for name, value in cell.flags),
-            *domain_flags.as_flags(arguments),
-        ]
+        flags = [*(f"--{name}={value}" for name, value in cell.flags), *given_flags]
         parsed = Options.parse(options)
         shares = matrix.shares_exports or matrix.shares_captures(cell)
         group = SharingGroup(arguments.builder, spans_targets=True) if shares else None
-        task = ExportTask(
-            model, args, kwargs, parsed, warm=not arguments.onnx_cold, sharing_group=group
-        )
+        task = export_task(model, args, kwargs, parsed, warm=not arguments.onnx_cold, group=group)
         policy = RunPolicy(
             debugging=arguments.onnx_no_isolation,
             title=f"{arguments.builder}-{cell.target}",

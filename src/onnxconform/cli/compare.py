@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
+from functools import partial
 
-from onnxconform.api.compare import CompareTask
-from onnxconform.cli.file_checks import run_on_each_backend
-from onnxconform.options.keywords import Options
+from onnxconform.api.compare import compare_task
+from onnxconform.cli.checks import run_on_each_backend
+from onnxconform.options.keywords import CompareOptions
 
 
 def main(arguments: argparse.Namespace) -> int:
-    def prepare(given: dict[str, Any]) -> tuple[CompareTask, Options]:
-        task = CompareTask.of(arguments.reference, arguments.candidate, arguments.inputs, given)
-        return task, task.options
-
-    return run_on_each_backend(arguments, prepare, {})
+    task_for = partial(compare_task, arguments.reference, arguments.candidate, arguments.inputs)
+    return run_on_each_backend(arguments, task_for, {}, CompareOptions)

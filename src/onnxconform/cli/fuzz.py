@@ -21,14 +21,13 @@ from onnxconform.core.packages import STACK, installed
 from onnxconform.core.shell import command_line
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Blame, Verdict
-from onnxconform.fuzz.bench import Setup, digest
+from onnxconform.fuzz.bench import Setup, Workers, digest
 from onnxconform.fuzz.campaign import Campaign, CampaignStats
 from onnxconform.fuzz.display import Display, summary
 from onnxconform.fuzz.experience import Fate
 from onnxconform.fuzz.findings import Finding, KnownFaults, WriteUp
-from onnxconform.fuzz.workers import Workers
-from onnxconform.options.flags import MATRIX_OPTIONS
-from onnxconform.options.keywords import parse_seconds
+from onnxconform.options.flags import read_seconds
+from onnxconform.options.keywords import MATRIX_FLAGS
 from onnxconform.options.matrix import Cell, Matrix, packages_of_all
 from onnxconform.plugin.selection import Shard
 from onnxconform.results.journal import Plan, ResultsWriter
@@ -40,7 +39,7 @@ _DEFAULT_ARTIFACTS = "onnxconform-findings"
 
 
 def main(arguments: argparse.Namespace) -> int:
-    matrix = Matrix.from_options({o.name: getattr(arguments, o.key) for o in MATRIX_OPTIONS})
+    matrix = Matrix.from_options({x.name: getattr(arguments, x.key) for x in MATRIX_FLAGS})
     matrix.require_usable()
     with contextlib.ExitStack() as stack:
         fuzzing = _Fuzzing(arguments, matrix.cells(), stack)
@@ -74,7 +73,7 @@ class _Fuzzing:
         self._baselines += [
             Baseline.read(Path(p).expanduser()) for p in arguments.onnx_baseline or ()
         ]
-        timeout = parse_seconds(arguments.onnx_timeout or str(_DEFAULT_TIMEOUT))
+        timeout = read_seconds(arguments.onnx_timeout or str(_DEFAULT_TIMEOUT))
         self._workers = stack.enter_context(Workers(_worker_count(arguments.workers), timeout))
         self._packages = [*STACK, *packages_of_all(cells)]
         self._records: list[Record] = []
@@ -90,8 +89,8 @@ class _Fuzzing:
         untested = []
         for cell in self._cells:
             if not self._interrupted.is_set():
-                tally = self._fuzz(cell)
-                is_void = not (tally.fates[Fate.PASSED] or tally.findings or tally.stray_crashes)
+                stats = self._fuzz(cell)
+                is_void = not (stats.fates[Fate.PASSED] or stats.findings or stats.stray_crashes)
                 untested += [str(cell.target)] if is_void else []
         new = [record for record in self._records if record.is_new]
         if self._record:
@@ -122,22 +121,22 @@ class _Fuzzing:
             display.announce(finding)
 
         with Display(target) as display:
-            tally = campaign.run(
+            stats = campaign.run(
                 lambda programs: spent(programs) < 1 and not self._interrupted.is_set(),
                 announce,
-                lambda tally: display.show(tally, spent(tally.programs)),
+                lambda stats: display.show(stats, spent(stats.programs)),
             )
-        for finding in (finding for finding in tally.findings if finding.result.known):
+        for finding in (finding for finding in stats.findings if finding.result.known):
             self._add(finding.record(target))
-        if tally.stray_crashes:
-            self._add(self._of_stray_crashes(target, tally.stray_crashes))
-        passed = tally.fates[Fate.PASSED]
+        if stats.stray_crashes:
+            self._add(self._of_stray_crashes(target, stats.stray_crashes))
+        passed = stats.fates[Fate.PASSED]
         verdict = Verdict.PASS if passed else Verdict.SKIPPED
         case = f"{FUZZ_CASES}programs[seed {arguments.seed}, shard {self._shard.number}]"
-        seconds, message = time.monotonic() - started, f"{passed} of {tally.programs} passed"
+        seconds, message = time.monotonic() - started, f"{passed} of {stats.programs} passed"
         self._add(Record(case, target, verdict, seconds=seconds, message=message))
-        print(summary(target, tally, seconds), flush=True)
-        return tally
+        print(summary(target, stats, seconds), flush=True)
+        return stats
 
     def _of_stray_crashes(self, target: Target, crashes: list[str]) -> Record:
         """No program can be named for them, but they are no less a failure."""

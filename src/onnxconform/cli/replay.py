@@ -6,15 +6,14 @@ import argparse
 from pathlib import Path
 
 from onnxconform.bundles.replay import replay
-from onnxconform.execution.policy import RunPolicy
-from onnxconform.options.flags import comma_separated
-from onnxconform.options.keywords import parse_seconds
+from onnxconform.execution.task import RunPolicy
+from onnxconform.options.flags import comma_separated, read_seconds
 
 
 def main(arguments: argparse.Namespace) -> int:
     optimize = not arguments.no_optimize
     folder, passes = Path(arguments.folder), comma_separated(arguments.passes)
-    timeout = parse_seconds(arguments.onnx_timeout) if arguments.onnx_timeout else None
+    timeout = read_seconds(arguments.onnx_timeout) if arguments.onnx_timeout else None
     policy = RunPolicy(
         isolate=True, timeout=timeout, debugging=arguments.onnx_no_isolation, diagnose=False
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,7 @@ from onnxconform.core.sample import Sample
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import RUNTIME_BLAMES, Verdict
 from onnxconform.execution.pipeline import run_check
-from onnxconform.execution.policy import RunPolicy
-from onnxconform.execution.task import Wrapping
+from onnxconform.execution.task import RunPolicy, Task
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import flat_arrays, grouped_like
 from onnxconform.testdata.folders import write_meta
@@ -34,7 +33,6 @@ from onnxconform.testdata.samples import is_for_any_runner, write_samples
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.coverage import CoverageTracker
 from onnxconform.verifier.inputs import Inputs
-from onnxconform.verifier.outcome import Outcome
 from onnxconform.verifier.references import Reference
 from onnxconform.verifier.verification import Verification
 from onnxconform.verifier.workspace import Workspace
@@ -42,33 +40,27 @@ from onnxconform.verifier.workspace import Workspace
 _LEFT_OPEN = "PyTorch leaves the result of a probe open, so a difference does not count"
 
 
-@dataclass(frozen=True)
-class Harvest(Wrapping):
-    folder: Path
-    """Empty. It gets a `meta.json` only if the case is whole."""
+def harvesting(task: Task, folder: Path) -> Task:
+    """The folder is empty. It gets a `meta.json` only if the case is whole."""
+    return dataclasses.replace(task, judge=partial(_harvest, folder))
 
-    def run(self, policy: RunPolicy, workspace: Workspace) -> Result:
-        with self.process_state():
-            check = self.check(workspace)
-            result, outcome = run_check(check, policy, workspace)
-            # No pass is tried on an export that is known to be unusable.
-            if len(outcome.models) == 1 + len(check.passes):
-                workspace.report(result)  # The verdict stands, whatever a witness does.
-                quietly = dataclasses.replace(workspace, wants_reproducer=False)
-                self._keep(outcome, _witnesses(result, check.backend), quietly)
+
+def _harvest(folder: Path, check: Check, policy: RunPolicy, workspace: Workspace) -> Result:
+    result, outcome = run_check(check, policy, workspace)
+    if len(outcome.models) <= len(check.passes):  # No pass is tried on an unusable export.
         return result
-
-    def _keep(self, outcome: Outcome, witnesses: Sequence[Backend], workspace: Workspace) -> None:
-        model = outcome.models[-1]
-        for witness in witnesses:
-            check = outcome.check.but(backend=witness)
-            if samples := _samples_passed(check, model, workspace):
-                try:
-                    return _write(check, model, samples, self.folder)
-                except OSError as error:
-                    kind = DiskFull if error.errno in NO_SPACE else UsageError
-                    raise kind(f"cannot write the case to the corpus: {error}") from error
-        return None
+    workspace.report(result)  # The verdict stands, whatever a witness does.
+    model, quietly = outcome.models[-1], dataclasses.replace(workspace, wants_reproducer=False)
+    for witness in _witnesses(result, check.backend):
+        witnessed = outcome.check.but(backend=witness)
+        if samples := _samples_passed(witnessed, model, quietly):
+            try:
+                _write(witnessed, model, samples, folder)
+            except OSError as error:
+                kind = DiskFull if error.errno in NO_SPACE else UsageError
+                raise kind(f"cannot write the case to the corpus: {error}") from error
+            break
+    return result
 
 
 def _witnesses(result: Result, backend: Backend) -> list[Backend]:

@@ -5,20 +5,22 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onnxconform.bundles.scripts import CheckTask
+from onnxconform.bundles.writing import Bundler
 from onnxconform.core.errors import UsageError, unknown_name
 from onnxconform.core.result import Result
 from onnxconform.core.target import format_opsets
 from onnxconform.corpus.reading import Corpus
-from onnxconform.execution.policy import RunPolicy
+from onnxconform.execution.pipeline import run_check
+from onnxconform.execution.task import RunPolicy, Task
 from onnxconform.exporters.interface import NoExporter
-from onnxconform.options.keywords import Options
 from onnxconform.options.matrix import ALL, Cell, Matrix
+from onnxconform.options.parsed import Options
 from onnxconform.testdata.folders import StoredCase, read_meta, require_unchanged
-from onnxconform.testdata.samples import stored_check
+from onnxconform.testdata.stored import stored_check
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.onnx_reference import StoredWithItsGraph
 from onnxconform.verifier.references import Stored
@@ -85,24 +87,29 @@ class CorpusMatrix(Matrix):
         )
 
 
-@dataclass(frozen=True)
-class StoredTask(CheckTask):
-    folder: Path
-    options: Options
+def stored_task(folder: Path, options: Options) -> Task:
+    return Task(
+        partial(_build, folder, options),
+        judge=partial(_judge, folder),
+        requirements=options.requirements,
+        leave_bundle=Bundler.for_a_graph(options),
+    )
 
-    def run(self, policy: RunPolicy, workspace: Workspace) -> Result:
-        """Nobody is blamed for a file that has gone bad. Only a failure is worth its digests."""
-        result = super().run(policy, workspace)
-        if not result.ok and "corpus" in (meta := read_meta(self.folder)):
-            require_unchanged(self.folder, meta)
-        return result
 
-    def check(self, workspace: Workspace) -> Check:
-        passes, backend = self.options.resolved_passes(), self.options.resolved_backend()
-        check = stored_check(self.folder, read_meta(self.folder), passes, backend)
-        if not passes:
-            return check
-        assert isinstance(check.source, OnnxFile)
-        assert isinstance(check.reference, Stored)
-        samples, model = check.reference.samples, check.source.model
-        return check.but(reference=StoredWithItsGraph(samples, model, backend, workspace.scratch))
+def _build(folder: Path, options: Options, workspace: Workspace) -> Check:
+    passes, backend = options.resolved_passes(), options.resolved_backend()
+    check = stored_check(folder, read_meta(folder), passes, backend)
+    if not passes:
+        return check
+    assert isinstance(check.source, OnnxFile)
+    assert isinstance(check.reference, Stored)
+    samples, model = check.reference.samples, check.source.model
+    return check.but(reference=StoredWithItsGraph(samples, model, backend, workspace.scratch))
+
+
+def _judge(folder: Path, check: Check, policy: RunPolicy, workspace: Workspace) -> Result:
+    """Nobody is blamed for a file that has gone bad. Only a failure is worth its digests."""
+    result, _ = run_check(check, policy, workspace)
+    if not result.ok and "corpus" in (meta := read_meta(folder)):
+        require_unchanged(folder, meta)
+    return result

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -28,14 +28,14 @@ from onnxconform.graph.reading import STANDARD_DOMAINS, declared_dtype, nodes
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.validity import without_shapes
 from onnxconform.graph.values import flat_arrays
-from onnxconform.verifier.check import Check
+from onnxconform.verifier.check import Alteration, Check
 from onnxconform.verifier.inputs import Given
 from onnxconform.verifier.outcome import Outcome
 from onnxconform.verifier.source import Pass
 from onnxconform.verifier.verification import Verification
-from onnxconform.verifier.workspace import Workspace
+from onnxconform.verifier.workspace import Activity, Workspace
 
-WITHOUT_THE_EXPORTERS_OPTIMIZER = "without the exporter's optimizer"
+_WITHOUT_THE_EXPORTERS_OPTIMIZER = "without the exporter's optimizer"
 _FOUND_BY_RUNNING = (Verdict.MISMATCH, Verdict.RUNTIME_ERROR, Verdict.NO_KERNEL)
 _LONGEST_FINDING = 140
 # Errors that are within this factor of each other are of one size.
@@ -64,6 +64,44 @@ def diagnose(outcome: Outcome, workspace: Workspace) -> Result:
         return diagnosis.located(result)
     except Exception as error:  # A model that cannot be taken apart still has its verdict.
         return result.noting(f"the search for the location failed: {headline(describe(error))}")
+
+
+def suspect_in(activity: Activity, verdict: Verdict) -> Blame:
+    """The first blame for a process that died or hung during that activity."""
+    # A backend that never returns may be faithfully running an endless loop.
+    may_be_endless = verdict is Verdict.TIMEOUT and activity.suspect is Blame.RUNTIME
+    return Blame.UNKNOWN if may_be_endless else activity.suspect
+
+
+def diagnose_crash(crash: Result, experiment: Callable[[Alteration], Verdict]) -> Result:
+    """Try without the suspect's optimizer. The caller runs that in a process that may die too."""
+    if crash.blame is Blame.RUNTIME:
+        label, optimizer = "without the runtime's optimizations", Blame.RUNTIME_OPTIMIZER
+    else:
+        label, optimizer = _WITHOUT_THE_EXPORTERS_OPTIMIZER, Blame.OPTIMIZER
+    try:
+        verdict = experiment(functools.partial(_without, optimizer))
+    except UsageError as error:  # As when the caller's data can be read only once.
+        return crash.noting(f"it could not be tried {label}: {error}")
+    return _after(crash, label, verdict, optimizer if verdict is Verdict.PASS else crash.blame)
+
+
+def stray_crash(crash: Result, again: Verdict) -> Result:
+    """One that has not recurred."""
+    doubted = _after(crash, "again, in a fresh process", again, Blame.UNKNOWN)
+    return doubted.noting("an earlier check may have corrupted the process's memory")
+
+
+def _without(optimizer: Blame, check: Check) -> Check:
+    source = check.source.without_shortcuts()
+    if optimizer is Blame.RUNTIME_OPTIMIZER:
+        return check.but(source=source, backend=check.backend.unoptimized)
+    return check.but(source=source.without_optimizer())
+
+
+def _after(crash: Result, label: str, verdict: Verdict, blame: Blame | None) -> Result:
+    finding = "right" if verdict is Verdict.PASS else verdict
+    return dataclasses.replace(crash, blame=blame, evidence=(f"{label}: {finding}",))
 
 
 class _Diagnosis:
@@ -107,7 +145,7 @@ class _Diagnosis:
         opinions = self._second_opinions(model)
         if plain is None:
             self._sound_backend = backend
-            doubted = any(are_alike(failure, opinion) for opinion in opinions.values())
+            doubted = any(_are_alike(failure, opinion) for opinion in opinions.values())
             return Blame.UNKNOWN if doubted else Blame.RUNTIME_OPTIMIZER
         return self._runtime_or_graph(opinions, plain)
 
@@ -118,7 +156,8 @@ class _Diagnosis:
             return
         alone = dataclasses.replace(self._sample, inputs=dict(step))
         if step.earlier and not check.reference.repeats(alone, seeds=[0]):
-            self.advice += [_KEEPS_STATE] * check.reference.repeats(self._sample, seeds=[1])
+            if check.reference.repeats(self._sample, seeds=[1]):
+                self.advice.append(_KEEPS_STATE)
             return
         outcome, _ = self._verified(check, self._models[-1], alone)
         finding = "wrong" if outcome else "right, so the error has built up over the steps"
@@ -155,7 +194,7 @@ class _Diagnosis:
 
     def _runtime_or_graph(self, opinions: dict[str, Failure | None], plain: Failure) -> Blame:
         right = [name for name, opinion in opinions.items() if opinion is None]
-        alike = any(are_alike(plain, opinion) for opinion in opinions.values())
+        alike = any(_are_alike(plain, opinion) for opinion in opinions.values())
         by_specification = self._check.reference.is_specification and not self._check.passes
         if right and (by_specification or not alike):
             self._sound_backend = Backend.resolve(right[0])
@@ -167,7 +206,7 @@ class _Diagnosis:
             # A young backend may well share a slip with the evaluator, as both lean on NumPy.
             # And where ONNX leaves NaN open, two runtimes may share a habit: then all must agree.
             witnesses = list(opinions) if self._nan_goes_in() else ["onnxruntime"]
-            alike = all(are_alike(plain, opinions[name]) for name in witnesses)
+            alike = all(_are_alike(plain, opinions[name]) for name in witnesses)
         author = self._author_of_the_graph()
         return author if alike or author is Blame.OPTIMIZER else Blame.UNKNOWN
 
@@ -209,7 +248,7 @@ class _Diagnosis:
         self.is_wrong_before_passes = True
         if (source := check.source.without_optimizer()) is None:
             return Blame.EXPORTER
-        label = WITHOUT_THE_EXPORTERS_OPTIMIZER
+        label = _WITHOUT_THE_EXPORTERS_OPTIMIZER
         plain = source.produce(self._workspace).outcome
         if isinstance(plain, Failure):
             self._record(label, plain)
@@ -272,7 +311,7 @@ class _Diagnosis:
         return outcome
 
     def _as_far_off(self, label: str, outcome: Failure | None) -> Failure:
-        if are_alike(self._failure, outcome):
+        if _are_alike(self._failure, outcome):
             self._record(label, outcome)
         else:
             self.evidence.append(f"{label}: about as far off")
@@ -293,7 +332,7 @@ class _Diagnosis:
         if self._failure.kind != "values" or (outcome and outcome.kind != "values"):
             return outcome, math.nan
         expected = check.expected_for(sample)
-        return outcome, relative_error(self._failure, expected, verification.last_actual)
+        return outcome, _relative_error(self._failure, expected, verification.last_actual)
 
     @functools.cached_property
     def _is_coarse(self) -> bool:
@@ -302,7 +341,7 @@ class _Diagnosis:
     def _record(self, label: str, outcome: Failure | None) -> None:
         if outcome is None:
             finding = "right"
-        elif outcome.verdict is Verdict.MISMATCH and are_alike(self._failure, outcome):
+        elif outcome.verdict is Verdict.MISMATCH and _are_alike(self._failure, outcome):
             finding = "wrong in the same way"
         else:
             finding = f"{outcome.verdict}: {headline(outcome.message)}"
@@ -311,7 +350,7 @@ class _Diagnosis:
         self.evidence.append(f"{label}: {finding}")
 
 
-def relative_error(own: Failure, expected: Sequence[Output], other: Sequence[Array]) -> float:
+def _relative_error(own: Failure, expected: Sequence[Output], other: Sequence[Array]) -> float:
     """The other run's error in the failed output, as a multiple of its own; else NaN."""
     if own.kind != "values" or own.actual is None or len(other) != len(expected):
         return math.nan
@@ -322,7 +361,7 @@ def relative_error(own: Failure, expected: Sequence[Output], other: Sequence[Arr
     return second.rms_error / first.rms_error if first and second and first.rms_error else math.nan
 
 
-def are_alike(own: Failure, other: Failure | None) -> bool:
+def _are_alike(own: Failure, other: Failure | None) -> bool:
     """The same wrong values, dtype or shape; or an error where there was an error."""
     if other is None or other.verdict is not own.verdict:
         return False

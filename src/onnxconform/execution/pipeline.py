@@ -28,7 +28,7 @@ from onnxconform.core.verdicts import (
     first_match,
 )
 from onnxconform.diagnosis.blame import diagnose
-from onnxconform.execution.policy import RunPolicy
+from onnxconform.execution.task import RunPolicy
 from onnxconform.graph.inventory import operators_in
 from onnxconform.graph.storage import StoredModel
 from onnxconform.verifier.check import Check

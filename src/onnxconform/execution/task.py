@@ -1,138 +1,72 @@
-"""A check as it was asked for. It becomes a case only in the process that runs it."""
+"""A check as it was asked for, and how to run it. It is built in the process that runs it."""
 
 from __future__ import annotations
 
-import contextlib
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from onnxconform.core.result import Result
-from onnxconform.execution.pipeline import run_check
-from onnxconform.execution.policy import RunPolicy
-from onnxconform.isolation.pickling import Pickler
-from onnxconform.verifier.check import Check
-from onnxconform.verifier.workspace import Reproducer, ReproScript, Workspace
-
-T = TypeVar("T")
+from onnxconform.core.verdicts import KnownFailure
+from onnxconform.isolation.supervisor import Requirements
+from onnxconform.verifier.check import Alteration, Check
+from onnxconform.verifier.workspace import Reproducer, Workspace
 
 
-class Job(ABC, Generic[T]):
-    """Work that can be sent to an isolated process."""
-
-    @abstractmethod
-    def run(self, policy: RunPolicy, workspace: Workspace) -> T: ...
-
-    @property
-    def modules(self) -> list[str]:
-        """Those of ours and of the stack that it is going to import."""
-        return [type(self).__module__]
-
-    def pickler(self) -> Pickler:
-        return Pickler()
-
-    @property
-    def tools(self) -> list[object]:
-        """The exporter, passes and backend that it names, and so does not hold."""
-        return []
-
-    def settings(self) -> Callable[[], contextlib.AbstractContextManager[object]]:
-        """Those of this process that bear on it, as a context for the process that runs it."""
-        return contextlib.nullcontext
-
-    def warm_up(self) -> None:
-        """Do what is slow only the first time, before a short time limit starts."""
-
-
-class Task(Job[Result]):
-    @property
-    def name(self) -> str:
-        """For its bundle, where the policy has no title."""
-        return "model"
+@dataclass(frozen=True, kw_only=True)
+class RunPolicy:
+    isolate: bool = False
+    timeout: float | None = None
+    """Implies isolation."""
+    debugging: bool = False
+    """Run in this process and let it print, whatever the two above say."""
+    diagnose: bool = True
+    known: tuple[KnownFailure, ...] = ()
+    """Failures that are expected, and so are neither confirmed nor diagnosed."""
+    records_operators: bool = False
+    artifacts: Path | None = None
+    """The folder under which a new failure leaves its bundle."""
+    title: str = ""
+    """Names the bundle, which then replaces that of an earlier run."""
+    command: str = ""
+    """A shell command that repeats the check."""
+    rerun: tuple[Sequence[str], Path] | None = None
+    """The arguments and the folder with which pytest runs the whole test again."""
+    failed_assertion: Result | None = None
+    """What a test found wrong after this check had passed. The check is run for its bundle."""
 
     @property
-    def can_be_repeated(self) -> bool:
-        """False if it may have used up the caller's data."""
-        return True
-
-    @property
-    def packages(self) -> list[str]:
-        """Those under test, whose versions its bundle names."""
-        return []
-
-    def attachments(
-        self, result: Result, reproducer: Reproducer | None, policy: RunPolicy
-    ) -> ReproScript | None:
-        """The script for the bundle of this failure."""
-        return policy.rerun
-
-
-class CaseTask(Task):
-    """Building a case runs the reference, which may crash or hang like all the rest."""
-
-    @abstractmethod
-    def check(self, workspace: Workspace) -> Check: ...
-
-    def process_state(self) -> contextlib.AbstractContextManager[object]:
-        """The conditions under which the case is built and run."""
-        return contextlib.nullcontext()
-
-    def run(self, policy: RunPolicy, workspace: Workspace) -> Result:
-        with self.process_state():
-            result, _ = run_check(self.check(workspace), policy, workspace)
-        return result
+    def is_isolated(self) -> bool:
+        return (self.isolate or self.timeout is not None) and not self.debugging
 
 
 @dataclass(frozen=True)
-class Ready(CaseTask):
-    """A case that was built without running anything, to be run in this process."""
+class Task:
+    """`build`, `judge` and `conditions` may be sent to another process. The rest stays here."""
 
-    built: Check
+    build: Callable[[Workspace], Any]
+    """Makes what is judged, as a rule a `Check`. That runs the reference, which may crash too."""
+    judge: Callable[[Any, RunPolicy, Workspace], Result] | None = None
+    """By default, the pipeline."""
+    conditions: Callable[[], AbstractContextManager[object]] = nullcontext
+    """The state of the process in which both are done."""
+    requirements: Callable[[], Requirements] = Requirements
+    """Asked for only if it is isolated."""
+    leave_bundle: Callable[[Result, Reproducer | None, RunPolicy], Result] | None = None
+    can_be_repeated: bool = True
+    """False if it may use up the caller's data."""
+    is_plain: bool = False
+    """Whether it only compares outputs, so that a stored case can take its place."""
 
-    def check(self, workspace: Workspace) -> Check:
-        return self.built
-
-
-@dataclass(frozen=True)
-class Wrapping(CaseTask):
-    """It does as another task does, but for what a subclass overrides."""
-
-    task: CaseTask
-
-    def check(self, workspace: Workspace) -> Check:
-        return self.task.check(workspace)
-
-    def process_state(self) -> contextlib.AbstractContextManager[object]:
-        return self.task.process_state()
-
-    @property
-    def modules(self) -> list[str]:
-        return [*super().modules, *self.task.modules]
-
-    def pickler(self) -> Pickler:
-        return self.task.pickler()
-
-    @property
-    def tools(self) -> list[object]:
-        return self.task.tools
-
-    def settings(self) -> Callable[[], contextlib.AbstractContextManager[object]]:
-        return self.task.settings()
-
-    @property
-    def can_be_repeated(self) -> bool:
-        return self.task.can_be_repeated
-
-    def warm_up(self) -> None:
-        self.task.warm_up()
+    def altered(self, change: Alteration) -> Task:
+        """A bare run of its check, with one thing changed."""
+        return replace(self, build=partial(_changed, self.build, change), judge=None)
 
 
-@dataclass(frozen=True)
-class Altered(Wrapping):
-    """Another task, with one thing changed in its case."""
-
-    change: Callable[[Check], Check]
-
-    def check(self, workspace: Workspace) -> Check:
-        return self.change(self.task.check(workspace))
+def _changed(
+    build: Callable[[Workspace], Check], change: Alteration, workspace: Workspace
+) -> Check:
+    return change(build(workspace))

@@ -1,30 +1,37 @@
-"""Checking programs on one target, in a process that any of them may kill."""
+"""Checking programs on one target, in processes that any of them may kill."""
 
 from __future__ import annotations
 
 import hashlib
+import queue
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self, TypeVar
 
 import torch
 
-from onnxconform.api.check import ExportTask
+from onnxconform.api.check import export_task, exporter_requirements
 from onnxconform.backends.interface import Backend
 from onnxconform.comparison.comparators import Allclose
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.target import Target
 from onnxconform.core.tolerance import Array, Tolerance
 from onnxconform.core.verdicts import Verdict
+from onnxconform.execution.task import Task
 from onnxconform.fuzz.experience import Fate
 from onnxconform.fuzz.listing import Listing
 from onnxconform.fuzz.program import Program
-from onnxconform.options.keywords import Options
+from onnxconform.isolation.supervisor import Isolation, Job, WorkerLost
+from onnxconform.options.parsed import Options
+from onnxconform.pytorch.state.process import as_for_a_check
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.contract import Interface
 from onnxconform.verifier.outcome import Outcome, outcome_of
 from onnxconform.verifier.source import ExportOutcome
-from onnxconform.verifier.workspace import Checkpoint, Workspace
+from onnxconform.verifier.workspace import Activity, Checkpoint, Progress, Workspace
 
 T = TypeVar("T")
 Losses = Mapping[str, tuple[Verdict, str]]
@@ -33,6 +40,9 @@ REFUSALS = (Verdict.UNSUPPORTED, Verdict.NO_KERNEL)
 # A job starts again after each loss. After this many, it shrinks no further.
 _MOST_LOSSES = 24
 _LEAST_ATOL = {"float16": 3e-2, "float32": 1e-4, "float64": 1e-5}
+_HEARTBEAT_SECONDS = 0.5
+_SHARE_OF_THE_LIMIT, _LEAST_SECONDS = 0.2, 5
+_STRAY_CRASH = "a crash did not happen again; an earlier program may have corrupted the memory"
 
 
 class Gross(Tolerance):
@@ -56,10 +66,10 @@ class Setup:
     options: Mapping[str, Any]
     warm: bool = True
 
-    def task(self, listing: Listing) -> ExportTask:
+    def task(self, listing: Listing) -> Task:
         example, *others = (tuple(map(torch.from_numpy, call)) for call in listing.calls)
         options = Options.parse({**self.options, **options_of(listing), "test_with_inputs": others})
-        return ExportTask(listing.build(), example, None, options, warm=self.warm)
+        return export_task(listing.build(), example, None, options, warm=self.warm)
 
 
 def options_of(listing: Listing) -> dict[str, Any]:
@@ -91,7 +101,7 @@ class Bench:
 
     def __init__(self, setup: Setup, losses: Losses, workspace: Workspace) -> None:
         self.setup, self.workspace = setup, workspace
-        self._losses = losses
+        self.losses = losses
         self._losses_met = 0
         self._seen: dict[str, Observed] = {}
 
@@ -115,7 +125,7 @@ class Bench:
         return outcome
 
     def _observe(self, listing: Listing, key: str) -> Observed:
-        check = self.setup.task(listing).check(self.workspace)
+        check: Check = self.setup.task(listing).build(self.workspace)
         # A wrong declaration is found by what it breaks, under the id that baselines have for it.
         assert isinstance(check.contract, Interface)
         contract = replace(check.contract, checks_declarations=False)
@@ -143,8 +153,8 @@ class Bench:
         return Fate.INHERITED if at_home and is_differential(self.setup.target) else Fate.FAILED
 
     def _guarded(self, key: str, step: Callable[[], T]) -> T | Failure:
-        if key in self._losses:
-            verdict, message = self._losses[key]
+        if key in self.losses:
+            verdict, message = self.losses[key]
             self._losses_met += 1
             return Failure(
                 verdict, Stage.EXPORT if key.startswith("export") else Stage.RUN, message
@@ -157,3 +167,114 @@ class Bench:
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+@dataclass
+class _Heartbeat:
+    """Where a job died matters only if it is taken up again. The others just keep their clock."""
+
+    report: Callable[[Progress], None]
+    last: float = field(default_factory=time.monotonic)
+
+    def __call__(self, progress: Progress) -> None:
+        if isinstance(progress, Checkpoint) and time.monotonic() > self.last + _HEARTBEAT_SECONDS:
+            self.last = time.monotonic()
+            self.report(progress)
+
+
+Work = Callable[[Callable[[], Bench]], T]
+"""It does the same each time, so that it can be started again after a crash."""
+
+
+def _on_a_bench(
+    setup: Setup, losses: Losses, work: Work[T], resumes: bool, workspace: Workspace
+) -> T:
+    workspace.report(Checkpoint())
+    if not resumes:
+        workspace = replace(workspace, report=_Heartbeat(workspace.report))
+    torch.set_num_threads(1)  # The tensors are tiny, and each core has a worker.
+    with as_for_a_check():
+        return work(lambda: Bench(setup, losses, workspace))
+
+
+class Workers:
+    """Several isolated processes, each with a thread that waits on it."""
+
+    def __init__(self, count: int, timeout: float) -> None:
+        self.count, self.timeout = count, timeout
+        self._all = [Isolation() for _ in range(count)]
+        self._idle: queue.LifoQueue[Isolation] = queue.LifoQueue()
+        for isolation in self._all:
+            self._idle.put(isolation)
+        self._threads = ThreadPoolExecutor(count)
+        self._is_closed = False
+
+    def submit(self, work: Callable[[Isolation], T]) -> Future[T]:
+        def with_a_process() -> T:
+            isolation = self._idle.get()
+            try:
+                return work(isolation)
+            finally:
+                self._idle.put(isolation)
+
+        return self._threads.submit(with_a_process)
+
+    def carry_out(
+        self, setup: Setup, work: Work[T], isolation: Isolation, notes: list[str], *, resume: bool
+    ) -> T:
+        """With `resume`, start the work again after each check that kills its process.
+
+        Raises `WorkerLost` without it, or if that happens between checks, where only eager runs.
+        """
+        losses: dict[str, tuple[Verdict, str]] = {}
+        timeout, needs = self.timeout, exporter_requirements(Options.parse(setup.options))
+        needs = replace(needs, modules=[__name__, *needs.modules])
+        while not self._is_closed:
+            place = _Place()
+            job = Job(partial(_on_a_bench, setup, losses, work, resume), timeout, needs)
+            with isolation.run(job, place) as outcome:
+                if not isinstance(outcome, WorkerLost):
+                    return outcome
+            if resume and outcome.verdict is Verdict.CRASH and not losses:
+                again = isolation.retry(job)
+                if again is not None and not isinstance(again, WorkerLost):
+                    notes.append(_STRAY_CRASH)
+                    return again
+            if not (resume and place.checkpoint):
+                raise outcome
+            losses[place.checkpoint] = outcome.verdict, outcome.during(place.activity)
+            if outcome.verdict is Verdict.TIMEOUT:
+                # Shrinking a hang waits for it many times. The write-up has the whole limit.
+                timeout = max(_SHARE_OF_THE_LIMIT * self.timeout, min(self.timeout, _LEAST_SECONDS))
+        raise CancelledError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_closed = True
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for isolation in self._all:
+            isolation.stop()
+        self._threads.shutdown()
+        for isolation in self._all:  # A thread may have started another process meanwhile.
+            isolation.stop()
+
+
+def last_line(error: Exception) -> str:
+    """How a job ended that `carry_out` could not finish: a death, or the end of a traceback."""
+    return str(error).strip().rpartition("\n")[2]
+
+
+@dataclass
+class _Place:
+    """How far a job has got."""
+
+    checkpoint: str = ""
+    activity: str = ""
+
+    def __call__(self, progress: Progress) -> None:
+        if isinstance(progress, Checkpoint):
+            self.checkpoint = progress.name
+        elif isinstance(progress, Activity):
+            self.activity = progress.name

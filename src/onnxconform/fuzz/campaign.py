@@ -20,10 +20,11 @@ from typing import Any
 
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Verdict
+from onnxconform.fuzz.bench import last_line
 from onnxconform.fuzz.experience import Experience, Fate
+from onnxconform.fuzz.exploration import Attempt, Exploration, Failing
 from onnxconform.fuzz.findings import Finding, KnownFaults, WriteUp
 from onnxconform.fuzz.program import Program
-from onnxconform.fuzz.workers import Attempt, Explore, Failing, last_line
 from onnxconform.isolation.supervisor import Isolation, WorkerLost
 
 # Programs come in rounds, and each round is steered by those before the last. Early rounds are
@@ -50,7 +51,7 @@ class CampaignStats:
 
 class Campaign:
     def __init__(self, write_up: WriteUp, known: KnownFaults, seed: str) -> None:
-        self.tally = CampaignStats()
+        self.stats = CampaignStats()
         self._write_up, self._workers = write_up, write_up.workers
         self._known, self._seed = known, seed
         self._experience = Experience()
@@ -78,24 +79,24 @@ class Campaign:
             while True:
                 self._hand_out(goes_on)
                 if not self._exploring and not self._writing:
-                    return self.tally
+                    return self.stats
                 if not self._next_is_done() and (running := self._running()):
                     wait(running, timeout=1, return_when=FIRST_COMPLETED)
                 while self._next_is_done():
-                    for attempt in self._exploring.pop(self.tally.programs).result():
+                    for attempt in self._exploring.pop(self.stats.programs).result():
                         self._take_in(attempt)
                 for written in [future for future in self._writing if future.done()]:
                     finding = self._writing.pop(written)
                     finding.program, finding.result = written.result()
                     announce(finding)
-                show(self.tally)
+                show(self.stats)
 
     def _running(self) -> list[Future[Any]]:
         futures: list[Future[Any]] = [*self._exploring.values(), *self._writing]
         return [future for future in futures if not future.done()]
 
     def _next_is_done(self) -> bool:
-        future = self._exploring.get(self.tally.programs)
+        future = self._exploring.get(self.stats.programs)
         return future is not None and future.done()
 
     def _hand_out(self, goes_on: Callable[[int], bool]) -> None:
@@ -108,22 +109,20 @@ class Campaign:
             count = len(list(itertools.takewhile(goes_on, range(first, min(first + size, end)))))
             if steered_by not in self._snapshots or not count:
                 return
-            job = Explore(
-                setup=self._write_up.setup,
-                seed=self._seed,
-                numbers=range(first, first + count),
-                experience=self._snapshots[steered_by],
-            )
+            numbers = range(first, first + count)
+            job = Exploration(self._seed, numbers, self._snapshots[steered_by])
             self._exploring[first] = self._workers.submit(functools.partial(self._explore, job))
             self._started += count
             if self._started == end:
                 length = min(max(end // 8, _SHORTEST_ROUND), _LONGEST_ROUND)
                 self._round_starts = [start, end, end + length]
 
-    def _explore(self, job: Explore, isolation: Isolation) -> list[Attempt]:
+    def _explore(self, job: Exploration, isolation: Isolation) -> list[Attempt]:
         notes: list[str] = []
+        # Several programs are better taken apart than run again for each crash of one.
+        setup, is_alone = self._write_up.setup, len(job.numbers) == 1
         try:
-            first, *others = self._workers.carry_out(job, isolation, notes)
+            first, *others = self._workers.carry_out(setup, job, isolation, notes, resume=is_alone)
             return [
                 dataclasses.replace(first, notes=(*notes,), stray_crash="".join(notes)),
                 *others,
@@ -131,7 +130,7 @@ class Campaign:
         except (WorkerLost, RuntimeError) as error:  # Not even one of ours may end a night's run.
             how = last_line(error)
             crash = how if isinstance(error, WorkerLost) and error.verdict is Verdict.CRASH else ""
-        if len(job.numbers) == 1:
+        if is_alone:
             note = f"a program was dropped: {how}"
             return [Attempt(Fate.DROPPED, has_cost_a_process=True, notes=(note,))]
         singly = (dataclasses.replace(job, numbers=range(n, n + 1)) for n in job.numbers)
@@ -142,23 +141,23 @@ class Campaign:
         return [first, *others]
 
     def _take_in(self, attempt: Attempt) -> None:
-        tally = self.tally
+        stats = self.stats
         self._experience.learn(attempt.tried)
-        tally.fates[attempt.fate] += 1
-        tally.exported += attempt.is_exported
-        tally.checks += attempt.checks
-        tally.graph_pairs = len(self._experience.graph_pairs)
-        tally.stray_crashes += filter(None, [attempt.stray_crash])
-        tally.notes.update(attempt.notes)
+        stats.fates[attempt.fate] += 1
+        stats.exported += attempt.is_exported
+        stats.checks += attempt.checks
+        stats.graph_pairs = len(self._experience.graph_pairs)
+        stats.stray_crashes += filter(None, [attempt.stray_crash])
+        stats.notes.update(attempt.notes)
         if attempt.failing:
             self._experience.avoid(attempt.failing.trap)
             if attempt.fate is Fate.FAILED:
                 self._file(attempt.failing)
-        if tally.programs in self._round_starts:
+        if stats.programs in self._round_starts:
             self._save_experience()
 
     def _file(self, failing: Failing) -> None:
-        cause, findings = failing.trap.cause, self.tally.findings
+        cause, findings = failing.trap.cause, self.stats.findings
         if earlier := next((each for each in findings if each.cause.explains(cause)), None):
             earlier.count += 1
             return
@@ -171,7 +170,7 @@ class Campaign:
             self._writing[self._workers.submit(work)] = finding
 
     def _save_experience(self) -> None:
-        programs = self.tally.programs
+        programs = self.stats.programs
         self._snapshots[programs] = self._folder / f"{programs}.pickle"
         self._snapshots[programs].write_bytes(pickle.dumps(self._experience))
         # No program that is unfinished, or yet to begin, is steered by any but the last two.

@@ -46,10 +46,10 @@ class Display(contextlib.ExitStack):
         if self._is_live:
             self.enter_context(self._bar)
 
-    def show(self, tally: CampaignStats, share_done: float) -> None:
-        new = sum(finding.is_new for finding in tally.findings)
+    def show(self, stats: CampaignStats, share_done: float) -> None:
+        new = sum(finding.is_new for finding in stats.findings)
         status = printable(
-            f"{self._target}: {tally.programs:,} programs, {_many(new, 'new finding')}"
+            f"{self._target}: {stats.programs:,} programs, {_many(new, 'new finding')}"
         )
         if self._is_live:
             self._bar.update(self._task, completed=share_done, description=status)
@@ -62,24 +62,24 @@ class Display(contextlib.ExitStack):
             print(printable(f"found {finding.cause.case}"), flush=True)
 
 
-def summary(target: Target, tally: CampaignStats, seconds: float) -> str:
-    return printable("\n".join(_summary_lines(target, tally, seconds)))
+def summary(target: Target, stats: CampaignStats, seconds: float) -> str:
+    return printable("\n".join(_summary_lines(target, stats, seconds)))
 
 
-def _summary_lines(target: Target, tally: CampaignStats, seconds: float) -> Iterator[str]:
-    ranked = sorted(tally.findings, key=lambda finding: finding.rank)
+def _summary_lines(target: Target, stats: CampaignStats, seconds: float) -> Iterator[str]:
+    ranked = sorted(stats.findings, key=lambda finding: finding.rank)
     new = [finding for finding in ranked if finding.is_new]
     known = [finding for finding in ranked if finding.result.known]
     for finding in new:
         yield f"\n== {finding.cause.case}, in {_programs(finding.count)}"
         yield textwrap.indent(_described(finding), "  ")
-    yield f"\n{target}: {_programs(tally.programs)} and {tally.checks:,} checks in {seconds:.0f} s"
+    yield f"\n{target}: {_programs(stats.programs)} and {stats.checks:,} checks in {seconds:.0f} s"
     fates = (
-        f"{tally.fates[fate]:,} {words}" for fate, words in _FATES.items() if tally.fates[fate]
+        f"{stats.fates[fate]:,} {words}" for fate, words in _FATES.items() if stats.fates[fate]
     )
     yield f"  {'; '.join(fates)}"
-    exported = tally.exported / max(tally.programs, 1)
-    yield f"  {exported:.0%} exported; {tally.graph_pairs:,} pairs of ONNX operators passed"
+    exported = stats.exported / max(stats.programs, 1)
+    yield f"  {exported:.0%} exported; {stats.graph_pairs:,} pairs of ONNX operators passed"
     yield (
         f"  {_many(len(new), 'new finding')}; {_many(len(known), 'known fault')}, "
         f"in {_programs(sum(finding.count for finding in known))}"
@@ -87,7 +87,7 @@ def _summary_lines(target: Target, tally: CampaignStats, seconds: float) -> Iter
     for finding in (finding for finding in ranked if finding.result.ok):
         code = "; ".join(Listing(finding.program).body)
         yield f"  note: {finding.cause.case} did not fail again, and is left out: {code}"
-    for note, count in tally.notes.items():
+    for note, count in stats.notes.items():
         yield f"  note: {note} ({count} times)" if count > 1 else f"  note: {note}"
 
 

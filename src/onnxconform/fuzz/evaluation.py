@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from onnxconform.core.tolerance import Array
+from onnxconform.fuzz.listing import GLOBALS
 from onnxconform.fuzz.operators import FAMILY_OF
 from onnxconform.fuzz.program import Leaf, LeafKind, Literal, Program, Statement
-from onnxconform.fuzz.scope import GLOBALS
 from onnxconform.fuzz.values import PLAIN_DTYPE, SCALAR, dtype_literal
 from onnxconform.pytorch.modes.undefined import Irregularities
 

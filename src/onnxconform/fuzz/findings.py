@@ -5,22 +5,24 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from onnxconform.baselines.entries import Baseline, Entry, shipped_baselines
-from onnxconform.bundles.writing import SCRIPT_FILE
+from onnxconform.bundles.writing import SCRIPT_FILE, Bundler
 from onnxconform.core.result import Result
 from onnxconform.core.shell import command_line
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.execution.runner import run_isolated
-from onnxconform.fuzz.bench import REFUSALS, Setup, is_differential
+from onnxconform.execution.task import RunPolicy
+from onnxconform.fuzz.bench import REFUSALS, Setup, Workers, is_differential, last_line
 from onnxconform.fuzz.causes import Cause
 from onnxconform.fuzz.experience import Fate, Trap
+from onnxconform.fuzz.exploration import Failing, polished
 from onnxconform.fuzz.listing import Listing
 from onnxconform.fuzz.program import Program
-from onnxconform.fuzz.repro import attachments_for
-from onnxconform.fuzz.workers import Failing, Polish, Workers, last_line
+from onnxconform.fuzz.repro import script_for
 from onnxconform.isolation.supervisor import Isolation, WorkerLost
 from onnxconform.results.records import Record
 
@@ -125,15 +127,17 @@ class WriteUp:
         notes: list[str] = []
         program = self._polished(failing, isolation, notes)
         listing = Listing(program)
-        policy = dataclasses.replace(
-            self.workers.policy,
+        policy = RunPolicy(
+            timeout=self.workers.timeout,
             records_operators=True,
             artifacts=self.artifacts,
             title=f"{failing.trap.cause.case}-{self.setup.target}",
             command=self.command,
-            attachments=attachments_for(listing, self.setup, failing),
         )
-        result = run_isolated(self.setup.task(listing), policy, isolation)
+        task, script = self.setup.task(listing), script_for(listing, self.setup, failing)
+        assert isinstance(task.leave_bundle, Bundler)
+        bundler = dataclasses.replace(task.leave_bundle, script=lambda *_: script)
+        result = run_isolated(dataclasses.replace(task, leave_bundle=bundler), policy, isolation)
         if result.ok and failing.verdict is Verdict.CRASH:
             evidence = ("again, as an ordinary check: right",)
             result = Result(Verdict.CRASH, Blame.UNKNOWN, failing.message, evidence)
@@ -143,8 +147,8 @@ class WriteUp:
         if failing.verdict is Verdict.TIMEOUT:  # Each step would be waited out.
             return failing.program
         try:
-            job = Polish(setup=self.setup, program=failing.program)
-            return self.workers.carry_out(job, isolation, notes)
+            work = partial(polished, failing.program)
+            return self.workers.carry_out(self.setup, work, isolation, notes, resume=True)
         except (WorkerLost, RuntimeError) as error:
             notes.append(f"its shapes and values were not shrunk: {last_line(error)}")
             return failing.program

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from onnxconform.core.tolerance import Array
 from onnxconform.fuzz.program import LeafKind, Program
-from onnxconform.fuzz.scope import GLOBALS
 
+# A program's globals. Dynamo's strict capture looks them up in the module that they name.
+GLOBALS = {"__name__": __name__, "torch": torch, "F": F}
 _INDENT = " " * 4
 
 

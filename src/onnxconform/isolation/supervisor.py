@@ -18,60 +18,83 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Generic, TypeVar
 
 from onnxconform.core.errors import UsageError, describe
 from onnxconform.core.machine import OWN_THREAD
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Verdict
-from onnxconform.execution.policy import RunPolicy
-from onnxconform.execution.task import Job
 from onnxconform.isolation.crash_log import how_it_died
 from onnxconform.isolation.patches import patched_variables
+from onnxconform.isolation.pickling import Pickler
 from onnxconform.isolation.processes import STARTUP_SECONDS, start_python
 from onnxconform.isolation.streams import Supplier, Wanted
 from onnxconform.isolation.transfer import Differing, Ledger
 from onnxconform.isolation.variables import digests_from
 from onnxconform.isolation.worker import ACTIVITY_FILE, Assignment, Finished, last_activity
-from onnxconform.verifier.workspace import Checkpoint, Progress
+from onnxconform.verifier.workspace import Checkpoint, Progress, Workspace
 
 T = TypeVar("T")
-_POLL_SECONDS, _LAST_WORD_SECONDS = 0.5, 5
+_POLL_SECONDS, _DYING_SECONDS = 0.5, 5
 _LAUNCH = (
     "import sys, pathlib; home, *sys.path = sys.argv[1:]; "
     f"from {Assignment.__module__} import main; main(pathlib.Path(home))"
 )
 
 
+@dataclass(frozen=True, kw_only=True)
+class Requirements:
+    """What it takes to do some work in another process, besides its pickle."""
+
+    modules: Sequence[str] = ()
+    """Those of ours and of the stack that it is going to import."""
+    tools: Sequence[object] = ()
+    """The exporter, passes and backend that it names, and so does not hold."""
+    pickler: Callable[[], Pickler] = Pickler
+    settings: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    """Those of this process that bear on it, as a context for the other."""
+    warm_up: Callable[[], None] | None = None
+    """Does what is slow only the first time, before a short time limit starts."""
+
+
+@dataclass(frozen=True)
+class Job(Generic[T]):
+    work: Callable[[Workspace], T]
+    timeout: float | None
+    requirements: Requirements = field(default_factory=Requirements)
+
+
 class WorkerLost(Exception):
     """The process died, or was killed for taking too long."""
 
-    def __init__(self, verdict: Verdict, how: str, last_words: str = "") -> None:
+    def __init__(self, verdict: Verdict, how: str, log: str = "") -> None:
         super().__init__(how)
         self.verdict = verdict
         self.how = how
-        self.last_words = last_words
+        self.log = log
 
     def during(self, activity: str) -> str:
         """The message of the failure."""
-        return f"{self.how} during {activity}\n{self.last_words}".strip()
+        return f"{self.how} during {activity}\n{self.log}".strip()
 
 
 class _Parcel:
     """A job as it is sent, with the state of the code that it refers to."""
 
     def __init__(self, job: Job[Any]) -> None:
-        self.pickler, settings = job.pickler(), job.settings()
+        needs = job.requirements
+        self.pickler, self.timeout = needs.pickler(), job.timeout
         try:
-            self.pickled = self.pickler.dumps((job, settings))
+            self.pickled = self.pickler.dumps((job.work, needs.settings, needs.warm_up))
         except Exception as error:
             raise UsageError(
                 f"cannot send the check to another process ({describe(error)}); "
                 "pass isolate=False and no timeout"
             ) from error
-        self.code = list({id(each): each for each in (*self.pickler.code, *job.tools)}.values())
+        self.code = list({id(each): each for each in (*self.pickler.code, *needs.tools)}.values())
         self.digests = digests_from(self.code, patched_variables())
 
 
@@ -96,12 +119,10 @@ class _Worker:
         )
         self._reader.start()
 
-    def run(
-        self, parcel: _Parcel, policy: RunPolicy, scratch: Path, report: Callable[[Progress], None]
-    ) -> Finished:
-        self._assign(parcel, policy, scratch)
+    def run(self, parcel: _Parcel, scratch: Path, report: Callable[[Progress], None]) -> Finished:
+        self._assign(parcel, scratch)
         try:
-            return self._outcome(parcel, policy, report)
+            return self._outcome(parcel, report)
         except WorkerLost:
             if activity := last_activity(self.home):
                 report(activity)
@@ -122,9 +143,7 @@ class _Worker:
             self.process.stdin.close()
         shutil.rmtree(self.home, ignore_errors=True)
 
-    def _outcome(
-        self, parcel: _Parcel, policy: RunPolicy, report: Callable[[Progress], None]
-    ) -> Finished:
+    def _outcome(self, parcel: _Parcel, report: Callable[[Progress], None]) -> Finished:
         # The clock starts with the first activity; and again with a batch, diagnosis or checkpoint.
         limit: float | None = STARTUP_SECONDS
         since, started = time.monotonic(), False
@@ -141,14 +160,14 @@ class _Worker:
                 since = time.monotonic()
                 continue
             if not started or isinstance(message, Result | Checkpoint):
-                limit, since, started = policy.timeout, time.monotonic(), True
+                limit, since, started = parcel.timeout, time.monotonic(), True
             report(message)
 
     def _environment(self) -> dict[str, str]:
         """With a temporary folder of its own, so that a crash leaves no file behind."""
         return os.environ | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self.home))
 
-    def _assign(self, parcel: _Parcel, policy: RunPolicy, scratch: Path) -> None:
+    def _assign(self, parcel: _Parcel, scratch: Path) -> None:
         news = self.ledger.news(parcel.digests, parcel.code)
         for variable in news:
             parcel.pickler.note_module(variable.module)
@@ -156,7 +175,7 @@ class _Worker:
             parcel.pickled,
             _conftest_files() | parcel.pickler.module_files,
             news,
-            policy,
+            parcel.timeout,
             scratch,
             sys.path,
             str(Path.cwd()),
@@ -190,7 +209,7 @@ class _Worker:
                     raise WorkerLost(Verdict.TIMEOUT, f"no answer after {limit:g} s") from None
         self.kill()
         try:
-            return self._answer(_LAST_WORD_SECONDS)
+            return self._answer(_DYING_SECONDS)
         except queue.Empty:
             raise self._crashed() from None
 
@@ -201,7 +220,7 @@ class _Worker:
 
     def _crashed(self) -> WorkerLost:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(timeout=_LAST_WORD_SECONDS)
+            self.process.wait(timeout=_DYING_SECONDS)
         self.kill()
         return WorkerLost(Verdict.CRASH, *how_it_died(self.process.wait(), self._log))
 
@@ -224,11 +243,11 @@ class Isolation:
 
     @contextlib.contextmanager
     def run(
-        self, job: Job[T], policy: RunPolicy, report: Callable[[Progress], None]
+        self, job: Job[T], report: Callable[[Progress], None] = lambda _: None
     ) -> Iterator[T | WorkerLost]:
         """The job's outcome. Files that it reported stay until the block ends."""
         worker, parcel = self._worker, _Parcel(job)
-        self._modules |= dict.fromkeys(job.modules)
+        self._modules |= dict.fromkeys(job.requirements.modules)
         if (
             worker is None
             or worker.owner != os.getpid()
@@ -242,7 +261,7 @@ class Isolation:
         reusable = False
         try:
             try:
-                finished = worker.run(parcel, policy, scratch, report)
+                finished = worker.run(parcel, scratch, report)
                 outcome, reusable = finished.outcome, finished.is_sound
             except WorkerLost as lost:
                 outcome = lost
@@ -253,6 +272,15 @@ class Isolation:
             if not reusable:
                 self.stop()
             shutil.rmtree(scratch, ignore_errors=True)
+
+    def retry(self, job: Job[T]) -> T | WorkerLost | None:
+        """After a crash: how the job ends in a fresh process, or None if it crashes there too.
+
+        Memory that one job has corrupted may kill its process only during a later one.
+        """
+        with self.run(job) as outcome:
+            recurs = isinstance(outcome, WorkerLost) and outcome.verdict is Verdict.CRASH
+            return None if recurs else outcome
 
     def stop(self) -> None:
         worker, self._worker = self._worker, None

@@ -43,7 +43,7 @@ _BOOKKEEPING = {
 }
 CACHED = type(functools.cache(len))
 _SINGLE_DISPATCH = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
-Call = tuple[tuple[Hashable, ...], tuple[tuple[str, Hashable], ...]]
+_CacheKey = tuple[tuple[Hashable, ...], tuple[tuple[str, Hashable], ...]]
 """Positional arguments, and keywords in their order."""
 
 
@@ -327,7 +327,7 @@ def _is_function(value: object) -> bool:
     return callable(value) and not issubclass(type(value), type | types.MethodType)
 
 
-def entries_of(cached: Any) -> list[tuple[Call, Any]]:
+def entries_of(cached: Any) -> list[tuple[_CacheKey, Any]]:
     """Only of the user's functions, and not those of a `self`, which no other process has."""
     if not is_users_module(str(cached.__module__)):
         return []
@@ -340,7 +340,7 @@ def entries_of(cached: Any) -> list[tuple[Call, Any]]:
     ]
 
 
-def refilled(function: Any, parameters: dict[str, Any], entries: dict[Call, Any]) -> Any:
+def refilled(function: Any, parameters: dict[str, Any], entries: dict[_CacheKey, Any]) -> Any:
     @functools.wraps(function)
     def answering(*args: Hashable, **keywords: Hashable) -> Any:
         if (call := (args, tuple(keywords.items()))) not in entries:
@@ -376,7 +376,7 @@ def _keyword_mark() -> object:
     return _keys_of(probe)[0][0]
 
 
-def _call_of(key: Any, is_typed: bool) -> Call:
+def _call_of(key: Any, is_typed: bool) -> _CacheKey:
     """A key is the arguments, a mark, names and values in turn, and then perhaps their types."""
     parts = key if type(key) is tuple else (key,)
     mark = next((i for i, part in enumerate(parts) if part is _keyword_mark()), None)

@@ -1,4 +1,4 @@
-"""The process in which isolated checks run. It takes tasks on stdin and answers on stdout."""
+"""The process in which isolated checks run. It takes jobs on stdin and answers on stdout."""
 
 from __future__ import annotations
 
@@ -26,7 +26,6 @@ from onnxconform.core.errors import NO_SPACE, DiskFull, UsageError, describe, he
 from onnxconform.core.loading import import_as
 from onnxconform.core.machine import OWN_THREAD, with_a_deep_stack
 from onnxconform.core.result import Result
-from onnxconform.execution.policy import RunPolicy
 from onnxconform.isolation.pickling import loads
 from onnxconform.isolation.streams import Supplied, Wanted
 from onnxconform.isolation.transfer import catch_up, refusals
@@ -43,12 +42,12 @@ ACTIVITY_FILE = "activity"
 
 @dataclass(frozen=True)
 class Assignment:
-    """A pickled task, and as much of the parent's state as it takes to make sense of it."""
+    """A pickled job, and as much of the parent's state as it takes to make sense of it."""
 
-    task: bytes
+    job: bytes
     module_files: dict[str, str]
     digests: dict[GlobalVariable, bytes]
-    policy: RunPolicy
+    timeout: float | None
     scratch: Path
     sys_path: list[str]
     directory: str
@@ -57,15 +56,15 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Finished:
-    """The last message about a task: its result, or the exception that it raised."""
+    """The last message about a job: its result, or the exception that it raised."""
 
     outcome: Any
     is_sound: bool
-    """Whether the process can take another task."""
+    """Whether the process can take another job."""
 
 
 def main(home: Path) -> None:
-    tasks, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    jobs, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     with Path(os.devnull).open("rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)
@@ -84,9 +83,7 @@ def main(home: Path) -> None:
         answers.flush()
 
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(
-        target=_listen, name=OWN_THREAD, args=(tasks, inbox, home), daemon=True
-    ).start()
+    threading.Thread(target=_listen, name=OWN_THREAD, args=(jobs, inbox, home), daemon=True).start()
     while True:
         outcome: object
         try:
@@ -114,11 +111,11 @@ def last_activity(home: Path) -> Activity | None:
     return pickle.loads(written) if written else None
 
 
-def _listen(tasks: IO[bytes], inbox: queue.SimpleQueue[Any], home: Path) -> None:
+def _listen(jobs: IO[bytes], inbox: queue.SimpleQueue[Any], home: Path) -> None:
     """The pipe closes when the parent ends, however it ends; nothing may outlive it."""
     with contextlib.suppress(Exception):
         while True:
-            inbox.put(pickle.load(tasks))
+            inbox.put(pickle.load(jobs))
     shutil.rmtree(home, ignore_errors=True)
     if sys.platform != "win32":
         os.killpg(0, signal.SIGKILL)
@@ -128,7 +125,7 @@ def _listen(tasks: IO[bytes], inbox: queue.SimpleQueue[Any], home: Path) -> None
 def _carry_out(
     assignment: Assignment, send: Callable[[object], None], receive: Callable[[], Any]
 ) -> object:
-    policy, timeout = assignment.policy, assignment.policy.timeout
+    timeout = assignment.timeout
 
     def start_clock() -> None:
         if timeout:
@@ -148,12 +145,12 @@ def _carry_out(
     notes = list(_import_all(assignment.module_files))
     catch_up(assignment.digests, exchange)
     try:
-        task, settings = loads(assignment.task, ask)
+        work, settings, warm_up = loads(assignment.job, ask)
     except Exception as error:
         causes = "; ".join([describe(error), *notes])
         raise UsageError(f"cannot rebuild the model in another process: {causes}") from None
-    if timeout and timeout < _TIGHT_SECONDS:
-        task.warm_up()
+    if warm_up and timeout and timeout < _TIGHT_SECONDS:
+        warm_up()
     _freeze_imports()
 
     started = False
@@ -170,10 +167,9 @@ def _carry_out(
         started = True
         send(noted(progress))
 
-    workspace = Workspace(assignment.scratch, report, policy.artifacts is not None)
     try:
         with settings():
-            return noted(with_a_deep_stack(lambda: task.run(policy, workspace)))
+            return noted(with_a_deep_stack(lambda: work(Workspace(assignment.scratch, report))))
     except UsageError as error:
         error.args = ("; ".join([str(error), *notes]),)
         raise

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from onnxconform.backends.interface import BUILT_IN as BUILT_IN_BACKENDS
@@ -14,8 +15,6 @@ from onnxconform.backends.request import short_name
 from onnxconform.core.errors import UsageError, unknown_name
 from onnxconform.core.loading import name_of
 from onnxconform.core.target import INITIALIZER_STYLES, Target, format_opsets, parse_opsets
-from onnxconform.execution.policy import RunPolicy
-from onnxconform.execution.task import Job
 from onnxconform.exporters.interface import (
     BUILT_IN,
     Exporter,
@@ -25,15 +24,15 @@ from onnxconform.exporters.interface import (
     resolve_exporter,
 )
 from onnxconform.graph.reading import require_known_opset
-from onnxconform.isolation.supervisor import Isolation
+from onnxconform.isolation.supervisor import Isolation, Job
 from onnxconform.options.flags import comma_separated
-from onnxconform.options.keywords import Options
+from onnxconform.options.parsed import Options
 from onnxconform.testdata.folders import StoredCase
 from onnxconform.verifier.source import Pass
 from onnxconform.verifier.workspace import Checkpoint, Workspace
 
 ALL = "all"
-_SECONDS = 20
+_PREFLIGHT_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -60,13 +59,12 @@ class Cell:
     @property
     def packages(self) -> list[str]:
         """Those of its exporter, passes and backend."""
-        after = Options(passes=self.options["passes"], backend=self.options["backend"])
-        return [*packages_of(self.exporter), *after.packages]
+        return [*packages_of(self.exporter), *Options(self.options).packages]
 
     @property
     def modules(self) -> list[str]:
         """Those that define its exporter, passes and backend."""
-        tools = Options(passes=self.options["passes"], backend=self.options["backend"]).tools
+        tools = Options(self.options).tools
         wrapped = (getattr(self.exporter, "function", self.exporter), *tools)
         return [name_of(getattr(each, "api", each)).partition(":")[0] for each in wrapped]
 
@@ -96,7 +94,7 @@ class Matrix:
 
     @classmethod
     def from_options(cls, values: Mapping[str, Any]) -> Matrix:
-        """`values` has what was given for each option, by the option's name."""
+        """`values` has what was given for each flag, by the flag's name."""
         return cls(**cls.chosen_by(values))
 
     @staticmethod
@@ -164,7 +162,7 @@ class Matrix:
         """Raise now whatever would make every check a usage error."""
         self.require_opsets()
         for spec, provider in itertools.product(self.backends, self.providers):
-            require_working(spec, provider, isolated=isolated)
+            _preflight(spec, provider, isolated=isolated)
 
     def require_opsets(self) -> None:
         if not self.cells():
@@ -177,8 +175,10 @@ class Matrix:
         if self.passes:
             lines.append("then " + ", ".join(self._pass_names()))
         backends = ", ".join(Backend.resolve(spec).name for spec in self.backends)
-        styles = f"initializers as {' and as '.join(self.initializers)}; " * bool(self.initializers)
-        return [*lines, f"{styles}run by {backends} on {', '.join(self.providers)}"]
+        last = f"run by {backends} on {', '.join(self.providers)}"
+        if self.initializers:
+            last = f"initializers as {' and as '.join(self.initializers)}; {last}"
+        return [*lines, last]
 
     def _exports_described(self) -> list[str]:
         lines = []
@@ -231,17 +231,12 @@ def _initializer_styles(written: str | None) -> tuple[str, ...]:
     return choices[written] if written else ()
 
 
-@dataclass(frozen=True)
-class _Trial(Job[None]):
-    backend: object
-    provider: str
-
-    def run(self, policy: RunPolicy, workspace: Workspace) -> None:
-        workspace.report(Checkpoint())
-        Backend.resolve(self.backend, self.provider).require_working()
+def _try_out(backend: object, provider: str, workspace: Workspace) -> None:
+    workspace.report(Checkpoint())
+    Backend.resolve(backend, provider).require_working()
 
 
-def require_working(backend: object, provider: str, *, isolated: bool) -> None:
+def _preflight(backend: object, provider: str, *, isolated: bool) -> None:
     """Raise a `UsageError` if it is not usable. A crash or a hang is left for the cases to find."""
     is_harmless = (
         isinstance(backend, str) and backend in BUILT_IN_BACKENDS and provider == Target.provider
@@ -251,7 +246,7 @@ def require_working(backend: object, provider: str, *, isolated: bool) -> None:
         return
     isolation = Isolation()
     try:
-        with isolation.run(_Trial(backend, provider), RunPolicy(timeout=_SECONDS), lambda _: None):
+        with isolation.run(Job(partial(_try_out, backend, provider), _PREFLIGHT_SECONDS)):
             pass
     finally:
         isolation.stop()

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from onnxconform.options import flags
-from onnxconform.plugin.tiers import TIERS
+from onnxconform.options.flags import CORPUS, Flag
+from onnxconform.options.keywords import PYTEST_FLAGS
+from onnxconform.plugin.tiers import STORED_CASES, TIERS, names_the_suite
 
 if TYPE_CHECKING:
     from onnxconform.plugin.check_runner import CheckRunner
@@ -27,12 +28,20 @@ _MARKS = (
     *(f"{tier.key}: collect only with {tier.flag}" for tier in TIERS),
 )
 _TIERS_BY_FOLDER = {tier.folder: tier for tier in TIERS}
-_EXECUTING = "onnxconform-executing"
-_REPORTING = "onnxconform-reporting"
+_EXECUTOR = "onnxconform-executor"
+_REPORTER = "onnxconform-reporter"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    flags.register(parser)
+    group = parser.getgroup("onnxconform", "ONNX conformance")
+    for flag in PYTEST_FLAGS:
+        group.addoption(f"--onnx-{flag.name}", **flag.argparse_settings)
+        if flag.is_repeated:
+            parser.addini(flag.key, flag.help, type="linelist")
+        elif flag.metavar:
+            parser.addini(flag.key, flag.help)
+        else:
+            parser.addini(flag.key, flag.help, type="bool")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -47,9 +56,9 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
 def pytest_configure(config: pytest.Config) -> None:
     for mark in _MARKS:
         config.addinivalue_line("markers", mark)
-    is_for_one_case = all(each.startswith(flags.STORED_CASES) for each in config.args or [""])
-    if flags.is_given(config, flags.CORPUS) and not is_for_one_case:
-        config.option.pyargs, config.args = True, [flags.STORED_CASES]
+    is_for_one_case = all(each.startswith(STORED_CASES) for each in config.args or [""])
+    if _is_given(config, CORPUS) and not is_for_one_case:
+        config.option.pyargs, config.args = True, [STORED_CASES]
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Lookout(config))
 
@@ -62,51 +71,56 @@ def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "conform" in metafunc.fixturenames:
-        _executing(metafunc.config).collecting.parametrize(metafunc)
+        _executor(metafunc.config).collector.parametrize(metafunc)
 
 
 @pytest.fixture
 def conform(request: pytest.FixtureRequest) -> Iterator[CheckRunner]:
     """`run_model_test` for one target. A test that asks for it runs once for each."""
-    yield from _executing(request.config).fixture(request)
+    yield from _executor(request.config).fixture(request)
 
 
-def _executing(config: pytest.Config) -> Executor:
+def _is_given(config: pytest.Config, flag: Flag) -> bool:
+    return bool(config.getoption(flag.key) or config.getini(flag.key))
+
+
+def _executor(config: pytest.Config) -> Executor:
     from onnxconform.plugin.executor import Executor
 
-    if not config.pluginmanager.has_plugin(_EXECUTING):
-        config.pluginmanager.register(Executor(config), _EXECUTING)
-    executing = config.pluginmanager.get_plugin(_EXECUTING)
-    assert isinstance(executing, Executor)
-    return executing
+    if not config.pluginmanager.has_plugin(_EXECUTOR):
+        config.pluginmanager.register(Executor(config), _EXECUTOR)
+    executor = config.pluginmanager.get_plugin(_EXECUTOR)
+    assert isinstance(executor, Executor)
+    return executor
 
 
 class _Lookout:
-    """Starts the reporting, in the process that reports, at the first sign that it is wanted."""
+    """Starts the reporter, in the process that reports, at the first sign that it is wanted."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        if flags.any_given(self._config) or flags.names_the_suite(self._config):
+        config = self._config
+        if names_the_suite(config) or any(_is_given(config, flag) for flag in PYTEST_FLAGS):
             self._start()
 
     def pytest_collection_finish(self) -> None:
-        if self._config.pluginmanager.has_plugin(_EXECUTING):
+        if self._config.pluginmanager.has_plugin(_EXECUTOR):
             self._start()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         is_ours = hasattr(report, "onnxconform") or hasattr(report, "onnxconform_fatal")
-        if is_ours and (reporting := self._start()):
-            reporting.pytest_runtest_logreport(report)
+        if is_ours and (reporter := self._start()):
+            reporter.pytest_runtest_logreport(report)
 
     def _start(self) -> Reporter | None:
-        """The reporting, if it is new."""
+        """The reporter, if it is new."""
         from onnxconform.plugin.reporter import Reporter
 
-        if self._config.pluginmanager.has_plugin(_REPORTING):
+        if self._config.pluginmanager.has_plugin(_REPORTER):
             return None
-        reporting = Reporter(self._config)
-        self._config.pluginmanager.register(reporting, _REPORTING)
-        return reporting
+        reporter = Reporter(self._config)
+        self._config.pluginmanager.register(reporter, _REPORTER)
+        return reporter

@@ -10,10 +10,9 @@ import pytest
 
 from onnxconform.core.shell import command_line
 from onnxconform.core.target import Target
-from onnxconform.options.flags import STORED_CASES
 from onnxconform.options.matrix import Cell
 from onnxconform.plugin.settings import Settings
-from onnxconform.plugin.tiers import SWEEP, TIERS
+from onnxconform.plugin.tiers import STORED_CASES, SWEEP, TIERS
 
 _SUITE = "onnxconform.suite."
 # Where a class sets one of these itself, the option is not needed.

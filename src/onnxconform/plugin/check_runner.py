@@ -11,11 +11,10 @@ from onnxconform.core.errors import UsageError
 from onnxconform.core.operators import Operators, merged
 from onnxconform.core.result import Result
 from onnxconform.core.target import Target
-from onnxconform.execution.policy import RunPolicy
 from onnxconform.execution.runner import run_task
-from onnxconform.execution.task import Task
-from onnxconform.options.keywords import Options
+from onnxconform.execution.task import RunPolicy, Task
 from onnxconform.options.matrix import Cell
+from onnxconform.options.parsed import Options
 from onnxconform.results.records import Record
 
 

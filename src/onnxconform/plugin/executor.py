@@ -6,21 +6,28 @@ import contextlib
 import functools
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from onnxconform.api.marks import reason_to_skip
 from onnxconform.baselines.matching import Expectation, expectations_of
-from onnxconform.bundles.scripts import running_pytest
 from onnxconform.core.machine import share_the_cores
 from onnxconform.core.result import ConformanceError, Result, message_in
 from onnxconform.core.verdicts import Scope, Verdict, first_match
-from onnxconform.execution.policy import RunPolicy
+from onnxconform.corpus.writing import new_draft
+from onnxconform.execution.task import RunPolicy
 from onnxconform.isolation.supervisor import stop_worker
 from onnxconform.options.matrix import Cell
-from onnxconform.plugin.case_ids import case_id, repeat_arguments, repeat_command
+from onnxconform.plugin.case_ids import (
+    capture_key,
+    case_id,
+    export_key,
+    repeat_arguments,
+    repeat_command,
+)
 from onnxconform.plugin.check_runner import CheckRunner
 from onnxconform.plugin.collector import Collector
 from onnxconform.plugin.judge import (
@@ -32,7 +39,6 @@ from onnxconform.plugin.judge import (
 )
 from onnxconform.plugin.settings import Settings, ending_on_usage_error, worker_input_of
 from onnxconform.results.records import Key, Record
-from onnxconform.verifier.workspace import ReproScript
 
 FINISHED = pytest.StashKey[list[Record]]()
 
@@ -42,9 +48,9 @@ class Executor:
         with ending_on_usage_error():
             self._settings = Settings.of(config)
         self._config = config
-        self.collecting = Collector(config, self._settings)
-        config.pluginmanager.register(self.collecting)
-        config.pluginmanager.register(Judge(config, self._settings, self.collecting))
+        self.collector = Collector(config, self._settings)
+        config.pluginmanager.register(self.collector)
+        config.pluginmanager.register(Judge(config, self._settings, self.collector))
         self._worker_input = worker_input_of(config)
         self._artifacts = self._settings.artifacts
         if self._artifacts and self._worker_input.get("remote"):
@@ -77,16 +83,14 @@ class Executor:
             records_operators=not cell.stored or bool(cell.options["passes"]),
             title=f"{case}-{cell.target}",
             command=repeat_command(repeat),
-            rerun=ReproScript(running_pytest(repeat, self._config.invocation_params.dir)),
+            rerun=(repeat, self._config.invocation_params.dir),
         )
         defaults = {**cell.options, "timeout": settings.timeout, "artifacts": self._artifacts}
         opened: contextlib.AbstractContextManager[CheckRunner]
         if cell.stored:
             opened = contextlib.nullcontext(CheckRunner(cell.target, defaults, policy))
         else:
-            from onnxconform.plugin.live import live_fixture  # A corpus is run without torch.
-
-            opened = live_fixture(item, cell, defaults, policy)
+            opened = _exporting_fixture(item, cell, defaults, policy)
         with opened as conform:
             item.stash[RUNNING_TEST] = RunningTest(
                 case, cell.target, expectations, conform, policy.command
@@ -123,6 +127,33 @@ class Executor:
     def _finished(self) -> dict[Key, Record]:
         sent = map(Record.from_json, self._worker_input.get("finished", ()))
         return {record.key: record for record in self._config.stash.get(FINISHED, sent)}
+
+
+@contextlib.contextmanager
+def _exporting_fixture(
+    item: pytest.Function, cell: Cell, defaults: Mapping[str, Any], policy: RunPolicy
+) -> Iterator[CheckRunner]:
+    # These import torch, without which a corpus is run.
+    from onnxconform.exporters.cache.sharing import SharingGroup
+    from onnxconform.plugin.fixture import Conform
+    from onnxconform.plugin.harvester import Harvester
+    from onnxconform.pytorch.state.process import preserved_random_state, seed_from
+
+    settings = Settings.of(item.config)
+    matrix = settings.matrix.for_class(item.cls)
+    narrow = SharingGroup(export_key(item, cell.target)) if matrix.shares_exports else None
+    wide = (
+        SharingGroup(capture_key(item, cell.target), True) if matrix.shares_captures(cell) else None
+    )
+    kind = Harvester if settings.corpus_to_write else Conform
+    conform = kind(cell.target, defaults, policy, warm=not settings.cold, groups=(narrow, wide))
+    with contextlib.ExitStack() as stack:
+        if isinstance(conform, Harvester):
+            assert settings.corpus_to_write is not None
+            conform.draft = stack.enter_context(new_draft(settings.corpus_to_write))
+        stack.enter_context(preserved_random_state())
+        seed_from(case_id(item, cell))
+        yield conform
 
 
 def _as_it_was(earlier: Record, expectations: list[Expectation]) -> Result:

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Unpack
 
 import onnx
 
-from onnxconform.api.check import ExportTask
-from onnxconform.api.check_generation import GenerationTask, generation_options
-from onnxconform.api.observe import ObserveTask
-from onnxconform.api.run_node import NodeTask
+from onnxconform.api.check import export_task
+from onnxconform.api.check_generation import generation_options, generation_task
+from onnxconform.api.observe import observe_task
+from onnxconform.api.run_node import node_check
+from onnxconform.bundles.writing import Bundler
 from onnxconform.comparison.comparators import Allclose, Comparator, ShapesOnly
 from onnxconform.core.result import Result
 from onnxconform.core.target import Target
 from onnxconform.core.tolerance import Array
-from onnxconform.execution.policy import RunPolicy
+from onnxconform.execution.task import RunPolicy, Task
 from onnxconform.exporters.cache.sharing import SharingGroup
-from onnxconform.options.keywords import CheckOptions, GenerationOptions, Options
+from onnxconform.options.keywords import CheckOptions, GenerationOptions
+from onnxconform.options.parsed import Options
 from onnxconform.plugin.check_runner import CheckRunner
 
 
@@ -85,9 +88,7 @@ class Conform(CheckRunner):
         __tracebackhide__ = True
         generation_options(options, steps)  # It refuses the options that only `check` takes.
 
-        def task(parsed: Options) -> GenerationTask:
-            return GenerationTask(model, input_ids, attention_mask, parsed, warm=self._warm)
-
+        task = partial(generation_task, model, input_ids, attention_mask, warm=self._warm)
         return self.run(task, {"probe": False, **options, "steps": steps})
 
     def observe(self, test: Callable[[Callable[..., onnx.ModelProto]], object]) -> None:
@@ -97,7 +98,7 @@ class Conform(CheckRunner):
         in its `ExportRequest`, and returns the model or raises what the exporter raises.
         """
         __tracebackhide__ = True
-        self.run(lambda options: ObserveTask(test, options, self._warm), {})
+        self.run(partial(observe_task, test, warm=self._warm), {})
 
     def node(
         self,
@@ -109,7 +110,16 @@ class Conform(CheckRunner):
     ) -> None:
         """One ONNX node against a formula. It serves `TestNodes`, and is not public."""
         __tracebackhide__ = True
-        self.run(lambda o: NodeTask(operator, attributes, formula, inputs, constants, o), {})
+
+        def task(options: Options) -> Task:
+            return Task(
+                partial(node_check, operator, attributes, formula, inputs, constants, options),
+                requirements=options.requirements,
+                leave_bundle=Bundler.for_a_graph(options),
+                is_plain=True,
+            )
+
+        self.run(task, {})
 
     def _check(
         self,
@@ -122,16 +132,8 @@ class Conform(CheckRunner):
         __tracebackhide__ = True
         # A test that has looked at its target may differ by it, in ways that no digest shows.
         narrow, wide = self._groups
-
-        def task(options: Options) -> ExportTask:
-            return ExportTask(
-                model,
-                args,
-                kwargs,
-                options,
-                comparator=comparator,
-                warm=self._warm,
-                sharing_group=narrow if self._knows_its_target else wide or narrow,
-            )
-
+        group = narrow if self._knows_its_target else wide or narrow
+        task = partial(
+            export_task, model, args, kwargs, comparing=comparator, warm=self._warm, group=group
+        )
         return self.run(task, given)

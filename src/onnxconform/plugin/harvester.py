@@ -6,18 +6,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
-from onnxconform.api.check import ExportTask
-from onnxconform.api.run_node import NodeTask
 from onnxconform.core.errors import UsageError
 from onnxconform.core.packages import EXPORTING, installed
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import RUNTIME_BLAMES
-from onnxconform.corpus import writing as corpus_writing
-from onnxconform.corpus.harvest import Harvest
-from onnxconform.execution.task import CaseTask, Task
+from onnxconform.corpus import writing
+from onnxconform.corpus.harvest import harvesting
+from onnxconform.execution.task import Task
 from onnxconform.exporters.interface import packages_of
-from onnxconform.options.keywords import Options
 from onnxconform.options.matrix import Cell
+from onnxconform.options.parsed import Options
 from onnxconform.plugin.fixture import Conform
 from onnxconform.results.records import Record
 from onnxconform.testdata.folders import META_FILE, StoredCase
@@ -40,10 +38,8 @@ class Harvester(Conform):
 
         def harvest_for(options: Options) -> Task:
             task = task_for(options)
-            is_plain = isinstance(task, ExportTask) and task.is_a_plain_check
-            is_alone = not self.results and _NOT_STORABLE.isdisjoint(given)
-            if is_alone and (is_plain or isinstance(task, NodeTask)):
-                return Harvest(cast(CaseTask, task), self.draft)
+            if task.is_plain and not self.results and _NOT_STORABLE.isdisjoint(given):
+                return harvesting(task, self.draft)
             self._rule_out()
             return task
 
@@ -53,12 +49,12 @@ class Harvester(Conform):
         if reason := self._why_left_out(record):
             return {"left_out": reason}
         target, root = record.target.at_home, self.draft.parents[1]
-        after = Options(passes=cell.options["passes"])
+        after = Options({"passes": cell.options["passes"]})
         versions = installed(*EXPORTING, *packages_of(cell.exporter), *after.packages)
-        folder = corpus_writing.folder_for(root, record.case, target)
+        folder = writing.folder_for(root, record.case, target)
         case = StoredCase(record.case, target, folder, record.operators, cell.family, versions)
         try:
-            corpus_writing.add(self.draft, case)
+            writing.add(self.draft, case)
         except (UsageError, OSError) as error:
             return {"problem": str(error)}
         return {"left_out": ""}

@@ -18,12 +18,12 @@ from onnxconform.corpus.reading import require_sound
 from onnxconform.corpus.running import CorpusMatrix
 from onnxconform.corpus.writing import HarvestLog
 from onnxconform.exporters.interface import BUILT_IN, NoExporter, resolve_exporter
-from onnxconform.options.flags import names_the_suite
 from onnxconform.options.matrix import Matrix
 from onnxconform.plugin.collector import CASES_KEY, COLLECTED_CASES, NO_TARGET
 from onnxconform.plugin.distribution import unpack
 from onnxconform.plugin.executor import FINISHED
 from onnxconform.plugin.settings import WORKER_INPUT, Settings, ending_on_usage_error
+from onnxconform.plugin.tiers import names_the_suite
 from onnxconform.reports.causes import by_cause, foremost
 from onnxconform.reports.terminal import commonest_notes, some_of, verdicts_and_causes
 from onnxconform.results.journal import Plan, ResultsWriter

@@ -16,8 +16,8 @@ from onnxconform.core.errors import UsageError, printable, unknown_name
 from onnxconform.core.packages import EXPORTING, STACK, installed
 from onnxconform.corpus.reading import Corpus
 from onnxconform.corpus.running import CorpusMatrix
-from onnxconform.options.flags import OPTIONS, comma_separated
-from onnxconform.options.keywords import parse_seconds
+from onnxconform.options.flags import comma_separated, read_seconds
+from onnxconform.options.keywords import PYTEST_FLAGS
 from onnxconform.options.matrix import Matrix
 from onnxconform.plugin.selection import Selection, Shard
 from onnxconform.plugin.tiers import TIERS, Tier
@@ -103,14 +103,14 @@ class Settings:
     def _read(cls, config: pytest.Config) -> Settings:
         values: dict[str, Any] = {}
         paths: dict[str, list[Path]] = {}
-        for option in OPTIONS:
-            given = config.getoption(option.key)
-            value = values[option.name] = given or config.getini(option.key)
-            if option.metavar in ("FILE", "DIR"):
+        for flag in PYTEST_FLAGS:
+            given = config.getoption(flag.key)
+            value = values[flag.name] = given or config.getini(flag.key)
+            if flag.metavar in ("FILE", "DIR"):
                 in_ini = not given and config.inipath
                 base = in_ini.parent if in_ini else config.invocation_params.dir
                 written = value if isinstance(value, list) else filter(None, [value])
-                paths[option.name] = [base / Path(path).expanduser() for path in written]
+                paths[flag.name] = [base / Path(path).expanduser() for path in written]
         if config.getoption("onnx_list"):  # A listing leaves no file, whatever the ini file says.
             values["resume"] = False
             paths |= {name: [] for name in _WRITTEN}
@@ -145,7 +145,7 @@ class Settings:
             record=record,
             results=results,
             artifacts=artifacts,
-            timeout=parse_seconds(values["timeout"]) if values["timeout"] else _DEFAULT_TIMEOUT,
+            timeout=read_seconds(values["timeout"]) if values["timeout"] else _DEFAULT_TIMEOUT,
             isolated=not values["no-isolation"],
             cold=values["cold"],
             resume=values["resume"],

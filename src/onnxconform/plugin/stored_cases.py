@@ -6,11 +6,11 @@ import functools
 
 import pytest
 
-from onnxconform.corpus.running import StoredTask
+from onnxconform.corpus.running import stored_task
 from onnxconform.plugin.check_runner import CheckRunner
 
 
 def test(conform: CheckRunner, request: pytest.FixtureRequest) -> None:
     __tracebackhide__ = True
     folder = request.node.callspec.params["conform"].stored.folder
-    conform.run(functools.partial(StoredTask, folder), {})
+    conform.run(functools.partial(stored_task, folder), {})

@@ -48,3 +48,12 @@ class Tier(NamedTuple):
 SWEEP = Tier("sweep")
 ARCHITECTURES = Tier("architectures", requires="transformers")
 TIERS = (SWEEP, ARCHITECTURES)
+
+
+STORED_CASES = "onnxconform.plugin.stored_cases"
+"""The module that is collected, in place of all the rest, for a corpus."""
+
+
+def names_the_suite(config: pytest.Config) -> bool:
+    """Or a corpus."""
+    return any("onnxconform.suite" in each or STORED_CASES in each for each in config.args)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn, randn, tensor
 
-from onnxconform.suite.support import Conform, Function, each
+from onnxconform.plugin.fixture import Conform
+from onnxconform.suite.support import Function, each
 
 
 class Pair(NamedTuple):

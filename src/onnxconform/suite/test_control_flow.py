@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn, randn, tensor
 
-from onnxconform.suite.support import Conform, Function, each, min_opset, needs, scripted, since
+from onnxconform.api.marks import min_opset, needs
+from onnxconform.plugin.fixture import Conform
+from onnxconform.suite.support import Function, each, scripted, since
 
 ROWS = {"x": {0: "rows"}}
 

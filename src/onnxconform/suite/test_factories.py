@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor, arange, nn, randn, tensor
 
-from onnxconform.suite.support import Conform, Function, each, min_opset, needs, scripted, since
+from onnxconform.api.marks import min_opset, needs
+from onnxconform.plugin.fixture import Conform
+from onnxconform.suite.support import Function, each, scripted, since
 
 
 def dynamic() -> dict[str, dict[int, str]]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 from torch import linalg, nn, randn, tensor
 
-from onnxconform.suite.support import Conform, Function, each, min_opset, since
+from onnxconform.api.marks import min_opset
+from onnxconform.plugin.fixture import Conform
+from onnxconform.suite.support import Function, each, since
 
 Shape = tuple[int, ...]
 

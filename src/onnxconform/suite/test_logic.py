@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, randn, tensor
 
-from onnxconform.suite.support import Conform, Function, each, min_opset, since
+from onnxconform.api.marks import min_opset
+from onnxconform.plugin.fixture import Conform
+from onnxconform.suite.support import Function, each, since
 
 
 def compared(x: Any, y: Any) -> tuple[Tensor, ...]:

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn, randn, tensor
 
-from onnxconform.suite.support import Conform, Function, Holding, each, min_opset, since, trained
+from onnxconform.api.marks import min_opset
+from onnxconform.plugin.fixture import Conform
+from onnxconform.suite.support import Function, Holding, each, since, trained
 
 Layers = Callable[[], tuple[nn.Module, ...]]
 

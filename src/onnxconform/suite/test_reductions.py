@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, linalg, randn, tensor
 
-from onnxconform.suite.support import Conform, Function, cube, each, min_opset, since
+from onnxconform.api.marks import min_opset
+from onnxconform.plugin.fixture import Conform
+from onnxconform.suite.support import Function, cube, each, since
 
 
 def integers(dtype: torch.dtype) -> Tensor:

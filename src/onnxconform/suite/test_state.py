@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, nn, randn, tensor, zeros
 from torch.nn import functional as F
 
+from onnxconform.api.marks import min_opset
 from onnxconform.model_defs import CachedDecoder
-from onnxconform.suite.support import Conform, Function, each, min_opset, since, trained
+from onnxconform.plugin.fixture import Conform
+from onnxconform.suite.support import Function, each, since, trained
 
 Arguments = dict[str, Any]
 STEPS = 12

@@ -1,11 +1,10 @@
-"""Reading a folder of test data as a check, and the samples that its data sets cannot hold.
+"""The samples of a corpus's case: data sets for any runner, and a file for the rest.
 
 A runner knows nothing of ties, rounding and undefined values, and would fail a right backend.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,30 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxconform.backends.interface import Backend
-from onnxconform.comparison.accuracy import AccuracyGate
-from onnxconform.comparison.comparators import Allclose, Comparator, ShapesOnly
-from onnxconform.comparison.masks import Masking
-from onnxconform.core.accuracy import Accuracy
 from onnxconform.core.compare import Output, in_expected_form
-from onnxconform.core.errors import UsageError
 from onnxconform.core.sample import Sample, under_padding
-from onnxconform.core.tolerance import Array, Tolerance
-from onnxconform.graph.values import Value, flat_arrays
-from onnxconform.testdata.folders import MASKS_FILE, reading_meta
-from onnxconform.testdata.layout import (
-    DataSet,
-    read_arrays,
-    read_npz,
-    read_test_data,
-    read_tolerance,
-    write_arrays,
-)
-from onnxconform.verifier.check import Check
-from onnxconform.verifier.contract import contract_from
-from onnxconform.verifier.inputs import Given, StoredProbes
-from onnxconform.verifier.references import Stored
-from onnxconform.verifier.source import OnnxFile, Pass
+from onnxconform.core.tolerance import Array
+from onnxconform.graph.values import flat_arrays
+from onnxconform.testdata.layout import DataSet, read_arrays, write_arrays
 
 FURTHER_FILE = "further_samples.pb"
 _FIELDS = ("label", "generated", "caveat", "magnification")
@@ -127,72 +107,3 @@ def _as_eager_gave(about: Mapping[str, Any], stored: Array) -> Output:
         stored = stored.astype(about["dtype"])
     fields = {name: about[name] for name in _OUTPUT_FIELDS}
     return Output(value=stored, is_compared=about.get("is_compared", True), **fields)
-
-
-def stored_check(
-    folder: Path, meta: Mapping[str, Any], passes: Sequence[Pass], backend: Backend
-) -> Check:
-    """`meta` is empty for test data that somebody else wrote."""
-    model, data_sets = read_test_data(folder)
-    if not data_sets:
-        raise UsageError(f"{folder} has no test_data_set_0")
-    notes: list[str] = []
-    with reading_meta(folder):
-        if "samples" in meta:
-            samples = read_samples(folder, meta["samples"], data_sets)
-        else:
-            outputs = meta.get("outputs")
-            samples = [Sample(d.name, d.inputs, _described(d.outputs, outputs)) for d in data_sets]
-        tolerance = Tolerance(**meta.get("tolerance", {})) if meta else read_tolerance(folder)
-        comparator = _comparator(meta, tolerance, notes)
-        contract = contract_from(meta, samples[0])
-    given = [sample for sample in samples if not sample.generated]
-    return Check(
-        source=OnnxFile(model),
-        passes=passes,
-        backend=backend,
-        contract=contract,
-        reference=Stored(samples),
-        example=samples[0],
-        inputs=[Given(given), StoredProbes([sample for sample in samples if sample.generated])],
-        comparator=comparator,
-        masking=_stored_masks(folder / MASKS_FILE) if meta else None,
-        is_straight_line=True,
-        notes=notes,
-    )
-
-
-def _comparator(meta: Mapping[str, Any], tolerance: Tolerance, notes: list[str]) -> Comparator:
-    if meta.get("is_random"):
-        notes.append("the model draws random values, so only dtypes and shapes are compared")
-        return ShapesOnly(tolerance)
-    accept = meta.get("accept", {})
-    if "function" in accept.values():
-        notes.append("accept was a function, which a bundle cannot hold; the tolerance is used")
-    stated = {n: limits for n, limits in accept.items() if limits != "function" and n.isdecimal()}
-    criteria = {int(position): Accuracy(**limits) for position, limits in stated.items()}
-    return AccuracyGate(tolerance, criteria) if criteria else Allclose(tolerance)
-
-
-def _stored_masks(file: Path) -> Masking | None:
-    if not file.exists():
-        return None
-    masks = read_npz(file)
-
-    def masked(sample: Sample) -> list[Output]:
-        outputs = list(sample.expected)
-        for position, output in enumerate(outputs):
-            if (mask := masks.get(str(position))) is not None:
-                if output.value.shape[: mask.ndim] != mask.shape:
-                    raise UsageError(f"{file} is damaged: its mask does not fit {output.path}")
-                outputs[position] = dataclasses.replace(output, mask=mask != 0)
-        return outputs
-
-    return masked
-
-
-def _described(stored: Sequence[Value], descriptions: list[dict[str, Any]] | None) -> list[Output]:
-    values = list(flat_arrays(stored))
-    if descriptions is None or len(descriptions) != len(values):
-        descriptions = [{"path": f"output {number}"} for number in range(len(values))]
-    return [Output(value=value, **about) for value, about in zip(values, descriptions, strict=True)]

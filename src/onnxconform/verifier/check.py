@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,10 +38,10 @@ class Check:
     is_straight_line: bool = False
     """Whether the model is known to make no decision, so that no run has to look for one."""
     notes: Sequence[str] = ()
-    """What the caller should know about how the case was put together."""
+    """What the caller should know about how the check was put together."""
 
     def but(self, **changes: Any) -> Check:
-        """The same case with something changed, which is what an experiment is."""
+        """The same check with something changed, which is what an experiment is."""
         return dataclasses.replace(self, **changes)
 
     @property
@@ -76,3 +76,6 @@ class Check:
             before.reproducer(models[:1], sample, fed) if before and models else None,
             None if isinstance(sample.inputs, LaterCall) else self.source.recipe(inputs),
         )
+
+
+Alteration = Callable[[Check], Check]

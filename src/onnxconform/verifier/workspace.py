@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -47,17 +47,6 @@ class Reproducer:
     def of_an_assertion(self) -> Reproducer:
         """For a failure that only the test can show again."""
         return dataclasses.replace(self, terms=self.terms | {"is_assertion": True})
-
-
-@dataclass(frozen=True)
-class ReproScript:
-    """Python code that shows the failure."""
-
-    script: str
-    """It exits with 1 while the fault shows, and with 0 once it is gone."""
-    test: str = ""
-    files: Mapping[str, bytes] = field(default_factory=dict)
-    """Those that the script reads, by name."""
 
 
 @dataclass(frozen=True)
