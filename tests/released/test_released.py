@@ -17,8 +17,7 @@ from onnxconform.cli import _parser, main
 from onnxconform.core.accuracy import Metrics
 from onnxconform.core.result import Coverage
 from onnxconform.core.target import Target
-from onnxconform.options.flags import OPTIONS
-from onnxconform.options.parsed import Options
+from onnxconform.options.keywords import OPTIONS, PYTEST_FLAGS
 from onnxconform.results.journal import ResultsFile
 
 RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
@@ -38,10 +37,11 @@ def since_0_2(request):
 def public_names():
     for module in (oc, oc.graph, oc.suite, oc.model_defs):
         yield from (f"{module.__name__}.{name}" for name in module.__all__)
-    for cls in (Options, oc.Result, oc.ExportRequest, oc.BackendRequest, Target):
+    yield from (f"Options.{name}" for name in OPTIONS)
+    for cls in (oc.Result, oc.ExportRequest, oc.BackendRequest, Target):
         yield from (f"{cls.__name__}.{field.name}" for field in dataclasses.fields(cls))
     yield from (f"{cls.__name__}.{member}" for cls in (oc.Verdict, oc.Blame) for member in cls)
-    yield from (f"--onnx-{option.name}" for option in OPTIONS)
+    yield from (f"--onnx-{flag.name}" for flag in PYTEST_FLAGS)
     for cls in (*RESULTS_AND_SETTINGS, oc.Conform, oc.Exporter, oc.TestCase):
         own = {*dir(cls), *getattr(cls, "__dataclass_fields__", ())} - {*dir(unittest.TestCase)}
         yield from (f"{cls.__name__}.{name}" for name in own if not name.startswith("_"))
