@@ -1,6 +1,9 @@
 """Whether failing scales as passing does: a diagnosis, a recording, and a large wrong output.
 
 python benchmarks/failing.py [diagnosis] [recording] [memory]
+
+A diagnosis blames and locates one wrong node in the middle of a chain of residual blocks. A
+runtime's fault is found by bisection, so its time grows a little faster than the graph.
 """
 
 from __future__ import annotations

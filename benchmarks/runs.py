@@ -3,6 +3,10 @@
     python benchmarks/runs.py [start] [matrix] [default] [workers] [--every N]
 
 Release 0.1 comes from git, and runs on the same installed stack. Both sides run its tests only.
+
+The default run has one target for each exporter, so no capture is shared. Most of its time is
+inside torch's exporters, three tenths on the RNN cases under dynamo; what the harness saves goes
+into probes that 0.1 lacked.
 """
 
 from __future__ import annotations

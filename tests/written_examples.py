@@ -1,4 +1,4 @@
-"""Turns an example of docs/silent-errors.md into a model. docs/architecture.md lists the forms."""
+"""Turns an example of docs/silent-errors.md into a model. CONTRIBUTING.md lists the forms."""
 
 import ast
 import builtins
@@ -51,7 +51,7 @@ def program(example):
     """A new one each time, since a run may change a model or its inputs."""
     form = FORM.fullmatch(example)
     if form is None:
-        raise ValueError(f"{example} has none of the forms in docs/architecture.md")
+        raise ValueError(f"{example} has none of the forms in CONTRIBUTING.md")
     given = {}
     for binding in re.findall("`(.+?)`", form["bindings"] or ""):
         name, _, value = binding.partition(" = ")

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from onnxconform.isolation.variables import entries_of
+from onnxconform.isolation.caches import entries_of
 
 
 def arguments(*args, **keywords):

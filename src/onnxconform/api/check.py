@@ -15,7 +15,7 @@ from onnxconform.api.torch_model import (
     require_own_output_names,
 )
 from onnxconform.bundles.export_script import export_script
-from onnxconform.bundles.scripts import Draft, ReproScript, graph_script, rerun_script
+from onnxconform.bundles.scripts import ReproScript, ScriptDraft, graph_script, rerun_script
 from onnxconform.bundles.writing import Bundler
 from onnxconform.comparison.comparators import Allclose, Comparator
 from onnxconform.core.compare import Output
@@ -221,7 +221,7 @@ def _script(
     by_the_backend = result.blame in RUNTIME_BLAMES
     if reproducer and not by_the_backend and not reproducer.given_to_the_passes(result):
         if is_plain:
-            draft = Draft(subject.options, result.verdict, policy.timeout)
+            draft = ScriptDraft(subject.options, result.verdict, policy.timeout)
             return export_script(
                 subject.model, subject.args, subject.kwargs, draft, result, reproducer
             )

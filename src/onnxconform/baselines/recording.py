@@ -35,6 +35,7 @@ from onnxconform.results.records import Record
 
 UNEXPLAINED = "Not explained yet: say here what is wrong."
 _MOST_DELETIONS = 100
+"""With more, a list of cases is written anew. One with comments is edited case by case."""
 _NEW_FILE = "# Known failures. Say in each entry's reason what is wrong.\n"
 Box = dict[str, frozenset[Any]]
 """Every combination of these values of a target's fields."""
@@ -124,7 +125,7 @@ def _write_like(path: Path, text: str) -> None:
     old = path.read_bytes() if path.exists() else b""
     if b"\r\n" in old:
         text = text.replace("\n", "\r\n")
-    replace_text(path, "\ufeff" * old.startswith(codecs.BOM_UTF8) + text)
+    replace_text(path, f"\ufeff{text}" if old.startswith(codecs.BOM_UTF8) else text)
 
 
 def _set_versions(

@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from onnxconform.bundles.scripts import Draft, ReproScript, bounds_in, is_plain, is_real_array
+from onnxconform.bundles.scripts import ReproScript, ScriptDraft, bounds_in, is_plain, is_real_array
 from onnxconform.core.loading import load_named
 from onnxconform.core.result import Result
 from onnxconform.exporters.interface import BUILT_IN as BUILT_IN_EXPORTERS
@@ -27,7 +27,7 @@ _NOT_FOR_THE_SCRIPT = ("artifacts", "isolate", "timeout", "exporter", "passes", 
 
 
 def export_script(
-    model: Any, args: Any, kwargs: Any, draft: Draft, result: Result, reproducer: Reproducer
+    model: Any, args: Any, kwargs: Any, draft: ScriptDraft, result: Result, reproducer: Reproducer
 ) -> ReproScript:
     """With torch alone where that says it all, and else as a call of `check`."""
     recipe = reproducer.recipe
@@ -47,7 +47,9 @@ def export_script(
         return draft.render("check", stored=stored, arguments=arguments, **facts)
 
 
-def _export(draft: Draft, module: torch.nn.Module, example: Call, recipe: Recipe) -> dict[str, Any]:
+def _export(
+    draft: ScriptDraft, module: torch.nn.Module, example: Call, recipe: Recipe
+) -> dict[str, Any]:
     model, owned = module, []
     if isinstance(module, FunctionModule):
         model = module.forward  # type: ignore[assignment]
@@ -61,7 +63,7 @@ def _export(draft: Draft, module: torch.nn.Module, example: Call, recipe: Recipe
     }
 
 
-def _tools(draft: Draft) -> Iterator[str]:
+def _tools(draft: ScriptDraft) -> Iterator[str]:
     """The keywords for the exporter, the passes and the backend."""
     exporter = draft.options.exporter
     if isinstance(exporter, str) and exporter in BUILT_IN_EXPORTERS:

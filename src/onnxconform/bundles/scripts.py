@@ -59,7 +59,7 @@ ScriptWriter = Callable[[Result, Reproducer | None, RunPolicy], ReproScript | No
 
 
 @dataclass
-class Draft:
+class ScriptDraft:
     """A script in the making: the user's code that it names, and the files that it reads."""
 
     options: Options
@@ -158,7 +158,7 @@ def graph_script(
     """It runs the bundle's ONNX model again, for a fault of a pass or of a backend."""
     if reproducer is None or reproducer.model is None:
         return rerun_script(result, reproducer, policy)
-    draft = Draft(options, result.verdict, policy.timeout)
+    draft = ScriptDraft(options, result.verdict, policy.timeout)
     given = reproducer.given_to_the_passes(result)
     passes = draft.passes() if given else {}
     if _is_plain_data(given or reproducer) and is_plain(result, reproducer):

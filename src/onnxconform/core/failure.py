@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from onnxconform.core.compare import Miss
+from onnxconform.core.errors import NO_SPACE, causes, kind_of
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Blame, Verdict
@@ -52,6 +53,16 @@ class Failure(Exception):
     """Set where the failure itself settles the blame, so that no experiment is needed."""
     fed: NamedValues | None = None
     """The sample's inputs as the model got them: in a later step, with its own state."""
+
+    @classmethod
+    def of_error(
+        cls, verdict: Verdict, stage: Stage, message: str, error: BaseException
+    ) -> Failure:
+        """For what an exporter, a pass or a backend has raised. A full disk is not their fault."""
+        for cause in causes(error):
+            if isinstance(cause, OSError) and cause.errno in NO_SPACE:
+                raise cause
+        return cls(verdict, stage, message, kind_of(error))
 
     @property
     def signature(self) -> Signature:

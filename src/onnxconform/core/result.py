@@ -80,7 +80,7 @@ class Coverage:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _span(sizes: tuple[int, ...]) -> str:

@@ -1,1 +1,1 @@
-"""Whose fault a failure is and where it starts, found by experiments on its case."""
+"""Whose fault a failure is and where it starts, found by experiments on its check."""

@@ -126,7 +126,7 @@ def scalars_as_tensors(program: Program) -> Iterator[Program]:
         statement = program.statements[position]
         data = [run.values[x.name].numpy() for x in statement.variables if not x.selects]
         if SCALAR in literal.trait and data:
-            name, shape = f"{statement.target}_{position}_{place}", [1] * min(data[0].ndim, 1)
+            name, shape = f"{statement.target}_{position}_{place}", [1] if data[0].ndim else []
             value = np.full(shape, ast.literal_eval(literal.text)).astype(data[0].dtype)
             with_leaf = program.with_leaves({name: Leaf(LeafKind.INPUT, value)})
             yield with_leaf.with_argument(position, place, Variable(name))

@@ -22,6 +22,7 @@ _SPATIAL = re.compile(r"F\.\w+(\d)d\(")
 _EXACT = ("elementwise", "logic", "view", "rearranging", "indexing")
 Operands = Mapping[str, torch.Tensor]
 _MOST_ELEMENTS, _HIGHEST_RANK = 600, 5
+# The largest value, float16 value and operand of a recurrent layer that an export must reproduce.
 _LARGEST, _LARGEST_HALF, _LARGEST_GATED = 1e6, 16, 8
 _NARROW = (torch.uint8, torch.int8)
 # These can leave the range of a wider integer too, and often wrap around to zero.

@@ -25,6 +25,7 @@ _HIT, _BY_THE_WAY, _MISS, _MISFIT = 1.0, 0.1, 0.1, 0.01
 _CANDIDATES = 16
 _LOOKAHEAD = 0.1
 _PASSES_PER_FAILURE = 10
+"""A form that passes this often for each failure stays in normal use."""
 
 
 class Fate(StrEnum):

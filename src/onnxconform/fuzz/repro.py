@@ -10,8 +10,8 @@ import numpy as np
 
 from onnxconform.bundles.scripts import (
     SECONDS_FOR_A_HANG,
-    Draft,
     ReproScript,
+    ScriptDraft,
     from_anywhere,
     rendered,
     search_folder,
@@ -34,7 +34,7 @@ _USUAL = {
 
 def script_for(listing: Listing, setup: Setup, failing: Failing) -> ReproScript:
     options = setup.options
-    draft = Draft(Options.parse(options), failing.verdict, SECONDS_FOR_A_HANG / 2)
+    draft = ScriptDraft(Options.parse(options), failing.verdict, SECONDS_FOR_A_HANG / 2)
     specs = (options["exporter"], *options["passes"], options["backend"])
     draft.folders += (search_folder(spec.rpartition(":")[0]) for spec in specs)
     arguments = _check_arguments(listing, options)

@@ -111,7 +111,7 @@ class Shrinker:
     def _generalized_step(
         self, step: PatternStep, position: int, *, may_be_any: bool
     ) -> PatternStep:
-        families = [ANY] * (may_be_any and self.program.statements[position].result is not None)
+        families = [ANY] if may_be_any and self.program.statements[position].result else []
         for family in [*families, f"<{FAMILY_OF[step.operator]}>"]:
             if stand_in := self._failing_stand_in(position, family):
                 left = PatternStep(family, Evaluation.of(stand_in).traits[position])
@@ -179,7 +179,10 @@ class Shrinker:
 
 
 def _is_root_of(part: Observed, whole: Observed) -> bool:
-    """A wrong dtype or shape makes what reads it fail in any way. Wrong values can set a shape."""
+    """Whether the earlier statement is the one to report.
+
+    A wrong dtype or shape makes what reads it fail in any way. Wrong values can set a shape.
+    """
     if part.failure is None or whole.failure is None or part.fate is not whole.fate:
         return False
     is_fatal = whole.failure.verdict in (Verdict.CRASH, Verdict.TIMEOUT)

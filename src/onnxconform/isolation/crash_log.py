@@ -58,11 +58,12 @@ def crash_log(log: Path) -> str:
     # The first, since a panic that may not unwind is followed by a second one about that.
     start = next((n for n, line in enumerate(earlier) if _PANIC.search(line)), len(earlier))
     panic = earlier[start : start + _LINES_OF_A_PANIC]
-    gap = ["..."] * (start + _LINES_OF_A_PANIC < len(earlier))
+    gap = ["..."] if start + _LINES_OF_A_PANIC < len(earlier) else []
     return "\n".join([*panic, *gap, *last, *frames])
 
 
 def _end_of(log: Path) -> str:
+    """Only the end is searched, since a process may have printed without limit."""
     with log.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - MIB))
         return printable(file.read(MIB).decode(errors="replace").replace("\r\n", "\n"))

@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from onnxconform.isolation import variables
+from onnxconform.isolation import caches
 from onnxconform.isolation.streams import Ask, RemoteStream, Stream
 from onnxconform.isolation.variables import Absent, GlobalVariable
 
@@ -51,11 +51,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.code.append(value)
         else:  # Its pickle may name neither its class nor that class's methods.
             self.code.append(type(value))
-        if type(value) is variables.CACHED and self._is_changed(value):
+        if type(value) is caches.CACHED and self._is_changed(value):
             return _cached, (value.__wrapped__, value.cache_parameters(), self._entries_of(value))
         is_function = isinstance(value, types.FunctionType)
-        if is_function and variables.is_single_dispatch(value) and self._is_changed(value):
-            return variables.single_dispatch, (dict(value.registry),)
+        if is_function and caches.is_single_dispatch(value) and self._is_changed(value):
+            return caches.single_dispatch, (dict(value.registry),)
         if is_function and self._changed is not None:
             return self._for_its_own_module(value)
         return super().reducer_override(value)
@@ -71,7 +71,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _entries_of(self, cached: Any) -> list[bytes]:
         pickles = []
-        for entry in variables.entries_of(cached):
+        for entry in caches.entries_of(cached):
             with contextlib.suppress(Exception):  # Such as a session, which is made again there.
                 pickles.append(self.for_variables(()).dumps(entry))
         return pickles
@@ -109,7 +109,7 @@ def _cached(function: Any, parameters: dict[str, Any], pickles: list[bytes]) -> 
     for pickled in pickles:
         with contextlib.suppress(Exception):  # Such as an operator that the call registers.
             entries.update([loads(pickled)])
-    return variables.refilled(function, parameters, entries)
+    return caches.refilled(function, parameters, entries)
 
 
 def loads(pickled: bytes, ask: Ask | None = None) -> Any:

@@ -28,12 +28,11 @@ from onnxconform.core.machine import OWN_THREAD
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Verdict
 from onnxconform.isolation.crash_log import how_it_died
-from onnxconform.isolation.patches import patched_variables
 from onnxconform.isolation.pickling import Pickler
 from onnxconform.isolation.processes import STARTUP_SECONDS, start_python
 from onnxconform.isolation.streams import Supplier, Wanted
 from onnxconform.isolation.transfer import Differing, Ledger
-from onnxconform.isolation.variables import digests_from
+from onnxconform.isolation.variables import digests_from, patched_variables
 from onnxconform.isolation.worker import ACTIVITY_FILE, Assignment, Finished, last_activity
 from onnxconform.verifier.workspace import Checkpoint, Progress, Workspace
 

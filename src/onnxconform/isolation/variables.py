@@ -1,4 +1,4 @@
-"""The variables of modules and classes that a check's code can read, each with a digest.
+"""The variables that a check's code can read, its patches of the stack among them, with digests.
 
 A pickle names a class or a function, and another process imports it afresh. Whatever the caller
 has changed since the import shows as a digest that differs between the two.
@@ -11,13 +11,14 @@ import contextvars
 import ctypes
 import enum
 import functools
-import gc
 import hashlib
 import importlib.util
+import itertools
+import operator
 import re
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from onnxconform.core.introspection import (
@@ -29,6 +30,7 @@ from onnxconform.core.introspection import (
     mentioned_in,
     operands,
 )
+from onnxconform.isolation.caches import CACHED, entries_of, is_single_dispatch
 
 NAMES = "*"
 """In place of a variable's name: which variables there are."""
@@ -41,10 +43,6 @@ _BOOKKEEPING = {
     *("__firstlineno__", "__loader__", "__package__", "__path__", "__slotnames__", "__spec__"),
     *("__warningregistry__", "__weakref__", "_abc_impl"),
 }
-CACHED = type(functools.cache(len))
-_SINGLE_DISPATCH = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
-_CacheKey = tuple[tuple[Hashable, ...], tuple[tuple[str, Hashable], ...]]
-"""Positional arguments, and keywords in their order."""
 
 
 class Absent:
@@ -327,61 +325,51 @@ def _is_function(value: object) -> bool:
     return callable(value) and not issubclass(type(value), type | types.MethodType)
 
 
-def entries_of(cached: Any) -> list[tuple[_CacheKey, Any]]:
-    """Only of the user's functions, and not those of a `self`, which no other process has."""
-    if not is_users_module(str(cached.__module__)):
-        return []
-    name = getattr(cached, "__name__", "")
-    calls = [_call_of(key, cached.cache_parameters()["typed"]) for key in _keys_of(cached)]
-    return [
-        ((args, keywords), cached(*args, **dict(keywords)))
-        for args, keywords in calls
-        if not (args and getattr(type(args[0]), name, None) is cached)
-    ]
+class Patches:
+    """A search takes a tenth of a second, so it is repeated only once something is assigned."""
+
+    def __init__(self) -> None:
+        self._live: list[Any] = []
+        self._then: list[Any] = []
+        self._found: list[GlobalVariable] = []
+
+    def __call__(self) -> list[GlobalVariable]:
+        now = list(itertools.chain.from_iterable(self._live))
+        if not now or len(now) != len(self._then) or any(map(operator.is_not, now, self._then)):
+            namespaces = dict(_namespaces())
+            self._live = [sys.modules.values(), *(each.values() for each in namespaces.values())]
+            self._then = list(itertools.chain.from_iterable(self._live))
+            self._found = [
+                GlobalVariable(*place, name)
+                for place, members in namespaces.items()
+                for name, value in list(members.items())
+                if _is_the_users(value, name)
+            ]
+        return self._found
 
 
-def refilled(function: Any, parameters: dict[str, Any], entries: dict[_CacheKey, Any]) -> Any:
-    @functools.wraps(function)
-    def answering(*args: Hashable, **keywords: Hashable) -> Any:
-        if (call := (args, tuple(keywords.items()))) not in entries:
-            return function(*args, **keywords)
-        with contextlib.suppress(Exception):  # Only for its effects: it may register something.
-            function(*args, **keywords)
-        return entries.pop(call)
-
-    return functools.lru_cache(**parameters)(answering)
+patched_variables = Patches()
 
 
-def is_single_dispatch(function: types.FunctionType) -> bool:
-    return function.__code__ is _SINGLE_DISPATCH
+def _namespaces() -> Iterator[tuple[tuple[str, str], Mapping[str, Any]]]:
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in STACK_MODULES and issubclass(type(module), types.ModuleType):
+            yield (name, ""), vars(module)
+            for value in list(vars(module).values()):
+                if issubclass(type(value), type) and value.__module__ == name:
+                    yield (name, value.__qualname__), vars(value)
 
 
-def single_dispatch(registry: dict[type, Any]) -> Any:
-    function = functools.singledispatch(registry[object])
-    for cls, implementation in registry.items():
-        function.register(cls, implementation)
-    return function
-
-
-def _keys_of(cached: Callable[..., Any]) -> list[Any]:
-    """No attribute leads to its table, but the garbage collector does."""
-    own = vars(cached)
-    *_, table = (x for x in gc.get_referents(cached) if type(x) is dict and x is not own)
-    return list(table)
-
-
-@functools.cache
-def _keyword_mark() -> object:
-    (probe := functools.cache(lambda name: None))(name=0)
-    return _keys_of(probe)[0][0]
-
-
-def _call_of(key: Any, is_typed: bool) -> _CacheKey:
-    """A key is the arguments, a mark, names and values in turn, and then perhaps their types."""
-    parts = key if type(key) is tuple else (key,)
-    mark = next((i for i, part in enumerate(parts) if part is _keyword_mark()), None)
-    if mark is None:
-        return parts[: len(parts) // 2] if is_typed else parts, ()
-    rest = parts[mark + 1 :]
-    rest = rest[: (len(rest) - mark) // 3 * 2] if is_typed else rest
-    return parts[:mark], tuple(zip(rest[::2], rest[1::2], strict=True))
+def _is_the_users(value: Any, name: str = "") -> bool:
+    kind = type(value)
+    if kind in (staticmethod, classmethod, types.MethodType):
+        return _is_the_users(value.__func__)
+    if kind in (functools.partial, functools.partialmethod):
+        return getattr(value.func, "__name__", None) == name or _is_the_users(value.func)
+    if kind is property:
+        return _is_the_users(value.fget)
+    if kind is types.FunctionType:  # `functools.wraps` changes one of the two.
+        modules = [value.__module__, value.__globals__.get("__name__")]
+    else:
+        modules = [(value if issubclass(kind, type) else kind).__module__]
+    return any(each == "unittest.mock" or is_users_module(str(each)) for each in modules)

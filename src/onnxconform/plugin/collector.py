@@ -171,7 +171,8 @@ class _Lister:
         for item, cell in with_cells(session.items):
             is_taken = selection.takes(case := case_id(item, cell), cell)
             self._is_taken[case] = self._is_taken.get(case) or bool(is_taken)
-            undecided += [item] * (is_taken is None)
+            if is_taken is None:
+                undecided.append(item)
         session.items[:] = undecided
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

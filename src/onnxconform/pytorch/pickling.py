@@ -18,9 +18,13 @@ from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch.nn.utils import parametrize
 
 from onnxconform.core.introspection import is_users_module
-from onnxconform.isolation.patches import patched_variables
 from onnxconform.isolation.pickling import NamespaceOf, Pickler
-from onnxconform.isolation.variables import GlobalVariable, digest_of, digests_from
+from onnxconform.isolation.variables import (
+    GlobalVariable,
+    digest_of,
+    digests_from,
+    patched_variables,
+)
 from onnxconform.pytorch.calls.arguments import is_scripted
 from onnxconform.pytorch.calls.outputs import to_numpy
 from onnxconform.pytorch.calls.tree import is_from_transformers

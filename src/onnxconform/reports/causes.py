@@ -30,7 +30,7 @@ class FailureGroup:
         if example.verdict is not Verdict.MISMATCH:
             return error_in(example.message)
         charged = ", ".join(charged_operators(example))
-        return f"{charged}: " * bool(charged) + headline(example.message)
+        return f"{charged}: {headline(example.message)}" if charged else headline(example.message)
 
 
 def by_cause(records: Iterable[Record], *, known: bool) -> list[FailureGroup]:

@@ -154,7 +154,8 @@ def _lines(changes: Sequence[Change]) -> Iterator[str]:
         for word, side in (("was", group[0].old), ("now", group[0].new)):
             if side and side.failed:
                 reason = headline(side.message)[:_LONGEST_REASON]
-                reason += f" ({EXAMPLE_PASSED})" * (EXAMPLE_PASSED in side.message)
+                if EXAMPLE_PASSED in side.message:
+                    reason += f" ({EXAMPLE_PASSED})"
                 yield f"      {word} (blame: {side.blame}): {reason}"
 
 

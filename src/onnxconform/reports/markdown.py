@@ -72,7 +72,8 @@ def _operators(run: MergedResults) -> Iterator[str]:
 def _code(text: str) -> str:
     """A code span, in which no markup, link or mention has any effect."""
     line = " ".join(printable(text).split())
-    line = line[:_LONGEST_TEXT] + "..." * (len(line) > _LONGEST_TEXT)
+    if len(line) > _LONGEST_TEXT:
+        line = f"{line[:_LONGEST_TEXT]}..."
     ticks = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
-    padding = " " * ("`" in line)
+    padding = " " if "`" in line else ""
     return f"{ticks}{padding}{line}{padding}{ticks}" if line else ""

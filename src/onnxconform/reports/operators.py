@@ -30,7 +30,7 @@ class Charge(NamedTuple):
 
     def __str__(self) -> str:
         dtypes = f" ({', '.join(self.dtypes)})" if self.dtypes else ""
-        return f"{self.failures} {'known ' * self.known}{self.verdict}{dtypes}"
+        return f"{self.failures} {'known ' if self.known else ''}{self.verdict}{dtypes}"
 
 
 @dataclass

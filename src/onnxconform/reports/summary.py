@@ -103,7 +103,8 @@ def in_one_line(records: Sequence[Record]) -> str:
     new = sum(record.is_new for record in records)
     known = sum(record.failed for record in records) - new
     untested = sum(record.is_untested for record in records)
-    return (
+    line = (
         f"{len(records):,} results: {verdicts[Verdict.PASS]:,} passed, {new:,} new failures, "
         f"{known:,} known failures, {verdicts[Verdict.SKIPPED] - untested:,} skipped"
-    ) + f", {untested:,} not tested" * bool(untested)
+    )
+    return f"{line}, {untested:,} not tested" if untested else line

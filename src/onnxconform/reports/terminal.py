@@ -120,7 +120,11 @@ def commonest_notes(records: Sequence[Record]) -> Iterator[str]:
             cases_by_note[note].append(record.case)
     commonest = sorted(cases_by_note.items(), key=lambda pair: -len(pair[1]))
     if commonest:
-        yield "\nNotes on passes" + " (the commonest)" * (len(commonest) > _NOTES) + ":"
+        yield (
+            "\nNotes on passes (the commonest):"
+            if len(commonest) > _NOTES
+            else "\nNotes on passes:"
+        )
     for note, cases in commonest[:_NOTES]:
         yield f"{len(cases):6} x {textwrap.shorten(note, _WIDTH)}; as in {min(cases)}"
 

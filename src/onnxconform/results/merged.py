@@ -99,7 +99,7 @@ def _missing_shards(files: Sequence[ResultsFile]) -> Iterator[str]:
     for (_, shards), present in runs.items():
         candidates = range(1, min(shards, len(present) + _MOST_SHARDS_NAMED) + 1)
         if missing := [f"{shard}/{shards}" for shard in candidates if shard not in present]:
-            more = " and more" * (len(missing) < shards - len(present))
+            more = " and more" if len(missing) < shards - len(present) else ""
             which = (
                 f"shards {', '.join(missing)}{more} are"
                 if missing[1:]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxconform.core.errors import Unsupported, UsageError, describe, kind_of
+from onnxconform.core.errors import Unsupported, UsageError, describe
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.introspection import with_origin
 from onnxconform.core.loading import load_object, name_of
@@ -132,7 +132,7 @@ class Pass:
             verdict = Verdict.UNSUPPORTED if declined else Verdict.EXPORT_ERROR
             cause = describe(error) if declined else with_origin(error)
             message = f"pass {self.name} failed: {cause}"
-            raise Failure(verdict, Stage.PASS, message, kind_of(error)) from error
+            raise Failure.of_error(verdict, Stage.PASS, message, error) from error
 
     def _call(self, model: StoredModel, scratch: Path) -> Any:
         if not self.goes_from_file_to_file:

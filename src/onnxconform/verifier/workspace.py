@@ -78,7 +78,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Used:
-    """Operators of the case, told before they are run so that a crash does not lose them."""
+    """Operators of the check, told before they are run so that a crash does not lose them."""
 
     operators: Operators
 
