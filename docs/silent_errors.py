@@ -25,7 +25,7 @@ _INTRODUCTION = """\
 # What goes silently wrong
 
 Each of these exports, loads and runs without an error, and gives a wrong result. The list is
-generated from the [shipped baselines](baselines.md#the-shipped-baselines) by
+generated from the [shipped baselines](ci.md#the-shipped-baselines) by
 `docs/silent_errors.py`, and holds for {versions}.
 
 Its opsets are those at which the suite shows the fault. A fault marked *optimizer* goes away with
