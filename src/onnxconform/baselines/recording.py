@@ -35,7 +35,6 @@ from onnxconform.results.records import Record
 
 UNEXPLAINED = "Not explained yet: say here what is wrong."
 _MOST_DELETIONS = 100
-"""With more, a list of cases is written anew. One with comments is edited case by case."""
 _NEW_FILE = "# Known failures. Say in each entry's reason what is wrong.\n"
 Box = dict[str, frozenset[Any]]
 """Every combination of these values of a target's fields."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import csv
 import dataclasses
 import itertools
 import re
+import shutil
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,7 +30,7 @@ from onnxconform.core.errors import describe, headline
 from onnxconform.core.files import taking_turns
 from onnxconform.core.packages import environment
 from onnxconform.core.result import LayerError, Result
-from onnxconform.core.shell import command_line
+from onnxconform.core.shell import command_line, quoted
 from onnxconform.execution.task import RunPolicy
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import grouped_for
@@ -36,9 +38,12 @@ from onnxconform.options.parsed import Options
 from onnxconform.testdata.folders import (
     LAYERS_FILE,
     MASKS_FILE,
+    META_FILE,
     REPORT_FILE,
     drafting,
+    files_in,
     foreign_file,
+    read_meta,
     write_meta,
 )
 from onnxconform.testdata.layout import DataSet, write_test_data
@@ -200,3 +205,29 @@ def _code_block(text: str, language: str = "text") -> str:
     """Fenced with more backticks than the text has in a row, so that it stays text."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}\n{fence}"
+
+
+def packed(bundle: Path) -> dict[str, Any]:
+    """As plain data, for a remote worker to send with its report. The folder is removed."""
+    files = {
+        name: base64.b64encode((bundle / name).read_bytes()).decode() for name in files_in(bundle)
+    }
+    sent = {"folder": str(bundle), "meta": read_meta(bundle), "files": files}
+    shutil.rmtree(bundle)
+    return sent
+
+
+def unpack(sent: dict[str, Any], parent: Path) -> Path:
+    with new_bundle(parent, sent["meta"]["title"], replace=True) as (folder, draft):
+        for name, encoded in sent["files"].items():
+            file, content = (draft / name).resolve(), base64.b64decode(encoded)
+            if not file.is_relative_to(draft.resolve()):
+                raise OSError(f"the worker sent a file from outside its bundle: {name}")
+            if name == REPORT_FILE:
+                there, here = (quoted(str(path)).encode() for path in (sent["folder"], folder))
+                content = content.replace(there, here)
+            if name != META_FILE:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(content)
+        write_meta(draft, sent["meta"])
+    return folder

@@ -89,8 +89,9 @@ def run_isolated(
 
 
 def _job(task: Task, policy: RunPolicy) -> Job[Result]:
-    sent = Task(task.build, task.judge, task.conditions)
-    return Job(partial(_carry_out, sent, policy), policy.timeout, task.requirements())
+    sent, needs = Task(task.build, task.judge, task.conditions), task.requirements()
+    needs = dataclasses.replace(needs, modules=[__name__, *needs.modules])
+    return Job(partial(_carry_out, sent, policy), policy.timeout, needs)
 
 
 def _carry_out(task: Task, policy: RunPolicy, workspace: Workspace) -> Result:

@@ -9,9 +9,7 @@ import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from onnxconform.core.introspection import (
-    is_users_module,
-)
+from onnxconform.core.introspection import is_users_module
 
 CACHED = type(functools.cache(len))
 _CacheKey = tuple[tuple[Hashable, ...], tuple[tuple[str, Hashable], ...]]

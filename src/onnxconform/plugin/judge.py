@@ -12,6 +12,7 @@ import pytest
 
 from onnxconform.backends.request import TAKES_NO_NODE
 from onnxconform.baselines.matching import Assessment, Expectation, Standing, assess
+from onnxconform.bundles.writing import packed
 from onnxconform.core.errors import DiskFull, headline
 from onnxconform.core.introspection import has_calls_after, is_users_code
 from onnxconform.core.operators import Operators, is_torch_operator, merged
@@ -22,7 +23,6 @@ from onnxconform.options.matrix import Cell
 from onnxconform.plugin.case_ids import case_id, repeat_arguments, repeat_command, with_cells
 from onnxconform.plugin.check_runner import CheckRunner
 from onnxconform.plugin.collector import PLAN, Collector
-from onnxconform.plugin.distribution import packed
 from onnxconform.plugin.settings import Settings, worker_input_of
 from onnxconform.results.records import NOT_TESTED, Record
 

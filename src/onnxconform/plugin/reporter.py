@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from onnxconform.baselines.recording import record_baseline
+from onnxconform.bundles.writing import unpack
 from onnxconform.core.errors import UsageError, printable
 from onnxconform.core.packages import conflict
 from onnxconform.core.shell import command_line
@@ -20,7 +21,6 @@ from onnxconform.corpus.writing import HarvestLog
 from onnxconform.exporters.interface import BUILT_IN, NoExporter, resolve_exporter
 from onnxconform.options.matrix import Matrix
 from onnxconform.plugin.collector import CASES_KEY, COLLECTED_CASES, NO_TARGET
-from onnxconform.plugin.distribution import unpack
 from onnxconform.plugin.executor import FINISHED
 from onnxconform.plugin.settings import WORKER_INPUT, Settings, ending_on_usage_error
 from onnxconform.plugin.tiers import names_the_suite
@@ -93,7 +93,7 @@ class Reporter:
             "worksteal",
         ):
             return None
-        from onnxconform.plugin.distribution import ByCase
+        from onnxconform.plugin.scheduler import ByCase
 
         return ByCase(config, log)
 
