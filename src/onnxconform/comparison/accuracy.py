@@ -202,7 +202,7 @@ def _is_above_noise(output: Output, tally: MetricSums, given: MetricSums, factor
 def _decides_as_on_the_example(run: Run, position: int, output: Output, tally: MetricSums) -> bool:
     """Whether its values are far nearer to those of the reference with its decisions frozen."""
     seen, got = run.sample.observation, run.actual[position]
-    frozen = seen and seen.decisions and run.reference.observe_frozen(run.sample.inputs).outputs
+    frozen = seen and seen.decisions and run.paths.frozen(run.sample.inputs).outputs
     if not frozen or len(frozen) != len(run.expected) or frozen[position].value.shape != got.shape:
         return False
     near = MetricSums.of(replace(output, value=frozen[position].value), got)

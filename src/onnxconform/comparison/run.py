@@ -3,24 +3,139 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import onnx
 
 from onnxconform.core.compare import Output
-from onnxconform.core.sample import NamedValues, Observation, Sample, Site
+from onnxconform.core.errors import describe
+from onnxconform.core.sample import NamedValues, Observation, Sample
 from onnxconform.core.tolerance import Array, is_inexact, widen
 from onnxconform.graph.reading import scalar_constants
 
+RunFunction = Callable[[NamedValues], list[Output]]
+
+# Without a view inside, a model is taken to touch this many elements for each that goes in or out.
+_DEPTH = 100
 # Weights are large, and a block of this size stays in the cache.
 _BLOCK = 1 << 15
 _FINEST = 127
 _ULPS = 4
 # An approximation may err to one side for all values, as a sigmoid does that reaches 0 early.
 _ONE_SIDED = (4, 5)
+
+
+@dataclass(frozen=True)
+class Run:
+    sample: Sample
+    expected: Sequence[Output]
+    """The sample's, with their masks."""
+    actual: Sequence[Array]
+    model: onnx.ModelProto
+    paths: Observable
+    reruns: Reruns
+    example: Sample
+    shown: Collection[str] = ()
+    """The outputs of which an earlier input has shown the values."""
+
+
+class Observable(Protocol):
+    """As much of a reference's `Paths` as a comparator needs."""
+
+    def observe(self, inputs: NamedValues) -> Observation: ...
+
+    def frozen(self, inputs: NamedValues) -> Observation: ...
+
+
+class Reruns:
+    """The other right ways in which a reference can run, by which allowances are measured."""
+
+    def __init__(self, run: RunFunction) -> None:
+        self._run = run
+
+    def with_seed(self, inputs: NamedValues, seed: int) -> list[Output]:
+        """With other random numbers, if it draws any."""
+        return self._run(inputs)
+
+    def in_turn(self, series: Sequence[NamedValues]) -> list[list[Output]]:
+        """One call after another, each with the state that the last one left, until one raises."""
+        return list(map(self._run, series))
+
+    def in_float64(self, inputs: NamedValues) -> Observation:
+        return observed(self._run, converted(inputs, lambda x: widen(x) if is_inexact(x) else x))
+
+    def nudged(self, inputs: NamedValues, nudge: Nudge) -> Observation:
+        """With the inputs nudged, and the weights and intermediate results if it can."""
+        return observed(self._run, converted(inputs, nudge))
+
+    def with_ties(self, sample: Sample, attempt: int) -> Reordered | None:
+        """With open orders chosen anew, at attempt 0 as ONNX has them. None if it has none."""
+        return None
+
+    def choices(self, inputs: NamedValues) -> list[Choice]:
+        """Those of operators such as `topk` and `argmax`, by which an index can be judged."""
+        return []
+
+    def with_undefined_varied(self, probe: Sample, example: Sample) -> Iterator[Observation]:
+        """Runs with other values wherever the probe's are arbitrary and the example's are not.
+
+        Seen from outside, that is each infinity of an output that has none on the example.
+        """
+        outputs = list(probe.expected)
+        for n, (output, usual) in enumerate(zip(outputs, example.expected, strict=False)):
+            if is_inexact(x := output.value) and not np.isinf(usual.value).any():
+                outputs[n] = replace(output, value=np.where(np.isinf(x), np.zeros_like(x), x))
+        yield Observation(outputs)
+
+    def with_padding_varied(self, inputs: NamedValues) -> Iterator[Observation]:
+        """Runs with other weights for each row of attention in which every key is masked."""
+        return iter(())
+
+
+def observed(run: RunFunction, inputs: NamedValues) -> Observation:
+    """A run that is seen only from outside."""
+    try:
+        outputs = run(inputs)
+    except Exception as error:
+        return Observation(error=describe(error))
+    arrays = [x for x in inputs.values() if isinstance(x, np.ndarray)]
+    sizes = [array.size for array in (*arrays, *(output.value for output in outputs))]
+    return Observation(outputs, work=_DEPTH * sum(sizes), largest=max(sizes, default=0))
+
+
+def converted(inputs: NamedValues, convert: Callable[[Array], Array]) -> NamedValues:
+    """Sequences and empty optionals stay as they are."""
+    return {name: convert(x) if isinstance(x, np.ndarray) else x for name, x in inputs.items()}
+
+
+class Reordered(NamedTuple):
+    """A run in which an operator has made another of the choices that it is free to make."""
+
+    operator: str
+    outputs: list[Output]
+
+
+class Choice(NamedTuple):
+    """The positions that an operator such as `topk` or `argmax` chose along one axis."""
+
+    among: Array
+    axis: int
+    indices: Array
+
+    def values_at(self, indices: Array) -> Array:
+        """Flat, and NaN for an index that is out of range or is taken twice."""
+        indices = indices.reshape(self.indices.shape).astype(np.int64)
+        is_valid = (indices >= 0) & (indices < self.among.shape[self.axis])
+        order = indices.argsort(self.axis)
+        steps = np.diff(np.take_along_axis(indices, order, self.axis), axis=self.axis, prepend=-1)
+        is_valid &= np.take_along_axis(steps != 0, order.argsort(self.axis), self.axis)
+        values = np.take_along_axis(self.among, np.where(is_valid, indices, 0), self.axis)
+        # Equal infinities are a tie like any other, and so are NaNs, which sort last.
+        values = np.nan_to_num(widen(values), nan=1e301, posinf=1e300, neginf=-1e300)
+        return np.where(is_valid, values, np.nan).reshape(-1)
 
 
 @dataclass(frozen=True)
@@ -91,68 +206,3 @@ def thresholds_of(model: onnx.ModelProto) -> list[float]:
     """The graph's numbers that a nudge would otherwise move."""
     numbers = (float(c.real) for c in scalar_constants(model) if is_inexact(c) and c.imag == 0)
     return [number for number in numbers if not (number * 16).is_integer()]
-
-
-class Reordered(NamedTuple):
-    """A run in which an operator has made another of the choices that it is free to make."""
-
-    operator: str
-    outputs: list[Output]
-
-
-class Choice(NamedTuple):
-    """The positions that an operator such as `topk` or `argmax` chose along one axis."""
-
-    among: Array
-    axis: int
-    indices: Array
-
-    def values_at(self, indices: Array) -> Array:
-        """Flat, and NaN for an index that is out of range or is taken twice."""
-        indices = indices.reshape(self.indices.shape).astype(np.int64)
-        is_valid = (indices >= 0) & (indices < self.among.shape[self.axis])
-        order = indices.argsort(self.axis)
-        steps = np.diff(np.take_along_axis(indices, order, self.axis), axis=self.axis, prepend=-1)
-        is_valid &= np.take_along_axis(steps != 0, order.argsort(self.axis), self.axis)
-        values = np.take_along_axis(self.among, np.where(is_valid, indices, 0), self.axis)
-        # Equal infinities are a tie like any other, and so are NaNs, which sort last.
-        values = np.nan_to_num(widen(values), nan=1e301, posinf=1e300, neginf=-1e300)
-        return np.where(is_valid, values, np.nan).reshape(-1)
-
-
-class Rerunnable(Protocol):
-    """The other right ways in which a reference can run. `Reference` describes each."""
-
-    @property
-    def shows_its_work(self) -> bool: ...
-
-    def run_again(self, inputs: NamedValues, seed: int) -> list[Output]: ...
-
-    def run_with_ties(self, inputs: NamedValues, attempt: int) -> Reordered | None: ...
-
-    def choices(self, inputs: NamedValues) -> list[Choice]: ...
-
-    def observe(self, inputs: NamedValues) -> Observation: ...
-
-    def observe_in_float64(self, inputs: NamedValues) -> Observation: ...
-
-    def observe_nudged(self, inputs: NamedValues, nudge: Nudge) -> Observation: ...
-
-    def observe_frozen(self, inputs: NamedValues, site: Site | None = None) -> Observation: ...
-
-    def observe_undefined(self, probe: Sample, example: Sample) -> Iterator[Observation]: ...
-
-    def observe_padding(self, inputs: NamedValues) -> Iterator[Observation]: ...
-
-
-@dataclass(frozen=True)
-class Run:
-    sample: Sample
-    expected: Sequence[Output]
-    """The sample's, with their masks."""
-    actual: Sequence[Array]
-    model: onnx.ModelProto
-    reference: Rerunnable
-    example: Sample
-    shown: Collection[str] = ()
-    """The outputs of which an earlier input has shown the values."""

@@ -25,7 +25,9 @@ _NODES_SHOWN = 8
 def first_wrong_place(check: Check, model: StoredModel, failure: Failure) -> str:
     """Compare every value of the graph with those that the reference has on the same input."""
     sample = failure.sample
-    if sample is None or not failure.output or not (right := check.reference.trace(sample.inputs)):
+    if sample is None or not failure.output:
+        return ""
+    if not (right := check.reference.internals.trace(sample.inputs)):
         return ""
     graph = trace_of_graph(model, check.backend, check.contract.feeds(model.proto, sample.inputs))
     assert failure.actual is not None

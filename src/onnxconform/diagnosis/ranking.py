@@ -28,7 +28,7 @@ from onnxconform.graph.reading import has_16_bit_floats, is_quantized
 from onnxconform.graph.storage import StoredModel
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.onnx_reference import OnnxModel
-from onnxconform.verifier.references import INPUTS, Layer, Reference
+from onnxconform.verifier.references import INPUTS, Internals, Layer
 from onnxconform.verifier.source import OnnxFile
 from onnxconform.verifier.trace import Trace, TracedValue, trace_of_graph
 
@@ -60,11 +60,11 @@ def ranking_for(
         return ()
     graph = trace_of_graph(model, check.backend, check.contract.feeds(model.proto, sample.inputs))
     mask = check.expected_for(sample)[failure.position].mask
-    layers = rank_layers(check.reference, sample.inputs, graph, mask)
+    layers = rank_layers(check.reference.internals, sample.inputs, graph, mask)
     if check.passes and sum(row.layer != INPUTS.name for row in layers) < 2:
         # A function or a scripted model shows no layers, but its export has nodes.
         export = OnnxModel(models[0], check.backend, scratch, {}, contract=check.contract)
-        layers = rank_layers(export, sample.inputs, graph, mask)
+        layers = rank_layers(export.internals, sample.inputs, graph, mask)
     lossy = sum(row.sqnr_db < LOSSLESS_DB for row in layers)
     least = 1 if is_by_metrics or has_reduced_precision(model, failure) else _MANY
     return tuple(layers) if lossy >= least else ()
@@ -79,7 +79,7 @@ def describe_ranking(layers: Sequence[LayerError]) -> str:
 
 
 def rank_layers(
-    reference: Reference, inputs: NamedValues, graph: Trace, mask: Array | None
+    reference: Internals, inputs: NamedValues, graph: Trace, mask: Array | None
 ) -> list[LayerError]:
     """The worst first. `mask` has the positions that count, in values with those leading axes."""
     results, pairs = _resynchronised(reference, inputs, list(twins_in(graph)))
@@ -96,7 +96,7 @@ def rank_layers(
 
 
 def _resynchronised(
-    reference: Reference, inputs: NamedValues, twins: Sequence[Twin]
+    reference: Internals, inputs: NamedValues, twins: Sequence[Twin]
 ) -> tuple[dict[int, LayerResult], dict[int, Twin]]:
     """The reference's results where each earlier one is the graph's, and their twins."""
     pairs: dict[int, Twin] = {}
@@ -111,7 +111,7 @@ def _resynchronised(
 
 
 def _run(
-    reference: Reference, inputs: NamedValues, pairs: Mapping[int, Twin]
+    reference: Internals, inputs: NamedValues, pairs: Mapping[int, Twin]
 ) -> dict[int, LayerResult]:
     """By their order of coming, the results; a value that is only passed on is left out."""
     results: dict[int, LayerResult] = {}

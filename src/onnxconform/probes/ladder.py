@@ -48,7 +48,7 @@ def climb(sizes: SizeProbes) -> Iterator[Sample]:
     numbers, table_lengths = graph.numbers_beside_sizes(), graph.table_lengths()
     for direction, larger in sizes.larger.items():
         ladder = _Ladder(sizes, direction, larger)
-        rungs = _LOW_RUNGS if tracker.reference.has_unseen_loops else _RUNGS
+        rungs = _LOW_RUNGS if tracker.paths.has_unseen_loops else _RUNGS
         if len(direction) > 1 and alone.intersection(direction):
             yield from ladder.rungs(rungs if tracker.usual.reads_sizes else _LOW_RUNGS)
         else:
@@ -138,7 +138,7 @@ class _Ladder:
         self._others = {}
 
     def declared_maximum(self) -> Iterator[Sample]:
-        farthest = _RUNGS[-1] if self._tracker.reference.has_unseen_loops else _FARTHEST
+        farthest = _RUNGS[-1] if self._tracker.paths.has_unseen_loops else _FARTHEST
         if self._top < self._most <= farthest:
             yield from self._at_any_rate(int(self._most), _DECLARED)
 
@@ -152,7 +152,7 @@ class _Ladder:
         for _ in range(_MOST_FORKS):
             below = self._outline(size)
             if not (size := self._next_fork(size, below)):
-                if (below.is_cut_short or below.error) and self._tracker.reference.shows_its_work:
+                if (below.is_cut_short or below.error) and self._tracker.paths.shows_its_work:
                     yield from self._higher_rungs()
                 return
             site = line_before_the_fork(self._outline(size - 1, True), self._outline(size, True))

@@ -83,7 +83,7 @@ class Prober:
 
     def observe(self, inputs: NamedValues) -> Observation:
         with growing_at_most(self.tracker.room_for(inputs)):
-            return self.tracker.reference.observe(inputs)
+            return self.tracker.paths.observe(inputs)
 
     def accepted(
         self, label: str, inputs: NamedValues, *, is_counted: bool = True
@@ -167,7 +167,7 @@ def changed_decision(sample: Sample, tracker: CoverageTracker) -> str:
         return _sentence(changed[1].site, changed[0].outcome, changed[1].outcome)
     if usual.path == seen.path:
         return ""
-    lines = (tracker.reference.observe_lines(each.inputs) for each in (tracker.example, sample))
+    lines = (tracker.paths.by_line(each.inputs) for each in (tracker.example, sample))
     site = line_before_the_fork(*lines)
     return f"it changes the decision at {site}" if site else ""
 

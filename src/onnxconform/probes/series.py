@@ -57,7 +57,7 @@ class GeneratedInputs(Inputs):
         if any(decision.is_branch for decision in seen.decisions):
             thresholds = thresholds_of(tracker.model)
             nudges = (Nudge(attempt, thresholds) for attempt in range(_NUDGES))
-            for run in (tracker.reference.observe_nudged(sample.inputs, nudge) for nudge in nudges):
+            for run in (tracker.reference.reruns.nudged(sample.inputs, nudge) for nudge in nudges):
                 if (
                     run.outputs
                     and not seen.keeps_to(run)
@@ -135,7 +135,7 @@ class LaterCalls(Inputs):
         series = [first, example, *([another] if another else ())]
         series += [example] * _FURTHER_CALLS * (tracker.usual.work < _CHEAP)
         inputs = [sample.inputs for sample in series]
-        runs = tracker.reference.run_in_turn(inputs)
+        runs = tracker.reference.reruns.in_turn(inputs)
         if len(runs) < len(series):
             tracker.drop(f"call {len(runs) + 1} of one model", Dropped(Reason.REJECTED))
         for number, (alone, outputs) in enumerate(zip(series, runs, strict=False)):

@@ -114,7 +114,7 @@ class SizeProbes:
                 inputs[name] = np.broadcast_to(np.zeros((), role.example.dtype), shapes[name])
             else:
                 inputs[name] = role.stretched(shapes)
-        return self.prober.tracker.reference.outline(inputs, lines=lines)
+        return self.prober.tracker.paths.outline(inputs, lines=lines)
 
     @property
     def free_names(self) -> list[str]:
@@ -195,7 +195,7 @@ class SizeProbes:
         tracker, total = self.prober.tracker, likely.total
         is_joined = self.dimensions.values[total] in tracker.usual.joined_sizes
         is_a_mask = not self._masks.isdisjoint(self.dimensions.inputs_with(total))
-        return is_a_mask and (is_joined or not tracker.reference.shows_its_work)
+        return is_a_mask and (is_joined or not tracker.paths.shows_its_work)
 
     def _observed(self, shapes: Shapes | None) -> Observation:
         if shapes is None:

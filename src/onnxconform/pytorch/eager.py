@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from onnxconform.comparison.run import Choice, Nudge, Reordered
+from onnxconform.comparison.run import Choice, Nudge, Reordered, Reruns, observed
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError
 from onnxconform.core.introspection import with_origin
@@ -39,7 +39,7 @@ from onnxconform.pytorch.observer import ObservationCache, Observer, operators_c
 from onnxconform.pytorch.state.copies import Copies, Tensors, call_model
 from onnxconform.pytorch.state.process import default_dtype, fast_paths, insist_on_seeds, may_seed
 from onnxconform.verifier.ports import OutputSelection
-from onnxconform.verifier.references import Doubt, LayerVisitor, Reference, observed
+from onnxconform.verifier.references import Doubt, Internals, LayerVisitor, Paths, Reference
 from onnxconform.verifier.trace import Trace
 from onnxconform.verifier.workspace import Activity
 
@@ -71,7 +71,7 @@ class Eager(Reference):
         self._is_steady = False
         self.remembered: ObservationCache | None = None
         self.copies = Copies(model, example, input_names, training=training)
-        self._observer = Observer(self.copies, self.input_names, self.compared)
+        self.observer = Observer(self.copies, self.input_names, self.compared)
 
     def inputs_of(self, tensors: Sequence[torch.Tensor]) -> NamedValues:
         return Tensors(dict(zip(self.input_names, tensors, strict=True)))
@@ -95,118 +95,32 @@ class Eager(Reference):
         except Exception as error:
             raise rejection(label, error) from error
 
+    def run(
+        self,
+        inputs: NamedValues,
+        *,
+        seed: int = 0,
+        watcher: Watcher | None = None,
+        below: Any = None,
+    ) -> list[Output]:
+        """`below` is any other context for the call."""
+        watchers: list[Any] = list(filter(None, (watcher, below)))
+        if watcher and self.observer.has_scripts:
+            watchers = [AtTheDispatcher(watcher)]
+        with self.copies.lent(inputs) as loan:
+            return self.compared(call_model(loan.model, loan.call, seed, watchers))
+
     @property
-    def shows_its_work(self) -> bool:
-        return not (self._observer.why_unwatched or self._observer.has_scripts)
+    def paths(self) -> Paths:
+        return _EagerPaths(self)
 
-    def run(self, inputs: NamedValues) -> list[Output]:
-        return self._run(inputs)
+    @property
+    def reruns(self) -> Reruns:
+        return _EagerReruns(self)
 
-    def run_again(self, inputs: NamedValues, seed: int) -> list[Output]:
-        return self._run(inputs, seed=seed)
-
-    def run_in_turn(self, series: Sequence[NamedValues]) -> list[list[Output]]:
-        runs = []
-        # The caller counts a call that raises as a dropped probe.
-        with self.copies.fresh() as (model, _), contextlib.suppress(Exception):
-            for inputs in series:
-                runs.append(self.compared(call_model(model, self.copies.arguments(inputs))))
-        return runs
-
-    def run_with_ties(self, inputs: NamedValues, attempt: int) -> Reordered | None:
-        watcher = OpenOrders(attempt)
-        try:
-            outputs = self._run(inputs, watcher=watcher)
-        except Exception:  # Nothing is excused then, so the mismatch is reported.
-            return None
-        return Reordered(watcher.operator, outputs) if watcher.operator else None
-
-    def choices(self, inputs: NamedValues) -> list[Choice]:
-        watcher = Choices()
-        with contextlib.suppress(Exception):  # Indices are then held to a stricter rule.
-            self._run(inputs, watcher=watcher)
-        return watcher.seen
-
-    def observe_example(self, example: Sample, notes: list[str]) -> Observation:
-        seen = self._observer.of_example(example, lambda: self.repeats(example, seeds=[0]))
-        if problem := self._observer.why_unwatched:
-            notes.append(f"the model's decisions could not be followed: {problem}")
-        return seen
-
-    def observe(self, inputs: NamedValues) -> Observation:
-        return self._recalled("run", inputs, lambda: self._observer.observe(inputs))
-
-    def observe_lines(self, inputs: NamedValues) -> Observation:
-        return self._observer.observe(inputs, lines=True)
-
-    def observe_forced(self, inputs: NamedValues, decision: Site, outcome: float) -> Observation:
-        forced = {decision: [functools.partial(filled_like, number=outcome)]}
-        return self._observer.observe(inputs, forced=forced)
-
-    def observe_frozen(self, inputs: NamedValues, site: Site | None = None) -> Observation:
-        forced: defaultdict[Site, list[Callable[[Any], Any]]] = defaultdict(list)
-        for decision in self._observer.decisions:
-            if site in (None, decision.site) and decision.value is not None:
-                forced[decision.site].append(functools.partial(_copy_of, decision.value))
-        return self._observer.observe(inputs, forced=forced)
-
-    def repeated_tests(self, inputs: NamedValues) -> set[Site]:
-        watcher = RepeatedTests()
-        # The decisions that it did not reach keep their notes.
-        with contextlib.suppress(Exception):
-            self._run(inputs, watcher=watcher)
-        return watcher.sites
-
-    def observe_in_float64(self, inputs: NamedValues) -> Observation:
-        with default_dtype(torch.float64):
-            return self._observer.observe(inputs, convert=_widened)
-
-    def observe_nudged(self, inputs: NamedValues, nudge: Nudge) -> Observation:
-        def nudged(x: torch.Tensor) -> torch.Tensor:
-            movable = (x.is_floating_point() or x.is_complex()) and x.layout == torch.strided
-            is_large_weight = isinstance(x, torch.nn.Parameter) and x.numel() > _LARGEST_NUDGED
-            x = in_float32(x) if nudge.widens_halves else x
-            if not movable or (is_large_weight and not self._observer.why_unwatched):
-                return x
-            return from_numpy(nudge(to_numpy(x)), x)
-
-        watchers = [OpenOrders(nudge.attempt), Perturber(nudge)]
-        watchers += [Unrounded()] if nudge.widens_halves else []
-        return self._observer.observe(inputs, nudged, watchers)
-
-    def outline(self, inputs: NamedValues, *, lines: bool = False) -> Observation:
-        if self._observer.why_unwatched:
-            return Observation()
-
-        def observe() -> Observation:
-            pairs = zip(self.input_names, self.example.tensors, strict=True)
-            outlines = self.inputs_of([outline_of(inputs[name], like) for name, like in pairs])
-            return self._observer.observe(outlines, watchers=[Outliner()], lines=lines)
-
-        return observe() if lines else self._recalled("outline", inputs, observe)
-
-    def observe_undefined(self, probe: Sample, example: Sample) -> Iterator[Observation]:
-        if not (seen := self._irregularities(probe.inputs)):
-            return
-        if (usual := self._irregularities(example.inputs)) is None:
-            return
-        # A draw that the example's outputs do not show is none that the model is meant to make.
-        if any(each.kind is IrregularityKind.DRAW for each in usual) and self.repeats(
-            example, _OTHER_SEEDS
-        ):
-            usual = {each for each in usual if each.kind is not IrregularityKind.DRAW}
-        for attempt in range(ATTEMPTS) if (new := seen - usual) else ():
-            yield self._observer.observe(probe.inputs, below=Irregularities(new, attempt))
-
-    def observe_padding(self, inputs: NamedValues) -> Iterator[Observation]:
-        for attempt in range(_ROW_ATTEMPTS):
-            seen = self._observer.observe(inputs, below=(rows := UnmaskedRows(attempt)))
-            if not rows.has_seen_one:
-                break
-            yield seen
-        modules: Iterable[Any] = getattr(self.copies.model, "modules", tuple)()
-        if any(isinstance(module, torch.nn.TransformerEncoder) for module in modules):
-            yield observed(functools.partial(self._run, below=fast_paths(True)), inputs)
+    @property
+    def internals(self) -> Internals:
+        return _EagerInternals(self.copies)
 
     def operators(self, inputs: NamedValues, notes: list[str]) -> Operators:
         kept = self.remembered or ObservationCache()
@@ -215,20 +129,6 @@ class Eager(Reference):
             kept.operators = operators_called(self.copies, inputs, problems), problems
         notes += kept.operators[1]
         return kept.operators[0]
-
-    def trace(self, inputs: NamedValues) -> Trace | None:
-        if is_scripted(self.copies.model):
-            return None
-        with self.copies.fresh(inputs) as (model, call):
-            tracer = SubmoduleTracer(model)
-            call_model(model, call, watchers=[tracer])
-        return tracer.trace if tracer.saw_a_submodule else None
-
-    def run_by_layer(self, inputs: NamedValues, visit: LayerVisitor) -> None:
-        if not is_scripted(self.copies.model):
-            with self.copies.fresh(inputs) as (model, call):
-                tap_layers(model, visit)
-                call_model(model, call)
 
     def doubt(self, sample: Sample, actual: Sequence[Array]) -> Doubt | None:
         if self.repeats(sample, _OTHER_SEEDS):
@@ -242,33 +142,163 @@ class Eager(Reference):
                 call_model(model.eval(), call)
             self.copies.replace_model(model)
 
-    def _irregularities(self, inputs: NamedValues) -> set[Irregularity] | None:
-        """None if the run cannot be watched to its end. Then nothing is excused."""
-        watcher = Irregularities()
+
+class _EagerPaths(Paths):
+    def __init__(self, eager: Eager) -> None:
+        super().__init__(eager.run)
+        self._eager, self._observer = eager, eager.observer
+
+    @property
+    def shows_its_work(self) -> bool:
+        return not (self._observer.why_unwatched or self._observer.has_scripts)
+
+    def of_example(self, example: Sample, notes: list[str]) -> Observation:
+        seen = self._observer.of_example(example, lambda: self._eager.repeats(example, seeds=[0]))
+        if problem := self._observer.why_unwatched:
+            notes.append(f"the model's decisions could not be followed: {problem}")
+        return seen
+
+    def observe(self, inputs: NamedValues) -> Observation:
+        return self._recalled("run", inputs, lambda: self._observer.observe(inputs))
+
+    def by_line(self, inputs: NamedValues) -> Observation:
+        return self._observer.observe(inputs, lines=True)
+
+    def forced(self, inputs: NamedValues, decision: Site, outcome: float) -> Observation:
+        forced = {decision: [functools.partial(filled_like, number=outcome)]}
+        return self._observer.observe(inputs, forced=forced)
+
+    def frozen(self, inputs: NamedValues, site: Site | None = None) -> Observation:
+        forced: defaultdict[Site, list[Callable[[Any], Any]]] = defaultdict(list)
+        for decision in self._observer.decisions:
+            if site in (None, decision.site) and decision.value is not None:
+                forced[decision.site].append(functools.partial(_copy_of, decision.value))
+        return self._observer.observe(inputs, forced=forced)
+
+    def outline(self, inputs: NamedValues, *, lines: bool = False) -> Observation:
+        if self._observer.why_unwatched:
+            return Observation()
+
+        def observe() -> Observation:
+            eager = self._eager
+            pairs = zip(eager.input_names, eager.example.tensors, strict=True)
+            outlines = eager.inputs_of([outline_of(inputs[name], like) for name, like in pairs])
+            return self._observer.observe(outlines, watchers=[Outliner()], lines=lines)
+
+        return observe() if lines else self._recalled("outline", inputs, observe)
+
+    def repeated_tests(self, inputs: NamedValues) -> set[Site]:
+        watcher = RepeatedTests()
+        # The decisions that it did not reach keep their notes.
         with contextlib.suppress(Exception):
-            self._run(inputs, below=watcher)
-            return watcher.seen
-        return None
+            self._eager.run(inputs, watcher=watcher)
+        return watcher.sites
 
     def _recalled(
         self, kind: str, inputs: NamedValues, observe: Callable[[], Observation]
     ) -> Observation:
-        return self.remembered.recall(kind, inputs, observe) if self.remembered else observe()
+        cache = self._eager.remembered
+        return cache.recall(kind, inputs, observe) if cache else observe()
 
-    def _run(
-        self,
-        inputs: NamedValues,
-        *,
-        seed: int = 0,
-        watcher: Watcher | None = None,
-        below: Any = None,
-    ) -> list[Output]:
-        """`below` is any other context for the call."""
-        watchers: list[Any] = list(filter(None, (watcher, below)))
-        if watcher and self._observer.has_scripts:
-            watchers = [AtTheDispatcher(watcher)]
-        with self.copies.lent(inputs) as loan:
-            return self.compared(call_model(loan.model, loan.call, seed, watchers))
+
+class _EagerReruns(Reruns):
+    def __init__(self, eager: Eager) -> None:
+        super().__init__(eager.run)
+        self._eager, self._observer = eager, eager.observer
+
+    def with_seed(self, inputs: NamedValues, seed: int) -> list[Output]:
+        return self._eager.run(inputs, seed=seed)
+
+    def in_turn(self, series: Sequence[NamedValues]) -> list[list[Output]]:
+        copies, runs = self._eager.copies, []
+        # The caller counts a call that raises as a dropped probe.
+        with copies.fresh() as (model, _), contextlib.suppress(Exception):
+            for inputs in series:
+                runs.append(self._eager.compared(call_model(model, copies.arguments(inputs))))
+        return runs
+
+    def in_float64(self, inputs: NamedValues) -> Observation:
+        with default_dtype(torch.float64):
+            return self._observer.observe(inputs, convert=_widened)
+
+    def nudged(self, inputs: NamedValues, nudge: Nudge) -> Observation:
+        def nudged(x: torch.Tensor) -> torch.Tensor:
+            movable = (x.is_floating_point() or x.is_complex()) and x.layout == torch.strided
+            is_large_weight = isinstance(x, torch.nn.Parameter) and x.numel() > _LARGEST_NUDGED
+            x = in_float32(x) if nudge.widens_halves else x
+            if not movable or (is_large_weight and not self._observer.why_unwatched):
+                return x
+            return from_numpy(nudge(to_numpy(x)), x)
+
+        watchers = [OpenOrders(nudge.attempt), Perturber(nudge)]
+        watchers += [Unrounded()] if nudge.widens_halves else []
+        return self._observer.observe(inputs, nudged, watchers)
+
+    def with_ties(self, sample: Sample, attempt: int) -> Reordered | None:
+        seen = sample.observation
+        if seen and seen.path and self._eager.paths.shows_its_work and not seen.orders_values:
+            return None  # This spares a run.
+        watcher = OpenOrders(attempt)
+        try:
+            outputs = self._eager.run(sample.inputs, watcher=watcher)
+        except Exception:  # Nothing is excused then, so the mismatch is reported.
+            return None
+        return Reordered(watcher.operator, outputs) if watcher.operator else None
+
+    def choices(self, inputs: NamedValues) -> list[Choice]:
+        watcher = Choices()
+        with contextlib.suppress(Exception):  # Indices are then held to a stricter rule.
+            self._eager.run(inputs, watcher=watcher)
+        return watcher.seen
+
+    def with_undefined_varied(self, probe: Sample, example: Sample) -> Iterator[Observation]:
+        if not (seen := self._irregularities(probe.inputs)):
+            return
+        if (usual := self._irregularities(example.inputs)) is None:
+            return
+        # A draw that the example's outputs do not show is none that the model is meant to make.
+        draws = {each for each in usual if each.kind is IrregularityKind.DRAW}
+        if draws and self._eager.repeats(example, _OTHER_SEEDS):
+            usual = usual - draws
+        for attempt in range(ATTEMPTS) if (new := seen - usual) else ():
+            yield self._observer.observe(probe.inputs, below=Irregularities(new, attempt))
+
+    def with_padding_varied(self, inputs: NamedValues) -> Iterator[Observation]:
+        for attempt in range(_ROW_ATTEMPTS):
+            seen = self._observer.observe(inputs, below=(rows := UnmaskedRows(attempt)))
+            if not rows.has_seen_one:
+                break
+            yield seen
+        modules: Iterable[Any] = getattr(self._eager.copies.model, "modules", tuple)()
+        if any(isinstance(module, torch.nn.TransformerEncoder) for module in modules):
+            yield observed(functools.partial(self._eager.run, below=fast_paths(True)), inputs)
+
+    def _irregularities(self, inputs: NamedValues) -> set[Irregularity] | None:
+        """None if the run cannot be watched to its end. Then nothing is excused."""
+        watcher = Irregularities()
+        with contextlib.suppress(Exception):
+            self._eager.run(inputs, below=watcher)
+            return watcher.seen
+        return None
+
+
+class _EagerInternals(Internals):
+    def __init__(self, copies: Copies) -> None:
+        self._copies = copies
+
+    def trace(self, inputs: NamedValues) -> Trace | None:
+        if is_scripted(self._copies.model):
+            return None
+        with self._copies.fresh(inputs) as (model, call):
+            tracer = SubmoduleTracer(model)
+            call_model(model, call, watchers=[tracer])
+        return tracer.trace if tracer.saw_a_submodule else None
+
+    def run_by_layer(self, inputs: NamedValues, visit: LayerVisitor) -> None:
+        if not is_scripted(self._copies.model):
+            with self._copies.fresh(inputs) as (model, call):
+                tap_layers(model, visit)
+                call_model(model, call)
 
 
 def _copy_of(frozen: Any, _: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from onnxconform.comparison.run import observed
 from onnxconform.core.compare import Output, agree
 from onnxconform.core.errors import describe, headline
 from onnxconform.core.operators import Operators, merged, torch_operator
@@ -30,7 +31,6 @@ from onnxconform.pytorch.modes.watcher import (
     operands,
 )
 from onnxconform.pytorch.state.copies import Conversion, Copies, returned_by
-from onnxconform.verifier.references import observed
 
 _MOST_BYTES = 1 << 26
 # A probe is given up after this many steps, and this many more for each of the example's.

@@ -25,6 +25,7 @@ from onnxconform.comparison.judgements import (
     notes_on,
     showing,
 )
+from onnxconform.comparison.run import Run
 from onnxconform.core.compare import Output
 from onnxconform.core.failure import Failure
 from onnxconform.core.limits import resident_bytes
@@ -41,10 +42,11 @@ from onnxconform.core.sample import (
     first_changed,
     fork,
 )
+from onnxconform.core.tolerance import Array
 from onnxconform.graph.dataflow import Dataflow, selects_by_value
 from onnxconform.graph.reading import fed_inputs
 from onnxconform.verifier.axes import DynamicAxis, fixed_sizes
-from onnxconform.verifier.references import Reference, gives_the_same
+from onnxconform.verifier.references import Paths, Reference, gives_the_same
 
 # A guard raises at once, but may first read a few values for its message.
 _STEPS_AFTER_A_GUARD = 8
@@ -62,14 +64,14 @@ _FAR_LARGER = 2
 
 @dataclass
 class Decisions:
-    reference: Reference
+    paths: Paths
     example: Sample
     usual: Observation
     """Of the example."""
     frontier: list[tuple[Sample, Observation]] = field(default_factory=list)
     """The samples that were the first to reach some decision."""
     _visits: Counter[PathStep] = field(default_factory=Counter)
-    _paths: set[frozenset[PathStep]] = field(default_factory=set)
+    _branch_sets: set[frozenset[PathStep]] = field(default_factory=set)
     _outcomes: dict[Occurrence, Hashable] = field(default_factory=dict)
     _changed: set[Site] = field(default_factory=set)
     _with_other_arguments: int = 0
@@ -84,7 +86,7 @@ class Decisions:
     def record(self, sample: Sample, seen: Observation) -> None:
         """A sample that was run on the ONNX model and compared."""
         self._visits.update(seen.branches)
-        self._paths.add(seen.branches)
+        self._branch_sets.add(seen.branches)
         self._with_other_arguments += self.usual.has_other_arguments(seen)
         if any((decision.site, 0) not in self._outcomes for decision in seen.decisions):
             self.frontier.append((sample, seen))
@@ -109,7 +111,7 @@ class Decisions:
             return True
         if self.usual.has_other_arguments(seen) and self._with_other_arguments < _INPUTS_PER_BRANCH:
             return True
-        if seen.escapes and seen.branches not in self._paths:
+        if seen.escapes and seen.branches not in self._branch_sets:
             return True
         unseen = (site for site, _ in seen.occurrences.keys() - self._outcomes.keys())
         return not self._changed.issuperset(unseen) or any(self._tested_by(sample, seen))
@@ -126,7 +128,7 @@ class Decisions:
         for sample, seen in self.frontier:
             # Only the earlier test can be changed, and it has a note of its own if it was not.
             if self.are_open(seen):
-                self._changed |= self.reference.repeated_tests(sample.inputs)
+                self._changed |= self.paths.repeated_tests(sample.inputs)
         unchanged = [site for site, _ in self._outcomes if site not in self._changed]
         reasons = dict.fromkeys([*unchanged, *self._unseen_tests()], _UNCHANGED)
         return {
@@ -147,7 +149,7 @@ class Decisions:
 
     def _hides(self, site: Site, sample: Sample, seen: Observation) -> bool:
         """Whether the example's number there would reach an operator, and yet move no output."""
-        frozen = self.reference.observe_frozen(sample.inputs, site)
+        frozen = self.paths.frozen(sample.inputs, site)
         return frozen.arguments != seen.arguments and gives_the_same(sample, frozen.outputs)
 
     def _unseen_tests(self) -> Iterator[Site]:
@@ -169,12 +171,12 @@ class Decisions:
         position = fork(self.usual, forced)
         if position is not None and forced.path[position].outcome is not None:
             return False  # That test was seen, and is a decision of its own.
-        if forced.branches not in self._paths:
+        if forced.branches not in self._branch_sets:
             return True
         return self.usual.has_other_arguments(forced) and not self._with_other_arguments
 
     def _forced(self, site: Site, outcome: float) -> Observation:
-        return self.reference.observe_forced(self.example.inputs, site, outcome)
+        return self.paths.forced(self.example.inputs, site, outcome)
 
 
 @dataclass
@@ -199,16 +201,20 @@ class CoverageTracker:
     doublings: int = 0
     """Of a probe's room in memory, for a model whose example needs more."""
 
+    @property
+    def paths(self) -> Paths:
+        return self.reference.paths
+
     @functools.cached_property
     def usual(self) -> Observation:
         """Of the example."""
         if self.is_straight_line:
             return Observation(list(self.example.expected))
-        return self.reference.observe_example(self.example, self.notes)
+        return self.paths.of_example(self.example, self.notes)
 
     @functools.cached_property
     def decisions(self) -> Decisions:
-        return Decisions(self.reference, self.example, self.usual)
+        return Decisions(self.paths, self.example, self.usual)
 
     @property
     def example_failed(self) -> bool:
@@ -233,10 +239,12 @@ class CoverageTracker:
         )
         return is_far_larger or Dataflow(self.model).has_computed_sizes()
 
+    def run_of(self, sample: Sample, expected: Sequence[Output], actual: Sequence[Array]) -> Run:
+        paths, reruns = self.paths, self.reference.reruns
+        return Run(sample, expected, actual, self.model, paths, reruns, self.example, self.shown)
+
     def undefined_in(self, probe: Sample) -> Reach:
-        return undefined_in(
-            Claim(probe, probe.expected, (), self.model, self.reference, self.example)
-        )
+        return undefined_in(Claim(**vars(self.run_of(probe, probe.expected, ()))))
 
     def drop(self, label: str, dropped: Dropped) -> None:
         self.records.append(InputRecord(label, True, dropped))
@@ -329,7 +337,7 @@ class CoverageTracker:
         if sample is self.example:
             return self.usual
         if sample.observation is None and self.usual.decisions:
-            return self.reference.observe(sample.inputs)
+            return self.paths.observe(sample.inputs)
         return sample.observation
 
     def _notes_on_inputs(self) -> Iterator[str]:

@@ -15,7 +15,7 @@ from onnx import numpy_helper
 
 from onnxconform.backends.interface import Backend, Session
 from onnxconform.backends.request import Feeds
-from onnxconform.comparison.run import Nudge
+from onnxconform.comparison.run import Nudge, Reruns, converted, observed
 from onnxconform.core.compare import Output, compare
 from onnxconform.core.failure import Failure
 from onnxconform.core.naming import ByOutput
@@ -40,14 +40,7 @@ from onnxconform.graph.values import Value, flat_arrays
 from onnxconform.verifier.contract import Contract
 from onnxconform.verifier.node_by_node import NodeByNode
 from onnxconform.verifier.ports import stand_in
-from onnxconform.verifier.references import (
-    Doubt,
-    LayerVisitor,
-    Reference,
-    Stored,
-    converted,
-    observed,
-)
+from onnxconform.verifier.references import Doubt, Internals, LayerVisitor, Paths, Reference, Stored
 from onnxconform.verifier.trace import Trace, trace_of_graph
 
 _ROW_ATTEMPTS = 2
@@ -72,92 +65,21 @@ class OnnxModel(Reference):
     contract: Contract = dataclasses.field(default_factory=Contract)
     ignored: Collection[int] = ()
     """Among `outputs`, the places of those that are not compared."""
-    _usual_outcomes: dict[int, bool] = dataclasses.field(default_factory=dict, init=False)
-    """By the position of each `If`, its outcome on the example."""
-
-    @property
-    def has_unseen_loops(self) -> bool:
-        return not {"Loop", "Scan"}.isdisjoint(operators(self.model.proto))
 
     def run(self, inputs: NamedValues) -> list[Output]:
-        return self._as_outputs(self._session.outputs(self._feeds(inputs)))
+        return self.run_with_conditions(inputs)[0]
 
-    def observe(self, inputs: NamedValues) -> Observation:
-        """Its path is the outcome of each `If` that the inputs' values decide."""
-        conditions: list[Value] = []
+    @property
+    def paths(self) -> Paths:
+        return _GraphPaths(self)
 
-        def run(inputs: NamedValues) -> list[Output]:
-            values = self._session.outputs(self._feeds(inputs))
-            conditions.extend(values[len(self.model.proto.graph.output) :])
-            return self._as_outputs(values)
+    @property
+    def reruns(self) -> Reruns:
+        return _GraphReruns(self)
 
-        seen = observed(run, inputs)
-        seen.has_data_dependent_shapes = self._selects_by_value
-        for (site, sources), condition in zip(self._branches.values(), conditions, strict=False):
-            seen.path.append(PathStep(site, "branch", outcome := bool(np.asarray(condition).all())))
-            seen.decisions.append(Decision(site, outcome, sources, len(seen.path)))
-        seen.numbers = self._thresholds
-        return seen
-
-    def observe_example(self, example: Sample, notes: list[str]) -> Observation:
-        if self._branches:
-            seen = self.observe(example.inputs)
-        else:
-            seen = super().observe_example(example, notes)
-        self._usual_outcomes.update(
-            zip(self._branches, (x.outcome is True for x in seen.decisions), strict=False)
-        )
-        seen.has_data_dependent_shapes, seen.numbers = self._selects_by_value, self._thresholds
-        seen.tables = {(None, length) for length in self._dataflow.table_lengths()}
-        seen.numbers_beside_sizes = self._dataflow.numbers_beside_sizes()
-        integers = [
-            n
-            for n, x in example.inputs.items()
-            if isinstance(x, np.ndarray) and x.dtype.kind in "iu"
-        ]
-        for name in integers:
-            uses = self._use_finder.uses_of(self.input_names.get(name, name))
-            rows = min(uses.bounds, default=None)
-            seen.uses[name] = IntegerUses(
-                rows, uses.is_index, False, uses.is_divided, uses.is_divisor
-            )
-        return seen
-
-    def observe_in_float64(self, inputs: NamedValues) -> Observation:
-        return Observation(error="a graph's types are fixed")
-
-    def observe_nudged(self, inputs: NamedValues, nudge: Nudge) -> Observation:
-        def nudge_weights(proto: onnx.ModelProto) -> None:
-            for weight in proto.graph.initializer:
-                if weight.dims and is_inexact(values := numpy_helper.to_array(weight)):
-                    weight.CopyFrom(numpy_helper.from_array(nudge(values), weight.name))
-
-        return self._observe_edited(nudge_weights, converted(inputs, nudge))
-
-    def observe_frozen(self, inputs: NamedValues, site: Site | None = None) -> Observation:
-        outcomes = {
-            n: x for n, x in self._usual_outcomes.items() if site in (None, self._branches[n][0])
-        }
-        return self._observe_edited(functools.partial(freeze_conditions, outcomes=outcomes), inputs)
-
-    def observe_undefined(self, probe: Sample, example: Sample) -> Iterator[Observation]:
-        """An infinity that the graph holds, as for a mask, is no overflow."""
-        return (
-            iter(())
-            if self._dataflow.has_an_infinity()
-            else super().observe_undefined(probe, example)
-        )
-
-    def observe_padding(self, inputs: NamedValues) -> Iterator[Observation]:
-        for seed in range(_ROW_ATTEMPTS) if "Softmax" in operators(self.model.proto) else ():
-            yield self._observe_edited(functools.partial(unmask_rows, seed=seed), inputs)
-
-    def trace(self, inputs: NamedValues) -> Trace:
-        model = in_order(self.model, self.scratch).within(self.scratch)
-        return trace_of_graph(model, self.backend, self._feeds(inputs))
-
-    def run_by_layer(self, inputs: NamedValues, visit: LayerVisitor) -> None:
-        self._node_by_node.run(self._feeds(inputs), visit)
+    @property
+    def internals(self) -> Internals:
+        return _GraphInternals(self)
 
     def doubt(self, sample: Sample, actual: Sequence[Array]) -> Doubt | None:
         if not self.repeats(sample, seeds=range(3)):
@@ -168,45 +90,37 @@ class OnnxModel(Reference):
             return Doubt(Blame.RUNTIME_OPTIMIZER, evidence)
         return None
 
-    @functools.cached_property
-    def _session(self) -> Session:
-        if not self._branches:
-            return self.backend.load(self.model)
-        show_conditions(proto := self.model.whole_copy(), list(self._branches))
-        return self.backend.load(StoredModel.of(proto, self.scratch))
+    def feeds(self, inputs: NamedValues) -> Feeds:
+        renamed = {self.input_names.get(name, name): value for name, value in inputs.items()}
+        return self.contract.feeds(self.model.proto, renamed)
+
+    def run_with_conditions(self, inputs: NamedValues) -> tuple[list[Output], Sequence[Value]]:
+        """The outputs, and the condition of each of the analysis' `branches`."""
+        values = self._session.outputs(self.feeds(inputs))
+        return self._as_outputs(values), values[len(self.model.proto.graph.output) :]
+
+    def observe_edited(
+        self, edit: Callable[[onnx.ModelProto], None], inputs: NamedValues
+    ) -> Observation:
+        edit(proto := self.model.whole_copy())
+        with StoredModel.temporary(proto, self.scratch) as model:
+            edited = dataclasses.replace(self, model=model, scratch=model.path.parent)
+            return edited.paths.observe(inputs)
 
     @functools.cached_property
-    def _node_by_node(self) -> NodeByNode:
+    def analysis(self) -> _Analysis:
+        return _Analysis(self.model.proto, self.input_names)
+
+    @functools.cached_property
+    def node_by_node(self) -> NodeByNode:
         return NodeByNode(self.model, self.backend, self.scratch)
 
     @functools.cached_property
-    def _dataflow(self) -> Dataflow:
-        return Dataflow(self.model.proto)
-
-    @functools.cached_property
-    def _use_finder(self) -> UseFinder:
-        return UseFinder(self.model.proto)
-
-    @functools.cached_property
-    def _branches(self) -> dict[int, tuple[Site, frozenset[str]]]:
-        """By position, each with the inputs that decide it."""
-        return {
-            position: (Site(f"node {label_of(node)}", 0), frozenset(map(self._known_as, sources)))
-            for position, node in enumerate(self.model.proto.graph.node)
-            if node.op_type == "If" and (sources := self._dataflow.sources_of(node.input[0]))
-        }
-
-    @functools.cached_property
-    def _thresholds(self) -> dict[str, dict[float, None]]:
-        return {self._known_as(name): x for name, x in self._dataflow.thresholds().items()}
-
-    @functools.cached_property
-    def _selects_by_value(self) -> bool:
-        graph = self.model.proto.graph
-        return selects_by_value(graph, [value.name for value in graph.output])
-
-    def _known_as(self, own_name: str) -> str:
-        return next((name for name, own in self.input_names.items() if own == own_name), own_name)
+    def _session(self) -> Session:
+        if not self.analysis.branches:
+            return self.backend.load(self.model)
+        show_conditions(proto := self.model.whole_copy(), list(self.analysis.branches))
+        return self.backend.load(StoredModel.of(proto, self.scratch))
 
     def _as_outputs(self, values: Sequence[Value]) -> list[Output]:
         outputs = []
@@ -219,23 +133,147 @@ class OnnxModel(Reference):
                 outputs.append(Output(own_path, array, is_compared=place not in self.ignored))
         return outputs
 
-    def _observe_edited(
-        self, edit: Callable[[onnx.ModelProto], None], inputs: NamedValues
-    ) -> Observation:
-        edit(proto := self.model.whole_copy())
-        with StoredModel.temporary(proto, self.scratch) as model:
-            return dataclasses.replace(self, model=model, scratch=model.path.parent).observe(inputs)
-
-    def _feeds(self, inputs: NamedValues) -> Feeds:
-        renamed = {self.input_names.get(name, name): value for name, value in inputs.items()}
-        return self.contract.feeds(self.model.proto, renamed)
-
     def _agrees_unoptimized(self, sample: Sample, actual: Sequence[Array]) -> bool:
         try:
             plain = dataclasses.replace(self, backend=self.backend.unoptimized).run(sample.inputs)
         except Failure:  # Some graphs run only once they are optimized.
             return False
         return compare(plain, actual, Tolerance()) is None
+
+
+class _Analysis:
+    """What a graph does with its inputs, by the names that samples have for them."""
+
+    def __init__(self, proto: onnx.ModelProto, input_names: Mapping[str, str]) -> None:
+        self._proto = proto
+        self._input_names = input_names
+        self.usual_outcomes: dict[int, bool] = {}
+        """For each of the `branches`, its outcome on the example."""
+
+    @functools.cached_property
+    def dataflow(self) -> Dataflow:
+        return Dataflow(self._proto)
+
+    @functools.cached_property
+    def branches(self) -> dict[int, tuple[Site, frozenset[str]]]:
+        """By position, each `If` that the inputs' values decide, with those inputs."""
+        return {
+            position: (Site(f"node {label_of(node)}", 0), frozenset(map(self._known_as, sources)))
+            for position, node in enumerate(self._proto.graph.node)
+            if node.op_type == "If" and (sources := self.dataflow.sources_of(node.input[0]))
+        }
+
+    @functools.cached_property
+    def thresholds(self) -> dict[str, dict[float, None]]:
+        return {self._known_as(name): x for name, x in self.dataflow.thresholds().items()}
+
+    @functools.cached_property
+    def selects_by_value(self) -> bool:
+        graph = self._proto.graph
+        return selects_by_value(graph, [value.name for value in graph.output])
+
+    def uses_of(self, name: str) -> IntegerUses:
+        uses = self._use_finder.uses_of(self._input_names.get(name, name))
+        rows = min(uses.bounds, default=None)
+        return IntegerUses(rows, uses.is_index, False, uses.is_divided, uses.is_divisor)
+
+    @functools.cached_property
+    def _use_finder(self) -> UseFinder:
+        return UseFinder(self._proto)
+
+    def _known_as(self, own_name: str) -> str:
+        return next((name for name, own in self._input_names.items() if own == own_name), own_name)
+
+
+class _GraphPaths(Paths):
+    """A path is the outcome of each `If` that the inputs' values decide."""
+
+    def __init__(self, graph: OnnxModel) -> None:
+        super().__init__(graph.run)
+        self._graph, self._analysis = graph, graph.analysis
+
+    @property
+    def has_unseen_loops(self) -> bool:
+        return not {"Loop", "Scan"}.isdisjoint(operators(self._graph.model.proto))
+
+    def observe(self, inputs: NamedValues) -> Observation:
+        conditions: Sequence[Value] = ()
+
+        def run(inputs: NamedValues) -> list[Output]:
+            nonlocal conditions
+            outputs, conditions = self._graph.run_with_conditions(inputs)
+            return outputs
+
+        seen, analysis = observed(run, inputs), self._analysis
+        for (site, sources), condition in zip(analysis.branches.values(), conditions, strict=False):
+            seen.path.append(PathStep(site, "branch", outcome := bool(np.asarray(condition).all())))
+            seen.decisions.append(Decision(site, outcome, sources, len(seen.path)))
+        seen.has_data_dependent_shapes = analysis.selects_by_value
+        seen.numbers = analysis.thresholds
+        return seen
+
+    def of_example(self, example: Sample, notes: list[str]) -> Observation:
+        analysis = self._analysis
+        if analysis.branches:
+            seen = self.observe(example.inputs)
+            outcomes = (decision.outcome is True for decision in seen.decisions)
+            analysis.usual_outcomes.update(zip(analysis.branches, outcomes, strict=False))
+        else:
+            seen = super().of_example(example, notes)
+        seen.has_data_dependent_shapes = analysis.selects_by_value
+        seen.numbers = analysis.thresholds
+        seen.tables = {(None, length) for length in analysis.dataflow.table_lengths()}
+        seen.numbers_beside_sizes = analysis.dataflow.numbers_beside_sizes()
+        for name, x in example.inputs.items():
+            if isinstance(x, np.ndarray) and x.dtype.kind in "iu":
+                seen.uses[name] = analysis.uses_of(name)
+        return seen
+
+    def frozen(self, inputs: NamedValues, site: Site | None = None) -> Observation:
+        branches, usual = self._analysis.branches, self._analysis.usual_outcomes
+        outcomes = {n: outcome for n, outcome in usual.items() if site in (None, branches[n][0])}
+        freeze = functools.partial(freeze_conditions, outcomes=outcomes)
+        return self._graph.observe_edited(freeze, inputs)
+
+
+class _GraphReruns(Reruns):
+    def __init__(self, graph: OnnxModel) -> None:
+        super().__init__(graph.run)
+        self._graph = graph
+
+    def in_float64(self, inputs: NamedValues) -> Observation:
+        return Observation(error="a graph's types are fixed")
+
+    def nudged(self, inputs: NamedValues, nudge: Nudge) -> Observation:
+        def nudge_weights(proto: onnx.ModelProto) -> None:
+            for weight in proto.graph.initializer:
+                if weight.dims and is_inexact(values := numpy_helper.to_array(weight)):
+                    weight.CopyFrom(numpy_helper.from_array(nudge(values), weight.name))
+
+        return self._graph.observe_edited(nudge_weights, converted(inputs, nudge))
+
+    def with_undefined_varied(self, probe: Sample, example: Sample) -> Iterator[Observation]:
+        """An infinity that the graph holds, as for a mask, is no overflow."""
+        if not self._graph.analysis.dataflow.has_an_infinity():
+            yield from super().with_undefined_varied(probe, example)
+
+    def with_padding_varied(self, inputs: NamedValues) -> Iterator[Observation]:
+        if "Softmax" in operators(self._graph.model.proto):
+            for seed in range(_ROW_ATTEMPTS):
+                yield self._graph.observe_edited(functools.partial(unmask_rows, seed=seed), inputs)
+
+
+class _GraphInternals(Internals):
+    def __init__(self, graph: OnnxModel) -> None:
+        self._graph = graph
+
+    def trace(self, inputs: NamedValues) -> Trace:
+        graph = self._graph
+        model = in_order(graph.model, graph.scratch).within(graph.scratch)
+        return trace_of_graph(model, graph.backend, graph.feeds(inputs))
+
+    def run_by_layer(self, inputs: NamedValues, visit: LayerVisitor) -> None:
+        self._graph.node_by_node.run(self._graph.feeds(inputs), visit)
 
 
 @dataclass(frozen=True)
@@ -246,8 +284,14 @@ class StoredWithItsGraph(Stored):
     backend: Backend
     scratch: Path
 
-    def trace(self, inputs: NamedValues) -> Trace:
-        return OnnxModel(self.model, self.backend, self.scratch, {}).trace(inputs)
+    @property
+    def internals(self) -> Internals:
+        return _TraceOnly(OnnxModel(self.model, self.backend, self.scratch, {}))
+
+
+class _TraceOnly(_GraphInternals):
+    def run_by_layer(self, inputs: NamedValues, visit: LayerVisitor) -> None:
+        """A ranking then falls back on the nodes of the model that the passes were given."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ from onnxconform.backends.request import Feeds
 from onnxconform.comparison.judgements import Dropped, Failed, Judgement, Reason, inconclusive
 from onnxconform.comparison.masks import MaskError
 from onnxconform.comparison.metrics import MetricsAccumulator
-from onnxconform.comparison.run import Run
 from onnxconform.core.accuracy import MetricSums
 from onnxconform.core.compare import Output, in_expected_form
 from onnxconform.core.errors import UsageError, describe, headline
@@ -241,10 +240,7 @@ class Verification:
                 self._own_state.record(sample.inputs, fed, actual)
             if is_given and check.comparator.compares_values:
                 self.pool.add(sample, fed, expected, actual)
-            run = Run(
-                sample, expected, actual, proto, check.reference, check.example, tracker.shown
-            )
-            judgement = tracker.comparator.judge(run)
+            judgement = tracker.comparator.judge(tracker.run_of(sample, expected, actual))
         except Failure as failure:
             judgement = Failed(failure)
         if isinstance(judgement, Failed):

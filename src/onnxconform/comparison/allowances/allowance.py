@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from onnxconform.comparison.judgements import Excuse, InputRecord
-from onnxconform.comparison.run import Choice, Rerunnable, Run
+from onnxconform.comparison.run import Choice, Reruns, Run
 from onnxconform.core.compare import Miss, agree, by_output, compare, differing, nonempty
 from onnxconform.core.sample import Observation, Sample
 from onnxconform.core.tolerance import Array, Tolerance, distance, in_blocks, is_inexact, widen
@@ -79,20 +79,20 @@ class RoundingAllowance(Allowance):
 
 def plain_run(claim: Claim) -> Observation:
     sample = claim.sample
-    seen = sample.observation or claim.reference.observe(sample.inputs)
+    seen = sample.observation or claim.paths.observe(sample.inputs)
     # They are the expected ones, of which a second copy may be large.
     return replace(seen, outputs=seen.outputs and list(sample.expected))
 
 
 def random_outputs(claim: Claim) -> set[int]:
-    return unrepeatable(claim.reference, claim.sample)
+    return unrepeatable(claim.reruns, claim.sample)
 
 
-def unrepeatable(reference: Rerunnable, sample: Sample) -> set[int]:
+def unrepeatable(reruns: Reruns, sample: Sample) -> set[int]:
     """The positions of the outputs that come out otherwise with other random numbers."""
     found = set()
     for seed in _SEEDS:
-        again = reference.run_again(sample.inputs, seed)
+        again = reruns.with_seed(sample.inputs, seed)
         for n, output in enumerate(sample.expected):
             if len(again) != len(sample.expected) or compare(
                 [output], [again[n].value], Tolerance()
@@ -107,7 +107,7 @@ def chosen_indices(claim: Claim) -> dict[int, Choice]:
     integers = {n: x.reshape(-1) for n, x in outputs if x.dtype.kind in "iu" and x.size}
     return {
         n: choice
-        for choice in (claim.reference.choices(claim.sample.inputs) if integers else ())
+        for choice in (claim.reruns.choices(claim.sample.inputs) if integers else ())
         for n, indices in integers.items()
         if np.array_equal(choice.indices.reshape(-1), indices)
     }

@@ -108,7 +108,7 @@ class _OtherRuns:
         sample = claim.sample
         if self._is_at_a_threshold(sample, widest=8):
             return []
-        seen = observed_from_the_start(sample.inputs, "float64", claim.reference.observe_in_float64)
+        seen = observed_from_the_start(sample.inputs, "float64", claim.reruns.in_float64)
         exact = _outputs_along(claim.measured(plain_run), seen)
         for spread, output, array in zip(self.spreads, sample.expected, exact, strict=False):
             if array.shape != output.value.shape:
@@ -129,7 +129,7 @@ class _OtherRuns:
         widens = self._nudges % 4 > 1 and not self._is_at_a_threshold(claim.sample, widest=2)
         nudge = Nudge(self._nudges, self._thresholds, widens)
         self._nudges += 1
-        observe = functools.partial(claim.reference.observe_nudged, nudge=nudge)
+        observe = functools.partial(claim.reruns.nudged, nudge=nudge)
         seen = observed_from_the_start(claim.sample.inputs, (nudge.attempt, widens), observe)
         outputs = _outputs_along(claim.measured(plain_run), seen)
         for spread, array in zip(self.spreads, outputs, strict=False):

@@ -13,9 +13,7 @@ from onnxconform.comparison.allowances.allowance import (
     random_outputs,
 )
 from onnxconform.comparison.judgements import Excuse, InputRecord
-from onnxconform.comparison.run import Rerunnable
 from onnxconform.core.compare import Miss, compare, count_of
-from onnxconform.core.sample import Sample
 
 ORDERS, _ORDERS_BEFORE_GIVING_UP = 16, 3
 
@@ -33,7 +31,7 @@ class Ties(Allowance):
             for n, output in enumerate(sample.expected)
         ]
         for attempt in range(ORDERS):
-            run = claim.reference.run_with_ties(sample.inputs, attempt)
+            run = claim.reruns.with_ties(sample, attempt)
             if run is None or len(run.outputs) != len(spreads):
                 break
             for n, output in enumerate(run.outputs):
@@ -60,13 +58,6 @@ def open_operator(claim: Claim) -> str:
     return claim.measured(_open_operator)
 
 
-def is_seen_to_order_nothing(reference: Rerunnable, sample: Sample) -> bool:
-    seen = sample.observation
-    return bool(seen and seen.path and reference.shows_its_work and not seen.orders_values)
-
-
 def _open_operator(claim: Claim) -> str:
-    if is_seen_to_order_nothing(claim.reference, claim.sample):  # This spares a run.
-        return ""
-    run = claim.reference.run_with_ties(claim.sample.inputs, 0)
+    run = claim.reruns.with_ties(claim.sample, 0)
     return run.operator if run else ""

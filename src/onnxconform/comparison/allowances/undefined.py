@@ -135,7 +135,7 @@ def _of_irregular_values(claim: Claim) -> Reach:
     for position, (output, usual) in enumerate(zip(probe.expected, example.expected, strict=False)):
         if has_nan([output.value]) and not has_nan([usual.value]):
             reach.add(position, np.isnan(output.value))
-    reach.add_runs(probe, claim.reference.observe_undefined(probe, example))
+    reach.add_runs(probe, claim.reruns.with_undefined_varied(probe, example))
     drawn = claim.measured(_random_on_the_probe_alone)
     for outputs in _other_draws(claim, _DRAWS) if drawn else ():
         for position in drawn:
@@ -150,7 +150,7 @@ def _of_irregular_values(claim: Claim) -> Reach:
 
 def _random_on_the_probe_alone(claim: Claim) -> set[int]:
     drawn = claim.measured(random_outputs) if claim.sample.is_probe else set()
-    return drawn and drawn - unrepeatable(claim.reference, claim.example)
+    return drawn and drawn - unrepeatable(claim.reruns, claim.example)
 
 
 def _has_a_random_shape(claim: Claim, position: int) -> bool:
@@ -164,7 +164,7 @@ def _has_a_random_shape(claim: Claim, position: int) -> bool:
 def _other_draws(claim: Claim, count: int) -> Iterator[list[Output]]:
     for seed in range(1, count + 1):
         with contextlib.suppress(Exception):  # Such a run excuses nothing.
-            outputs = claim.reference.run_again(claim.sample.inputs, seed)
+            outputs = claim.reruns.with_seed(claim.sample.inputs, seed)
             if len(outputs) == len(claim.sample.expected):
                 yield outputs
 
@@ -172,7 +172,7 @@ def _other_draws(claim: Claim, count: int) -> Iterator[list[Output]]:
 def _of_padding(claim: Claim) -> Reach:
     reach = Reach()
     if claim.sample.is_probe and claim.sample.may_hide_positions:
-        reach.add_runs(claim.sample, claim.reference.observe_padding(claim.sample.inputs))
+        reach.add_runs(claim.sample, claim.reruns.with_padding_varied(claim.sample.inputs))
     return reach
 
 
