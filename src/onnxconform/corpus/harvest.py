@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxconform.backends.interface import Backend, Session
-from onnxconform.comparison.allowances.ties import ORDERS, is_seen_to_order_nothing
+from onnxconform.comparison.allowances.ties import ORDERS
 from onnxconform.core.compare import agree, compare, in_expected_form
 from onnxconform.core.errors import NO_SPACE, DiskFull, UsageError
 from onnxconform.core.failure import Failure
@@ -142,10 +142,8 @@ def _stored(
 
 def _other_orders(reference: Reference, sample: Sample) -> list[list[Array]]:
     """The runs by which a live check would excuse another choice among equal values."""
-    if is_seen_to_order_nothing(reference, sample):
-        return []
     expected = [output.value for output in sample.expected]
-    runs = (reference.run_with_ties(sample.inputs, attempt) for attempt in range(ORDERS))
+    runs = (reference.reruns.with_ties(sample, attempt) for attempt in range(ORDERS))
     orders = [[output.value for output in run.outputs] for run in takewhile(bool, runs) if run]
     orders = [order for order in orders if len(order) == len(expected)]
     return [] if all(agree(expected, order) for order in orders) else orders
