@@ -138,7 +138,7 @@ def test_an_error_in_the_users_code_comes_with_its_line(role):
 
 def test_so_does_one_that_the_model_meets_deep_in_torch():
     layer = nn.Linear(2, 2)
-    with pytest.raises(oc.UsageError, match=r"(?s)cannot be multiplied.*test_diagnosis\.py"):
+    with pytest.raises(oc.UsageError, match=r"(?s)cannot be multiplied.*test_blame\.py"):
         oc.check(lambda x: layer(x), randn(3))
 
 
