@@ -12,7 +12,7 @@ from onnxconform.backends.interface import Backend
 from onnxconform.core.failure import Failure
 from onnxconform.core.sample import NamedValues
 from onnxconform.core.tolerance import Array, default_rtol, is_inexact
-from onnxconform.diagnosis.counterparts import Counterparts, behind, distance
+from onnxconform.diagnosis.counterparts import Counterparts, distance
 from onnxconform.graph.editing import ancestors, with_outputs
 from onnxconform.graph.origins import label_of, module_path, source_line
 from onnxconform.graph.storage import StoredModel
@@ -78,7 +78,7 @@ def _first_wrong_node(counterparts: Counterparts, wrong: Sequence[TracedValue]) 
     # Where the reference has one node for several of these, its counterpart comes at their end.
     since = _following(first, wrong)[:_NODES_SHOWN]
     end = next((value for value in since if counterparts.nearest(value).value), first)
-    return _describe(place, behind(end, since))
+    return _describe(place, _behind(end, since))
 
 
 class _SubmoduleSearch:
@@ -110,8 +110,9 @@ class _SubmoduleSearch:
             forward = f"{owner}, in its own forward" if owner.path else "the model's own forward"
             place = f"{forward}, before submodule {culprit.passed_to.path}"
         elif not owner.path:
-            after = any(parent.submodule for parent in culprit.parents)
-            place = "the model's own forward" + ", after its submodules" * after
+            place = "the model's own forward"
+            if any(parent.submodule for parent in culprit.parents):
+                place += ", after its submodules"
         elif self._left_no_node(culprit, owner):
             place = f"{owner}, which left no node"
         elif "Conv" in owner.kind and (norm := self._batch_norm_folded_into(culprit, unmet)):
@@ -144,14 +145,14 @@ class _SubmoduleSearch:
         """The graph's suspects from the last right values up to its own version of the culprit."""
         twin = self._in_eager.nearest(culprit).value
         if twin in self._wrong and self._in_eager.is_near_miss(culprit):
-            return behind(twin, self._wrong)
+            return _behind(twin, self._wrong)
         if named := list(filter(self._is_wrong, self._named_after(owner))):
             return named
         taken = {self._in_eager.nearest(parent).value for parent in culprit.parents}
         start = next((value for value in self._wrong if taken.intersection(value.parents)), None)
         since = _following(start, self._wrong) if start else self._wrong
         end = next((value for value in since if _same_shape(value, culprit)), None)
-        return behind(end, self._wrong) if end else since
+        return _behind(end, self._wrong) if end else since
 
     def _batch_norm_folded_into(
         self, culprit: TracedValue, unmet: Sequence[TracedValue]
@@ -197,6 +198,16 @@ def _following(first: TracedValue, among: Sequence[TracedValue]) -> list[TracedV
         if not found.keys().isdisjoint(value.parents):
             found[value] = None
     return list(found)
+
+
+def _behind(value: TracedValue, among: Sequence[TracedValue]) -> list[TracedValue]:
+    """Those of `among`, which is in order, that lead to `value` by way of each other."""
+    wanted, found = {value}, []
+    for candidate in reversed(among):
+        if candidate in wanted:
+            found.append(candidate)
+            wanted.update(candidate.parents)
+    return found[::-1]
 
 
 def _outputs_like(array: Array, trace: Trace, position: int) -> list[TracedValue]:

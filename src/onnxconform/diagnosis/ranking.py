@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +22,8 @@ from onnxconform.core.failure import Failure
 from onnxconform.core.result import LayerError
 from onnxconform.core.sample import NamedValues
 from onnxconform.core.spilling import Kept
-from onnxconform.core.tolerance import Array, widen
-from onnxconform.diagnosis.counterparts import LayerResult, Twin, is_ordinary, paired, twins_in
+from onnxconform.core.tolerance import Array, is_inexact, widen
+from onnxconform.diagnosis.counterparts import MASKED, Shortlist, shortlists, sketch
 from onnxconform.graph.origins import label_of
 from onnxconform.graph.reading import has_16_bit_floats, is_quantized
 from onnxconform.graph.storage import StoredModel
@@ -38,8 +39,37 @@ _MANY = 3
 # Behind a layer that is far off, values can be paired only once its result has been replaced.
 # A pair that was made before that is a guess, which a later round may correct.
 _ROUNDS = 3
+_SKETCH_LENGTH = 4096
+# Two values are unrelated if their difference is this long, as a share of the longer one.
+_UNRELATED = 0.9
 _MOST_MEASURED = 1 << 22
 _LARGEST_BESIDE_THE_MEDIAN = 4
+
+
+class _LayerResult(NamedTuple):
+    """One that the reference has computed."""
+
+    number: int
+    """In the order of coming."""
+    layer: Layer
+    kept: Kept
+
+    @property
+    def array(self) -> Array:
+        return self.kept.array
+
+
+class _Twin(NamedTuple):
+    """A value of the graph, as real numbers."""
+
+    kept: Kept
+    value: TracedValue
+    requantizes: TracedValue | None = None
+    """The value of which it is only the quantized form."""
+
+    @property
+    def array(self) -> Array:
+        return self.kept.array
 
 
 def has_reduced_precision(model: StoredModel, failure: Failure) -> bool:
@@ -60,11 +90,11 @@ def ranking_for(
         return ()
     graph = trace_of_graph(model, check.backend, check.contract.feeds(model.proto, sample.inputs))
     mask = check.expected_for(sample)[failure.position].mask
-    layers = rank_layers(check.reference.internals, sample.inputs, graph, mask)
+    layers = _rank_layers(check.reference.internals, sample.inputs, graph, mask)
     if check.passes and sum(row.layer != INPUTS.name for row in layers) < 2:
         # A function or a scripted model shows no layers, but its export has nodes.
         export = OnnxModel(models[0], check.backend, scratch, {}, contract=check.contract)
-        layers = rank_layers(export.internals, sample.inputs, graph, mask)
+        layers = _rank_layers(export.internals, sample.inputs, graph, mask)
     lossy = sum(row.sqnr_db < LOSSLESS_DB for row in layers)
     least = 1 if is_by_metrics or has_reduced_precision(model, failure) else _MANY
     return tuple(layers) if lossy >= least else ()
@@ -78,11 +108,11 @@ def describe_ranking(layers: Sequence[LayerError]) -> str:
     return "\n".join(lines + [f"{row.sqnr_db:7.1f} dB  {row.layer}" for row in shown])
 
 
-def rank_layers(
+def _rank_layers(
     reference: Internals, inputs: NamedValues, graph: Trace, mask: Array | None
 ) -> list[LayerError]:
     """The worst first. `mask` has the positions that count, in values with those leading axes."""
-    results, pairs = _resynchronised(reference, inputs, list(twins_in(graph)))
+    results, pairs = _resynchronised(reference, inputs, list(_twins_in(graph)))
     rows: dict[str, LayerError] = {}
     makers: dict[TracedValue | None, str] = {}
     for number, twin in sorted(pairs.items()):
@@ -96,13 +126,13 @@ def rank_layers(
 
 
 def _resynchronised(
-    reference: Internals, inputs: NamedValues, twins: Sequence[Twin]
-) -> tuple[dict[int, LayerResult], dict[int, Twin]]:
+    reference: Internals, inputs: NamedValues, twins: Sequence[_Twin]
+) -> tuple[dict[int, _LayerResult], dict[int, _Twin]]:
     """The reference's results where each earlier one is the graph's, and their twins."""
-    pairs: dict[int, Twin] = {}
+    pairs: dict[int, _Twin] = {}
     results = _run(reference, inputs, pairs)
     for _ in range(_ROUNDS):
-        found = paired(results, twins)
+        found = _paired(results, twins)
         if all(pairs.get(number) is twin for number, twin in found.items()):
             break
         pairs |= found
@@ -111,10 +141,10 @@ def _resynchronised(
 
 
 def _run(
-    reference: Internals, inputs: NamedValues, pairs: Mapping[int, Twin]
-) -> dict[int, LayerResult]:
+    reference: Internals, inputs: NamedValues, pairs: Mapping[int, _Twin]
+) -> dict[int, _LayerResult]:
     """By their order of coming, the results; a value that is only passed on is left out."""
-    results: dict[int, LayerResult] = {}
+    results: dict[int, _LayerResult] = {}
     seen: set[bytes] = set()
     count = 0
 
@@ -124,12 +154,12 @@ def _run(
         if (digest := _digest(array)) in seen or array.dtype.kind == "c":
             return None
         seen.add(digest)
-        results[count] = LayerResult(layer, Kept(array))
+        results[count] = _LayerResult(count, layer, Kept(array))
         twin = pairs.get(count)
         if twin is None or twin.array.size != array.size:
             return None
         own = twin.array.reshape(array.shape).astype(array.dtype)
-        np.copyto(own, array, where=~(is_ordinary(array) & np.isfinite(own)))
+        np.copyto(own, array, where=~(_is_ordinary(array) & np.isfinite(own)))
         seen.add(_digest(own))
         return own
 
@@ -137,7 +167,83 @@ def _run(
     return results
 
 
-def _fused_layer(number: int, results: Mapping[int, LayerResult], pairs: Container[int]) -> Layer:
+def _twins_in(graph: Trace) -> Iterator[_Twin]:
+    for value in graph.values:
+        if not value.is_data or (kept := value.kept) is None:
+            continue
+        node, array = value.node, kept.array
+        if is_inexact(array) and array.dtype.kind != "c":
+            is_dequantized = node is not None and node.op_type == "DequantizeLinear"
+            yield _Twin(
+                kept, value, _before_quantization(value.parents[0]) if is_dequantized else None
+            )
+        if node is not None and node.op_type.startswith(("QLinear", "QGemm")):
+            yield from _dequantized_operands(value)
+
+
+def _before_quantization(value: TracedValue) -> TracedValue | None:
+    return value.parents[0] if value.node and value.node.op_type == "QuantizeLinear" else None
+
+
+def _dequantized_operands(value: TracedValue) -> Iterator[_Twin]:
+    """Between two integer operators there is no float, but each operand has a scale and a zero."""
+    for operand, scale, zero in zip(*(value.operands[n:] for n in range(3)), strict=False):
+        if not (operand and scale and zero and operand.is_data):
+            continue
+        codes, step, offset = operand.array, scale.array, zero.array
+        if codes is None or step is None or offset is None:
+            continue
+        if not is_inexact(codes) and step.size == offset.size == 1:
+            real = (codes.astype(np.float32) - offset.item()) * step.item()
+            yield _Twin(Kept(real), operand, _before_quantization(operand))
+
+
+def _paired(results: Mapping[int, _LayerResult], twins: Sequence[_Twin]) -> dict[int, _Twin]:
+    """Each twin goes to the result that it is nearest to, and each result takes its nearest.
+
+    So a result that the graph has fused away, such as a convolution's before its batch norm,
+    gets none.
+    """
+    claims: defaultdict[_LayerResult, list[tuple[float, _Twin]]] = defaultdict(list)
+    for twin, shortlist in shortlists(twins, results.values(), np.size, _sketch):
+        apart = _distances(twin, shortlist)
+        if apart.min() < _UNRELATED:
+            claims[shortlist.candidates[int(apart.argmin())]].append((apart.min(), twin))
+    return {result.number: _chosen(result.layer, each) for result, each in claims.items()}
+
+
+def _sketch(array: Array) -> Array:
+    elements = sketch(array, _SKETCH_LENGTH)
+    return np.where(_is_ordinary(elements), elements, 0)
+
+
+def _distances(twin: _Twin, shortlist: Shortlist[_LayerResult]) -> Array:
+    """The length of each difference, as a share of the longer of the two values."""
+    own, others = shortlist.own_sketch, shortlist.sketches
+    if (overflowed := ~np.isfinite(sketch(twin.array, _SKETCH_LENGTH))).any():
+        others = np.where(overflowed, 0, others)
+    lengths = np.maximum(np.linalg.norm(others, axis=1), np.linalg.norm(own))
+    with np.errstate(all="ignore"):
+        return np.asarray(np.nan_to_num(np.linalg.norm(others - own, axis=1) / lengths, nan=1))
+
+
+def _chosen(layer: Layer, claimants: Sequence[tuple[float, _Twin]]) -> _Twin:
+    """Quantizing its result is part of a layer with weights, and else part of the next layer."""
+    least, nearest = min(claimants, key=lambda claim: claim[0])
+    if not layer.has_weights:
+        return nearest
+    # Where the error is larger than the bias, the product alone may be nearer by chance.
+    about_as_near = (twin for apart, twin in claimants if apart <= 2 * least)
+    whole = next((twin for twin in about_as_near if _adds_a_bias(twin.value, nearest)), nearest)
+    return next((twin for _, twin in claimants if twin.requantizes is whole.value), whole)
+
+
+def _adds_a_bias(value: TracedValue, product: _Twin) -> bool:
+    is_sum = value.node is not None and value.node.op_type == "Add"
+    return is_sum and [each for each in value.parents if each.is_data] == [product.value]
+
+
+def _fused_layer(number: int, results: Mapping[int, _LayerResult], pairs: Container[int]) -> Layer:
     """Where the graph has one value for a layer with weights and what follows it, that layer."""
     size = results[number].array.size
     for earlier in filter(results.__contains__, range(number, 0, -1)):
@@ -152,7 +258,7 @@ def _error(expected: Array, actual: Array, mask: Array | None) -> tuple[float, f
     """The SQNR and the largest error."""
     some, actual = _thinning(expected), actual.reshape(expected.shape)
     wanted, got = widen(expected[some]), widen(actual[some])
-    counts = is_ordinary(wanted)
+    counts = _is_ordinary(wanted)
     if mask is not None and expected.shape[: mask.ndim] == mask.shape:
         counts[~mask[some[: mask.ndim]]] = False
     with np.errstate(all="ignore"):
@@ -193,10 +299,15 @@ def _by_channel(array: Array) -> Array:
     return channels_last.reshape(-1, channels_last.shape[-1])
 
 
+def _is_ordinary(array: Array) -> Array:
+    """Not a score that attention has masked, for which each precision has a number of its own."""
+    return np.asarray(np.isfinite(array) & (array > MASKED))
+
+
 def _digest(array: Array) -> bytes:
     return hashlib.sha1(array.ravel().view(np.uint8).data, usedforsecurity=False).digest()
 
 
-def _node(twin: Twin) -> str:
+def _node(twin: _Twin) -> str:
     node = (twin.requantizes or twin.value).node
     return label_of(node) if node else ""
