@@ -78,15 +78,6 @@ class Reason(Enum):
     CAVEAT = auto()
 
 
-_NOTES = {
-    Reason.MEMORY: "a probe was dropped, as it needs far more memory than the example",
-    Reason.NO_MASK: "a probe without a mask was dropped",
-    Reason.MOVED_SHAPE: (
-        "a probe was dropped, as an error that accept allows may change a data-dependent shape"
-    ),
-}
-
-
 @dataclass(frozen=True)
 class Dropped:
     reason: Reason
@@ -144,6 +135,15 @@ class InputRecord:
         return self.judgement.error if isinstance(self.judgement, Compared | Excused) else 0.0
 
 
+_NOTES = {
+    Reason.MEMORY: "a probe was dropped, as it needs far more memory than the example",
+    Reason.NO_MASK: "a probe without a mask was dropped",
+    Reason.MOVED_SHAPE: (
+        "a probe was dropped, as an error that accept allows may change a data-dependent shape"
+    ),
+}
+
+
 def notes_on(records: Iterable[InputRecord]) -> list[str]:
     """One for each allowance and each reason, from the first input that needed it."""
     first: dict[object, str] = {}
@@ -160,22 +160,6 @@ def _notes(record: InputRecord) -> Iterator[tuple[object, str]]:
     dropped = record.judgement
     if isinstance(dropped, Dropped) and (gist := dropped.caveat or _NOTES.get(dropped.reason)):
         yield gist, f"{gist} ({': '.join(filter(None, (record.label, dropped.detail)))})"
-
-
-_WORDS = {
-    Showing.EMPTY: (
-        "was empty on every input, so none of its values was compared",
-        "give an input on which it is not, such as one that passes the model's threshold",
-    ),
-    Showing.NAN: (
-        "was NaN on every input, so none of its values was compared",
-        "look for NaN in the weights and the example, and give an input on which it is finite",
-    ),
-    Showing.NOISE: (
-        "was no larger than its own rounding on every input, so zeros would have passed too",
-        "give an input on which its terms do not cancel",
-    ),
-}
 
 
 def showing(output: Output, excuses: Iterable[Excuse], tolerance: Tolerance) -> Showing:
@@ -205,6 +189,22 @@ def doubts_in(records: Sequence[InputRecord]) -> dict[str, Showing]:
         elif kinds <= {Showing.EMPTY, Showing.NAN}:
             found[path] = Showing.NAN if Showing.NAN in kinds else Showing.EMPTY
     return found
+
+
+_WORDS = {
+    Showing.EMPTY: (
+        "was empty on every input, so none of its values was compared",
+        "give an input on which it is not, such as one that passes the model's threshold",
+    ),
+    Showing.NAN: (
+        "was NaN on every input, so none of its values was compared",
+        "look for NaN in the weights and the example, and give an input on which it is finite",
+    ),
+    Showing.NOISE: (
+        "was no larger than its own rounding on every input, so zeros would have passed too",
+        "give an input on which its terms do not cancel",
+    ),
+}
 
 
 def inconclusive(doubts: dict[str, Showing]) -> Failure:

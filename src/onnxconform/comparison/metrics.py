@@ -21,6 +21,10 @@ from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array, is_inexact
 from onnxconform.core.verdicts import Verdict
 
+LOSSLESS_DB = 90
+"""In float32, a right model is far above this many decibels."""
+RUINED = "the output is ruined: it has another scale, or is no nearer than zeros would be"
+
 # As shares of the expected energy: an error from here on is hardly better than zeros, and values
 # up to here have shrunk to about half.
 _MOST_ERROR, _LEAST_LEFT = 0.8, 0.3
@@ -32,83 +36,7 @@ _NEGLIGIBLE = 0.1
 # Noise ruins any channel that happens to be small. One that errs this much more is not noisy.
 _ABOVE_NOISE = 10
 _MOST_CHANNELS = 1 << 16
-RUINED = "the output is ruined: it has another scale, or is no nearer than zeros would be"
-LOSSLESS_DB = 90
-"""In float32, a right model is far above this many decibels."""
 _CHANNELS_SHOWN = 8
-
-
-def is_ruined(output: Output, tally: MetricSums) -> bool:
-    if not is_inexact(output.value) or tally.max_abs <= _ROUNDING_ERROR:
-        return False
-    signal, left = tally.expected_energy, tally.actual_energy
-    if tally.count < _FEW or not signal:
-        return bool(signal) and not signal / _FAR_OFF < left < signal * _FAR_OFF
-    return tally.error_energy >= _MOST_ERROR * signal or left <= _LEAST_LEFT * signal
-
-
-@dataclass
-class Channels:
-    """Sums for each index of one axis, over all the other axes and all the inputs."""
-
-    count: Array
-    signal: Array
-    error: Array
-    peak: Array
-    least: Array
-    most: Array
-    """With `least`, the range of the actual values."""
-
-    @classmethod
-    def by_axis(cls, output: Output, got: Array) -> dict[int, Channels]:
-        """Channels come last, or right after the batch."""
-        expected = output.value
-        if not is_inexact(expected) or expected.dtype.kind == "c" or not expected.size:
-            return {}
-        counts = np.isfinite(expected) & np.isfinite(got)
-        counts &= True if output.counts is None else output.counts
-        wanted, actual = (np.where(counts, x, 0).astype(np.float32) for x in (expected, got))
-        axes = {expected.ndim - 1, min(1, expected.ndim - 1)} - {-1}
-        return {
-            axis: cls._of(wanted, actual, counts, axis)
-            for axis in axes
-            if 1 < expected.shape[axis] <= _MOST_CHANNELS
-        }
-
-    @classmethod
-    def _of(cls, wanted: Array, actual: Array, counts: Array, axis: int) -> Channels:
-        others = tuple(n for n in range(wanted.ndim) if n != axis)
-        with np.errstate(over="ignore"):
-            return cls(
-                counts.sum(others),
-                np.square(wanted).sum(others, np.float64),
-                np.square(actual - wanted).sum(others, np.float64),
-                np.abs(wanted).max(others),
-                actual.min(others, initial=np.inf, where=counts),
-                actual.max(others, initial=-np.inf, where=counts),
-            )
-
-    def joined(self, other: Channels) -> Channels:
-        return Channels(
-            self.count + other.count,
-            self.signal + other.signal,
-            self.error + other.error,
-            np.maximum(self.peak, other.peak),
-            np.minimum(self.least, other.least),
-            np.maximum(self.most, other.most),
-        )
-
-    @property
-    def ruined(self) -> list[int]:
-        """Those that matter in the reference, and are constant or far off in the graph."""
-        matters = (self.count >= _FEW) & (self.peak >= _NEGLIGIBLE * min(self.peak.max(), 1))
-        is_lost = matters & (self.error >= _MOST_ERROR * self.signal) & (self.error > 0)
-        mean_error, weights = self.error / np.maximum(self.count, 1), self.signal * ~is_lost
-        noise = np.average(mean_error, weights=weights) if weights.any() else 0.0
-        # A class that is likely on one input alone is not ruined by one changed prediction.
-        is_dense = self.signal >= _FEW * np.square(self.peak, dtype=np.float64) * 0.99
-        is_far_off = is_dense & (mean_error > _ABOVE_NOISE**2 * noise)
-        return [int(n) for n in np.flatnonzero(is_lost & ((self.least == self.most) | is_far_off))]
 
 
 class _WorstInput(NamedTuple):
@@ -129,7 +57,7 @@ class MetricsAccumulator:
     has_floats: bool = False
     first_actual: Sequence[Array] = ()
     _paths: dict[int, str] = field(default_factory=dict)
-    _channels: dict[tuple[int, int], Channels | None] = field(default_factory=dict)
+    _channels: dict[tuple[int, int], _Channels | None] = field(default_factory=dict)
     """By output and axis. One whose size varies has positions, and no channels."""
     _masked: set[int] = field(default_factory=set)
     _inputs: int = 0
@@ -160,7 +88,7 @@ class MetricsAccumulator:
             if position not in self._worst or rank > self._worst[position].rank:
                 self._worst[position] = _WorstInput(rank, metrics, sample, fed, actual)
             if criterion != ANY_NUMBERS:
-                self._add_channels(position, Channels.by_axis(output, got))
+                self._add_channels(position, _Channels.by_axis(output, got))
 
     @property
     def largest_errors(self) -> dict[int, float]:
@@ -212,7 +140,7 @@ class MetricsAccumulator:
             fed=worst.fed,
         )
 
-    def _add_channels(self, position: int, by_axis: Mapping[int, Channels]) -> None:
+    def _add_channels(self, position: int, by_axis: Mapping[int, _Channels]) -> None:
         for axis, channels in by_axis.items():
             key = position, axis
             if key not in self._channels:
@@ -243,6 +171,79 @@ class MetricsAccumulator:
             f"{self._short_alone[position]} of {self._inputs} inputs failed on their own, "
             f"and the worst was {worst.sample.label}: {worst.metrics}"
         )
+
+
+def is_ruined(output: Output, tally: MetricSums) -> bool:
+    if not is_inexact(output.value) or tally.max_abs <= _ROUNDING_ERROR:
+        return False
+    signal, left = tally.expected_energy, tally.actual_energy
+    if tally.count < _FEW or not signal:
+        return bool(signal) and not signal / _FAR_OFF < left < signal * _FAR_OFF
+    return tally.error_energy >= _MOST_ERROR * signal or left <= _LEAST_LEFT * signal
+
+
+@dataclass
+class _Channels:
+    """Sums for each index of one axis, over all the other axes and all the inputs."""
+
+    count: Array
+    signal: Array
+    error: Array
+    peak: Array
+    least: Array
+    most: Array
+    """With `least`, the range of the actual values."""
+
+    @classmethod
+    def by_axis(cls, output: Output, got: Array) -> dict[int, _Channels]:
+        """Channels come last, or right after the batch."""
+        expected = output.value
+        if not is_inexact(expected) or expected.dtype.kind == "c" or not expected.size:
+            return {}
+        counts = np.isfinite(expected) & np.isfinite(got)
+        counts &= True if output.counts is None else output.counts
+        wanted, actual = (np.where(counts, x, 0).astype(np.float32) for x in (expected, got))
+        axes = {expected.ndim - 1, min(1, expected.ndim - 1)} - {-1}
+        return {
+            axis: cls._of(wanted, actual, counts, axis)
+            for axis in axes
+            if 1 < expected.shape[axis] <= _MOST_CHANNELS
+        }
+
+    @classmethod
+    def _of(cls, wanted: Array, actual: Array, counts: Array, axis: int) -> _Channels:
+        others = tuple(n for n in range(wanted.ndim) if n != axis)
+        with np.errstate(over="ignore"):
+            return cls(
+                counts.sum(others),
+                np.square(wanted).sum(others, np.float64),
+                np.square(actual - wanted).sum(others, np.float64),
+                np.abs(wanted).max(others),
+                actual.min(others, initial=np.inf, where=counts),
+                actual.max(others, initial=-np.inf, where=counts),
+            )
+
+    def joined(self, other: _Channels) -> _Channels:
+        return _Channels(
+            self.count + other.count,
+            self.signal + other.signal,
+            self.error + other.error,
+            np.maximum(self.peak, other.peak),
+            np.minimum(self.least, other.least),
+            np.maximum(self.most, other.most),
+        )
+
+    @property
+    def ruined(self) -> list[int]:
+        """Those that matter in the reference, and are constant or far off in the graph."""
+        matters = (self.count >= _FEW) & (self.peak >= _NEGLIGIBLE * min(self.peak.max(), 1))
+        is_lost = matters & (self.error >= _MOST_ERROR * self.signal) & (self.error > 0)
+        mean_error, weights = self.error / np.maximum(self.count, 1), self.signal * ~is_lost
+        noise = np.average(mean_error, weights=weights) if weights.any() else 0.0
+        # A class that is likely on one input alone is not ruined by one changed prediction.
+        is_dense = self.signal >= _FEW * np.square(self.peak, dtype=np.float64) * 0.99
+        is_far_off = is_dense & (mean_error > _ABOVE_NOISE**2 * noise)
+        return [int(n) for n in np.flatnonzero(is_lost & ((self.least == self.most) | is_far_off))]
 
 
 def _listed(channels: Sequence[int]) -> str:

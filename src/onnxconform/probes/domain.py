@@ -78,52 +78,6 @@ def read_domain(sizes: SizesSpec, values: ValuesSpec) -> Domain:
     )
 
 
-def renamed(domain: Domain, axes: Mapping[str, str], inputs: Mapping[str, str]) -> Domain:
-    """`axes` and `inputs` have each name that the caller may use, with the one that counts."""
-    for name in domain.sizes:
-        if name not in axes:
-            problem = unknown_name("axis", name, axes) if axes else "the model has no dynamic axis"
-            raise UsageError(f"sizes: {problem}")
-    for name in (*domain.bounds, *domain.fixed):
-        if name not in inputs:
-            raise UsageError(f"values: {unknown_name('input', name, inputs)}")
-    return Domain(
-        {axes[name]: sizes for name, sizes in domain.sizes.items()},
-        {inputs[name]: bounds for name, bounds in domain.bounds.items()},
-        frozenset(inputs[name] for name in domain.fixed),
-    )
-
-
-def domain_for(
-    written: Domain, axes: Sequence[DynamicAxis], example: NamedValues, aliases: Mapping[str, str]
-) -> Domain:
-    """`aliases` are other names for the example's inputs."""
-    names = {name: name for axis in axes for name in axis.formula.names}
-    domain = renamed(written, names, {**aliases, **{name: name for name in example}})
-    require_fit(domain, example)
-    return domain
-
-
-def require_fit(domain: Domain, example: NamedValues) -> None:
-    for name in domain.bounds.keys() & example.keys():
-        x = example[name]
-        if not isinstance(x, np.ndarray) or x.dtype.kind in "Oc":
-            raise UsageError(f"values: {name!r} holds no real numbers, so it can only be 'fixed'")
-        low, high = domain.ends(name, x)
-        if low > high:
-            raise UsageError(f"values: the range of {name!r} holds no {x.dtype}")
-
-
-def as_far_as_needed(axes: Sequence[DynamicAxis], domain: Domain) -> list[DynamicAxis]:
-    """An axis that is meant for one size only need not be dynamic."""
-    return [
-        dataclasses.replace(axis, required=False)
-        if all(len(domain.sizes.get(name, ())) == 1 for name in axis.formula.names)
-        else axis
-        for axis in axes
-    ]
-
-
 def _sizes(name: str, written: Any) -> Sequence[int]:
     sizes: Sequence[int] = ()
     if isinstance(written, range):
@@ -153,3 +107,49 @@ def _bounds(name: str, written: Any) -> Bounds:
 
 def _is(value: object, kind: type) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def domain_for(
+    written: Domain, axes: Sequence[DynamicAxis], example: NamedValues, aliases: Mapping[str, str]
+) -> Domain:
+    """`aliases` are other names for the example's inputs."""
+    names = {name: name for axis in axes for name in axis.formula.names}
+    domain = renamed(written, names, {**aliases, **{name: name for name in example}})
+    require_fit(domain, example)
+    return domain
+
+
+def renamed(domain: Domain, axes: Mapping[str, str], inputs: Mapping[str, str]) -> Domain:
+    """`axes` and `inputs` have each name that the caller may use, with the one that counts."""
+    for name in domain.sizes:
+        if name not in axes:
+            problem = unknown_name("axis", name, axes) if axes else "the model has no dynamic axis"
+            raise UsageError(f"sizes: {problem}")
+    for name in (*domain.bounds, *domain.fixed):
+        if name not in inputs:
+            raise UsageError(f"values: {unknown_name('input', name, inputs)}")
+    return Domain(
+        {axes[name]: sizes for name, sizes in domain.sizes.items()},
+        {inputs[name]: bounds for name, bounds in domain.bounds.items()},
+        frozenset(inputs[name] for name in domain.fixed),
+    )
+
+
+def require_fit(domain: Domain, example: NamedValues) -> None:
+    for name in domain.bounds.keys() & example.keys():
+        x = example[name]
+        if not isinstance(x, np.ndarray) or x.dtype.kind in "Oc":
+            raise UsageError(f"values: {name!r} holds no real numbers, so it can only be 'fixed'")
+        low, high = domain.ends(name, x)
+        if low > high:
+            raise UsageError(f"values: the range of {name!r} holds no {x.dtype}")
+
+
+def as_far_as_needed(axes: Sequence[DynamicAxis], domain: Domain) -> list[DynamicAxis]:
+    """An axis that is meant for one size only need not be dynamic."""
+    return [
+        dataclasses.replace(axis, required=False)
+        if all(len(domain.sizes.get(name, ())) == 1 for name in axis.formula.names)
+        else axis
+        for axis in axes
+    ]

@@ -44,7 +44,8 @@ class Floats(Role):
         if self.example.itemsize > 2 and largest_magnitude(self.example) * _SCALE < _HUGE:
             changes[HUGE] = functools.partial(self._reaching, _HUGE)
         for start in range(0, len(numbers), self.example.size)[:_MOST_PLANTINGS]:
-            label = "values equal to numbers that the model compares with" + ", again" * bool(start)
+            again = ", again" if start else ""
+            label = f"values equal to numbers that the model compares with{again}"
             changes[label] = functools.partial(self._planted, numbers=numbers, start=start)
         return self._finite(changes)
 

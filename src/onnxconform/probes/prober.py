@@ -1,16 +1,16 @@
-"""Turning candidate inputs into samples, and telling which decision each one changes."""
+"""Turning candidate inputs into samples that the reference takes."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from onnxconform.comparison.judgements import Dropped, Reason
 from onnxconform.core.limits import growing_at_most, is_out_of_memory
-from onnxconform.core.sample import NamedValues, Observation, Sample, Site, first_changed, fork
+from onnxconform.core.sample import NamedValues, Observation, Sample, Site, fork
 from onnxconform.core.tolerance import Array, has_nan, is_inexact, largest_magnitude
 from onnxconform.probes.classifier import roles_of
 from onnxconform.probes.domain import Domain
@@ -144,43 +144,9 @@ class Prober:
         return x.tobytes() != self.domain.clipped(role.name, own).tobytes()
 
 
-def by_label(variants: Iterable[tuple[str, Variants]]) -> dict[str, Variants]:
-    """From each input's variants by label, to each label's variants by input."""
-    grouped: dict[str, Variants] = {}
-    for name, own in variants:
-        for label, make in own.items():
-            grouped.setdefault(label, {})[name] = make
-    return grouped
-
-
-def changed_decision(sample: Sample, tracker: CoverageTracker) -> str:
-    """A sentence for the report; empty if the input took the example's path."""
-    usual, seen = tracker.usual, sample.observation
-    if seen is None:
-        return ""
-    position = fork(usual, seen)
-    if position is not None and usual.path[position].site == seen.path[position].site:
-        before, after = usual.path[position].outcome, seen.path[position].outcome
-        if before is not None and after is not None:
-            return _sentence(seen.path[position].site, before, after)
-    if changed := first_changed(usual, seen):
-        return _sentence(changed[1].site, changed[0].outcome, changed[1].outcome)
-    if usual.path == seen.path:
-        return ""
-    lines = (tracker.paths.by_line(each.inputs) for each in (tracker.example, sample))
-    site = line_before_the_fork(*lines)
-    return f"it changes the decision at {site}" if site else ""
-
-
 def line_before_the_fork(first: Observation, second: Observation) -> Site | None:
     """The last line that two runs have in common, if they were observed line by line."""
     position = fork(first, second)
     common = first.path[: min(len(first.path), len(second.path)) if position is None else position]
     lines = [step.site for step in common if step.operator == "line"]
     return lines[-1] if lines else next((step.site for step in reversed(common)), None)
-
-
-def _sentence(site: Site, before: object, after: object) -> str:
-    if isinstance(before, bytes):  # The digest of many values.
-        return f"it changes the decision at {site}"
-    return f"it changes the decision at {site} from {before} to {after}"

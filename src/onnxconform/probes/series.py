@@ -11,11 +11,11 @@ import numpy as np
 from onnxconform.comparison.judgements import Dropped, Reason, Showing
 from onnxconform.comparison.run import Nudge, thresholds_of
 from onnxconform.core.result import EXAMPLE_PASSED
-from onnxconform.core.sample import LaterCall, NamedValues, Sample
+from onnxconform.core.sample import LaterCall, NamedValues, Sample, Site, first_changed, fork
 from onnxconform.core.tolerance import Array, is_inexact, widen
 from onnxconform.probes.domain import Domain
 from onnxconform.probes.ladder import climb
-from onnxconform.probes.prober import Prober, changed_decision
+from onnxconform.probes.prober import Prober, line_before_the_fork
 from onnxconform.probes.sizes import SizeProbes
 from onnxconform.probes.values import ValueProbes, search
 from onnxconform.verifier.coverage import CoverageTracker
@@ -31,12 +31,12 @@ _PARTS_SHOWN = 4
 _MOST_ALONE = 8
 
 
-class GeneratedInputs(Inputs):
+class _GeneratedInputs(Inputs):
     def describe(self, sample: Sample, tracker: CoverageTracker) -> str:
         lines = [
             generated_heading(sample),
             *listed(sample.inputs),
-            changed_decision(sample, tracker),
+            _changed_decision(sample, tracker),
         ]
         return "\n".join(filter(None, lines))
 
@@ -67,8 +67,33 @@ class GeneratedInputs(Inputs):
         return None
 
 
+def _changed_decision(sample: Sample, tracker: CoverageTracker) -> str:
+    """A sentence for the report; empty if the input took the example's path."""
+    usual, seen = tracker.usual, sample.observation
+    if seen is None:
+        return ""
+    position = fork(usual, seen)
+    if position is not None and usual.path[position].site == seen.path[position].site:
+        before, after = usual.path[position].outcome, seen.path[position].outcome
+        if before is not None and after is not None:
+            return _sentence(seen.path[position].site, before, after)
+    if changed := first_changed(usual, seen):
+        return _sentence(changed[1].site, changed[0].outcome, changed[1].outcome)
+    if usual.path == seen.path:
+        return ""
+    lines = (tracker.paths.by_line(each.inputs) for each in (tracker.example, sample))
+    site = line_before_the_fork(*lines)
+    return f"it changes the decision at {site}" if site else ""
+
+
+def _sentence(site: Site, before: object, after: object) -> str:
+    if isinstance(before, bytes):  # The digest of many values.
+        return f"it changes the decision at {site}"
+    return f"it changes the decision at {site} from {before} to {after}"
+
+
 @dataclass(frozen=True)
-class Draws(GeneratedInputs):
+class Draws(_GeneratedInputs):
     """A few inputs from the caller's function of a random generator."""
 
     draw: Callable[[np.random.Generator, str], NamedValues]
@@ -85,7 +110,7 @@ class Draws(GeneratedInputs):
 
 
 @dataclass(frozen=True)
-class Probes(GeneratedInputs):
+class Probes(_GeneratedInputs):
     """The example at other sizes and, with `vary_values`, with other values."""
 
     domain: Domain = field(default_factory=Domain)
@@ -126,41 +151,8 @@ def _with_other_values(inputs: NamedValues, example: NamedValues) -> list[str]:
     return [name for name in changed if not np.isin(arrays[name], example[name]).all()] or changed
 
 
-class LaterCalls(Inputs):
-    def samples(self, tracker: CoverageTracker) -> Iterator[Sample]:
-        """The example again shows state that builds up; another input shows a stale cache."""
-        if (first := tracker.changes_state) is None:
-            return
-        example, another = tracker.example, tracker.another
-        series = [first, example, *([another] if another else ())]
-        series += [example] * _FURTHER_CALLS * (tracker.usual.work < _CHEAP)
-        inputs = [sample.inputs for sample in series]
-        runs = tracker.reference.reruns.in_turn(inputs)
-        if len(runs) < len(series):
-            tracker.drop(f"call {len(runs) + 1} of one model", Dropped(Reason.REJECTED))
-        for number, (alone, outputs) in enumerate(zip(series, runs, strict=False)):
-            pairs = zip(outputs, alone.expected, strict=False)
-            if number and not all(a.value.tobytes() == b.value.tobytes() for a, b in pairs):
-                later = LaterCall(alone.inputs, inputs[:number])
-                label = f"call {number + 1} of one model, on {alone.label}"
-                yield Sample(label, later, outputs, generated=True, is_typical=alone.is_typical)
-
-    def describe(self, sample: Sample, tracker: CoverageTracker) -> str:
-        first = tracker.changes_state
-        seen = first.observation if first and first.observation else tracker.usual
-        changed = ", ".join(seen.state_changed[:_PARTS_SHOWN])
-        return "\n".join(
-            [
-                f"this was {sample.label}; {EXAMPLE_PASSED}",
-                *listed(sample.inputs),
-                f"a call changes the model ({changed}), but an ONNX model keeps nothing between "
-                "calls; pass that state in as an input, and return the new state",
-            ]
-        )
-
-
 @dataclass(frozen=True)
-class Defaults(GeneratedInputs):
+class Defaults(_GeneratedInputs):
     defaults: Mapping[str, Array]
     domain: Domain
 
@@ -189,3 +181,37 @@ class Defaults(GeneratedInputs):
             1.25, 1.75, default.shape
         )
         return np.asarray(values).astype(default.dtype)
+
+
+class LaterCalls(Inputs):
+    def samples(self, tracker: CoverageTracker) -> Iterator[Sample]:
+        """The example again shows state that builds up; another input shows a stale cache."""
+        if (first := tracker.changes_state) is None:
+            return
+        example, another = tracker.example, tracker.another
+        series = [first, example, *([another] if another else ())]
+        if tracker.usual.work < _CHEAP:
+            series += [example] * _FURTHER_CALLS
+        inputs = [sample.inputs for sample in series]
+        runs = tracker.reference.reruns.in_turn(inputs)
+        if len(runs) < len(series):
+            tracker.drop(f"call {len(runs) + 1} of one model", Dropped(Reason.REJECTED))
+        for number, (alone, outputs) in enumerate(zip(series, runs, strict=False)):
+            pairs = zip(outputs, alone.expected, strict=False)
+            if number and not all(a.value.tobytes() == b.value.tobytes() for a, b in pairs):
+                later = LaterCall(alone.inputs, inputs[:number])
+                label = f"call {number + 1} of one model, on {alone.label}"
+                yield Sample(label, later, outputs, generated=True, is_typical=alone.is_typical)
+
+    def describe(self, sample: Sample, tracker: CoverageTracker) -> str:
+        first = tracker.changes_state
+        seen = first.observation if first and first.observation else tracker.usual
+        changed = ", ".join(seen.state_changed[:_PARTS_SHOWN])
+        return "\n".join(
+            [
+                f"this was {sample.label}; {EXAMPLE_PASSED}",
+                *listed(sample.inputs),
+                f"a call changes the model ({changed}), but an ONNX model keeps nothing between "
+                "calls; pass that state in as an input, and return the new state",
+            ]
+        )

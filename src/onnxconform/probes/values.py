@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from onnxconform.core.limits import is_out_of_memory
 from onnxconform.core.sample import NamedValues, Observation, Sample
 from onnxconform.core.tolerance import Array
 from onnxconform.probes.floats import HUGE, LARGER, Floats, magnification
-from onnxconform.probes.prober import Prober, by_label
+from onnxconform.probes.prober import Prober
 from onnxconform.probes.roles import Role, Variants
 from onnxconform.verifier.coverage import CoverageTracker
 
@@ -78,7 +78,7 @@ class ValueProbes:
         """All the inputs change together; if the reference rejects that, each does alone."""
         prober = self._prober
         roles = filter(prober.is_varied, prober.roles.values())
-        for label, variants in by_label((role.name, variants_of(role)) for role in roles).items():
+        for label, variants in _by_label((role.name, variants_of(role)) for role in roles).items():
             changes = prober.changes_in(prober.example, variants)
             self._tried |= dict.fromkeys(changes)
             if label == HUGE and self._are_sizes:
@@ -115,6 +115,15 @@ class ValueProbes:
             return sample  # No other input may take this path, so it gets no more tolerance.
         factor = max(magnification(example[name], x) for name, x in changes.items())
         return dataclasses.replace(sample, magnification=factor)
+
+
+def _by_label(variants: Iterable[tuple[str, Variants]]) -> dict[str, Variants]:
+    """From each input's variants by label, to each label's variants by input."""
+    grouped: dict[str, Variants] = {}
+    for name, own in variants:
+        for label, make in own.items():
+            grouped.setdefault(label, {})[name] = make
+    return grouped
 
 
 def _overflows(sample: Sample) -> bool:
@@ -181,7 +190,7 @@ def _candidates(
             inputs[second].dtype,
         ):
             variants[second][f"{second} equal to {first}"] = inputs[first].copy
-    grouped = by_label(variants.items())
+    grouped = _by_label(variants.items())
     # The inputs take turns, so that one with many variants does not use up the budget.
     in_turn = itertools.chain.from_iterable(itertools.zip_longest(*variants.values()))
     for label in filter(None, dict.fromkeys(in_turn)):

@@ -38,34 +38,6 @@ _STEPS, _STEPS_PER_STEP = 20_000, 20
 _LINES_PER_STEP = 10
 
 
-class ObservationCache:
-    """Probes are seeded, so each target asks for much the same ones."""
-
-    def __init__(self) -> None:
-        self.operators: tuple[Operators, list[str]] | None = None
-        """Those of the example, with the notes on them."""
-        self._observations: dict[object, Observation] = {}
-        self._room = _MOST_BYTES
-
-    def recall(
-        self, kind: str, inputs: NamedValues, observe: Callable[[], Observation]
-    ) -> Observation:
-        arrays = list(inputs.values())
-        size = sum(array.nbytes for array in arrays)
-        if earlier_calls(inputs) or size > _MOST_BYTES:
-            return observe()
-        key = kind, type(inputs), *((x.dtype, x.shape, x.strides, x.tobytes()) for x in arrays)
-        if (seen := self._observations.get(key)) is None:
-            seen = observe()
-            size += sum(output.value.nbytes for output in seen.outputs or ())
-            if size <= self._room:
-                self._observations[key], self._room = seen, self._room - size
-        return dataclasses.replace(seen)  # Its users tell one run from another by identity.
-
-    def forget(self) -> None:
-        self._observations, self._room = {}, _MOST_BYTES
-
-
 class Observer:
     def __init__(
         self,
@@ -141,9 +113,8 @@ class Observer:
     def _most_steps(self, lines: bool) -> float:
         if self._usual is None:
             return math.inf
-        return (_STEPS + _STEPS_PER_STEP * len(self._usual.path)) * (
-            _LINES_PER_STEP if lines else 1
-        )
+        steps = _STEPS + _STEPS_PER_STEP * len(self._usual.path)
+        return steps * _LINES_PER_STEP if lines else steps
 
 
 def _values(outputs: Sequence[Output]) -> list[Array]:
@@ -161,6 +132,34 @@ def _lost_writes(
         for name, tensor in after.items()
         if not any(same(to_numpy(tensor), kept) for kept in (before[name], *outputs))
     )
+
+
+class ObservationCache:
+    """Probes are seeded, so each target asks for much the same ones."""
+
+    def __init__(self) -> None:
+        self.operators: tuple[Operators, list[str]] | None = None
+        """Those of the example, with the notes on them."""
+        self._observations: dict[object, Observation] = {}
+        self._room = _MOST_BYTES
+
+    def recall(
+        self, kind: str, inputs: NamedValues, observe: Callable[[], Observation]
+    ) -> Observation:
+        arrays = list(inputs.values())
+        size = sum(array.nbytes for array in arrays)
+        if earlier_calls(inputs) or size > _MOST_BYTES:
+            return observe()
+        key = kind, type(inputs), *((x.dtype, x.shape, x.strides, x.tobytes()) for x in arrays)
+        if (seen := self._observations.get(key)) is None:
+            seen = observe()
+            size += sum(output.value.nbytes for output in seen.outputs or ())
+            if size <= self._room:
+                self._observations[key], self._room = seen, self._room - size
+        return dataclasses.replace(seen)  # Its users tell one run from another by identity.
+
+    def forget(self) -> None:
+        self._observations, self._room = {}, _MOST_BYTES
 
 
 def operators_called(copies: Copies, inputs: NamedValues, notes: list[str]) -> Operators:

@@ -77,7 +77,7 @@ class EagerSteps:
         self, inputs: NamedValues, returned: Any, outputs: list[Array], label: str, following: str
     ) -> _Link:
         reseed(following)  # Each eager run leaves the same random state.
-        eager, recorder = self.eager, FeedbackRecorder()
+        eager, recorder = self.eager, _FeedbackRecorder()
         # It gets copies, so that only what it returns changes.
         kept, shown = eager.copies.arguments(inputs), eager.copies.arguments(inputs)
         for call in (kept, shown):
@@ -166,7 +166,7 @@ class _Operation:
     random_state: torch.Tensor
 
 
-class FeedbackRecorder(Watcher):
+class _FeedbackRecorder(Watcher):
     """Follows the floating-point tensors that it is given through the calls in its context."""
 
     def __init__(self) -> None:
@@ -183,9 +183,9 @@ class FeedbackRecorder(Watcher):
         elif isinstance(key, int):
             self._choices[key] = np.copy(to_numpy(tensor))
 
-    def recording(self, results: Mapping[str, torch.Tensor]) -> Recording:
+    def recording(self, results: Mapping[str, torch.Tensor]) -> _Recording:
         values = {name: self._value_of(tensor) for name, tensor in results.items()}
-        return Recording(self._operations, values, self._choices)
+        return _Recording(self._operations, values, self._choices)
 
     def call(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         tensors = tensors_in((args, kwargs))
@@ -220,7 +220,7 @@ class FeedbackRecorder(Watcher):
 
 
 @dataclass(frozen=True)
-class Recording:
+class _Recording:
     """A `Carry`. It keeps no followed tensor, so a long rollout does not keep all its states."""
 
     operations: Sequence[_Operation]

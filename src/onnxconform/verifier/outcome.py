@@ -1,4 +1,4 @@
-"""A case from its source's model to its outcome: the passes, then the verification."""
+"""A check from its source's model to its outcome: the passes, then the verification."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def outcome_of(
     workspace: Workspace,
     is_known: Callable[[Failure], object] = lambda _: False,
 ) -> Outcome:
-    """`product` is what the case's source gave, which several cases may have in common."""
+    """`product` is what the check's source gave, which several checks may have in common."""
     outcome = Outcome(check, notes=[*check.notes, *product.notes])
     models, verification = outcome.models, None
     try:

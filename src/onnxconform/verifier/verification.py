@@ -40,7 +40,7 @@ _MOST_DOUBLINGS = 8
 
 @dataclass
 class Verification:
-    """One model on the case's backend. Its methods raise a `Failure`, and add to `notes`."""
+    """One model on the check's backend. Its methods raise a `Failure`, and add to `notes`."""
 
     check: Check
     model: StoredModel
@@ -95,7 +95,7 @@ class Verification:
             raise inconclusive(doubts)
 
     def of_sample(self, sample: Sample | None) -> None:
-        """By default the example, unless the case is not to be run. It leaves `misdeclared` be."""
+        """By default the example, unless the check has no inputs. It leaves `misdeclared` be."""
         with self._under_contract():
             if self.check.inputs:
                 sample = sample or self.check.example
@@ -138,7 +138,7 @@ class Verification:
 
     def _try_all(self, given: Given) -> None:
         """A failure ends the steps from its input, but the other inputs are still run."""
-        failed, tried = FailedInputs(), 0
+        failed, tried = _FailedInputs(), 0
         for start in given.samples(self.tracker):
             tried += 1
             try:
@@ -295,7 +295,7 @@ def _attach(
 
 
 @dataclass
-class FailedInputs:
+class _FailedInputs:
     """It keeps only the worst failure: the one with the largest error, or else the first."""
 
     count: int = 0

@@ -114,6 +114,8 @@ def chosen_indices(claim: Claim) -> dict[int, Choice]:
 
 
 class Spread:
+    """How far one output moves over other right runs, and so how far ONNX may be from it."""
+
     def __init__(
         self,
         expected: Array,
@@ -188,6 +190,13 @@ class Spread:
         return bool(possible.all() and rows.found(expected, actual)[certain].all())
 
 
+def beyond(
+    spreads: Sequence[Spread], actual: Sequence[Array], misses: Sequence[Miss]
+) -> list[Miss]:
+    groups = by_output(misses).items()
+    return nonempty(m for n, own in groups for m in spreads[n].unexplained(own, actual[n]))
+
+
 class _OpenPlaces:
     """The elements that another order changes, and what may stand there.
 
@@ -247,13 +256,6 @@ class _Rows:
     def _rows(self, array: Array) -> Array:
         moved = np.moveaxis(np.nan_to_num(widen(array).real, posinf=0, neginf=0), self._axis, 0)
         return np.asarray(moved.reshape(len(moved), math.prod(moved.shape[1:])))
-
-
-def beyond(
-    spreads: Sequence[Spread], actual: Sequence[Array], misses: Sequence[Miss]
-) -> list[Miss]:
-    groups = by_output(misses).items()
-    return nonempty(m for n, own in groups for m in spreads[n].unexplained(own, actual[n]))
 
 
 def _same_values(first: Array, second: Array) -> bool:
