@@ -82,17 +82,21 @@ def shortlists(
             own_sketch = sketch_of(_array_of(value))
             similar = _around(by_sum, int(np.searchsorted(sums, _weighted_sum(own_sketch))))
             as_far_in = _around(in_order, number * len(alike) // len(values))
-            rows = np.union1d(similar, as_far_in)
+            rows = np.sort(np.concatenate([similar, as_far_in]))
             yield value, Shortlist(own_sketch, [alike[n] for n in rows.tolist()], sketches[rows])
 
 
 def sketch(array: Array, length: int) -> Array:
-    """At most that many of its elements, evenly spaced."""
+    """At most that many of its elements, from the same places in every array of its size."""
     if array.dtype == object:
         return np.zeros(0)
-    if array.size <= length:
-        return widen(array.reshape(-1))
-    return widen(array.flat[np.linspace(0, array.size - 1, length).astype(int)])
+    return widen(array.ravel() if array.size <= length else array.flat[_places(array.size, length)])
+
+
+@functools.lru_cache(maxsize=1)
+def _places(size: int, count: int) -> Array:
+    """At random, since evenly spaced ones may fall in step with the channels."""
+    return np.random.default_rng(0).integers(size, size=count)
 
 
 def _by_form(
