@@ -15,7 +15,6 @@ from onnxconform.backends.request import Feeds
 from onnxconform.comparison.judgements import Dropped, Failed, Judgement, Reason, inconclusive
 from onnxconform.comparison.masks import MaskError
 from onnxconform.comparison.metrics import MetricsAccumulator
-from onnxconform.comparison.run import Run
 from onnxconform.core.accuracy import MetricSums
 from onnxconform.core.compare import Output, in_expected_form
 from onnxconform.core.errors import UsageError, describe, headline
@@ -41,7 +40,7 @@ _MOST_DOUBLINGS = 8
 
 @dataclass
 class Verification:
-    """One model on the case's backend. Its methods raise a `Failure`, and add to `notes`."""
+    """One model on the check's backend. Its methods raise a `Failure`, and add to `notes`."""
 
     check: Check
     model: StoredModel
@@ -96,7 +95,7 @@ class Verification:
             raise inconclusive(doubts)
 
     def of_sample(self, sample: Sample | None) -> None:
-        """By default the example, unless the case is not to be run. It leaves `misdeclared` be."""
+        """By default the example, unless the check has no inputs. It leaves `misdeclared` be."""
         with self._under_contract():
             if self.check.inputs:
                 sample = sample or self.check.example
@@ -139,7 +138,7 @@ class Verification:
 
     def _try_all(self, given: Given) -> None:
         """A failure ends the steps from its input, but the other inputs are still run."""
-        failed, tried = FailedInputs(), 0
+        failed, tried = _FailedInputs(), 0
         for start in given.samples(self.tracker):
             tried += 1
             try:
@@ -241,10 +240,7 @@ class Verification:
                 self._own_state.record(sample.inputs, fed, actual)
             if is_given and check.comparator.compares_values:
                 self.pool.add(sample, fed, expected, actual)
-            run = Run(
-                sample, expected, actual, proto, check.reference, check.example, tracker.shown
-            )
-            judgement = tracker.comparator.judge(run)
+            judgement = tracker.comparator.judge(tracker.run_of(sample, expected, actual))
         except Failure as failure:
             judgement = Failed(failure)
         if isinstance(judgement, Failed):
@@ -299,7 +295,7 @@ def _attach(
 
 
 @dataclass
-class FailedInputs:
+class _FailedInputs:
     """It keeps only the worst failure: the one with the largest error, or else the first."""
 
     count: int = 0

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from onnxconform.comparison.judgements import Excuse, InputRecord
-from onnxconform.comparison.run import Choice, Rerunnable, Run
+from onnxconform.comparison.run import Choice, Reruns, Run
 from onnxconform.core.compare import Miss, agree, by_output, compare, differing, nonempty
 from onnxconform.core.sample import Observation, Sample
 from onnxconform.core.tolerance import Array, Tolerance, distance, in_blocks, is_inexact, widen
@@ -79,20 +79,20 @@ class RoundingAllowance(Allowance):
 
 def plain_run(claim: Claim) -> Observation:
     sample = claim.sample
-    seen = sample.observation or claim.reference.observe(sample.inputs)
+    seen = sample.observation or claim.paths.observe(sample.inputs)
     # They are the expected ones, of which a second copy may be large.
     return replace(seen, outputs=seen.outputs and list(sample.expected))
 
 
 def random_outputs(claim: Claim) -> set[int]:
-    return unrepeatable(claim.reference, claim.sample)
+    return unrepeatable(claim.reruns, claim.sample)
 
 
-def unrepeatable(reference: Rerunnable, sample: Sample) -> set[int]:
+def unrepeatable(reruns: Reruns, sample: Sample) -> set[int]:
     """The positions of the outputs that come out otherwise with other random numbers."""
     found = set()
     for seed in _SEEDS:
-        again = reference.run_again(sample.inputs, seed)
+        again = reruns.with_seed(sample.inputs, seed)
         for n, output in enumerate(sample.expected):
             if len(again) != len(sample.expected) or compare(
                 [output], [again[n].value], Tolerance()
@@ -107,13 +107,15 @@ def chosen_indices(claim: Claim) -> dict[int, Choice]:
     integers = {n: x.reshape(-1) for n, x in outputs if x.dtype.kind in "iu" and x.size}
     return {
         n: choice
-        for choice in (claim.reference.choices(claim.sample.inputs) if integers else ())
+        for choice in (claim.reruns.choices(claim.sample.inputs) if integers else ())
         for n, indices in integers.items()
         if np.array_equal(choice.indices.reshape(-1), indices)
     }
 
 
 class Spread:
+    """How far one output moves over other right runs, and so how far ONNX may be from it."""
+
     def __init__(
         self,
         expected: Array,
@@ -188,6 +190,13 @@ class Spread:
         return bool(possible.all() and rows.found(expected, actual)[certain].all())
 
 
+def beyond(
+    spreads: Sequence[Spread], actual: Sequence[Array], misses: Sequence[Miss]
+) -> list[Miss]:
+    groups = by_output(misses).items()
+    return nonempty(m for n, own in groups for m in spreads[n].unexplained(own, actual[n]))
+
+
 class _OpenPlaces:
     """The elements that another order changes, and what may stand there.
 
@@ -247,13 +256,6 @@ class _Rows:
     def _rows(self, array: Array) -> Array:
         moved = np.moveaxis(np.nan_to_num(widen(array).real, posinf=0, neginf=0), self._axis, 0)
         return np.asarray(moved.reshape(len(moved), math.prod(moved.shape[1:])))
-
-
-def beyond(
-    spreads: Sequence[Spread], actual: Sequence[Array], misses: Sequence[Miss]
-) -> list[Miss]:
-    groups = by_output(misses).items()
-    return nonempty(m for n, own in groups for m in spreads[n].unexplained(own, actual[n]))
 
 
 def _same_values(first: Array, second: Array) -> bool:
