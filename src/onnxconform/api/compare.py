@@ -18,6 +18,7 @@ from onnxconform.core.errors import UsageError, headline
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.result import Result, about
 from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.core.steps import GraphSteps
 from onnxconform.core.tolerance import Array, is_inexact
 from onnxconform.execution.runner import run_task
 from onnxconform.execution.task import Task
@@ -34,7 +35,7 @@ from onnxconform.verifier.axes import DynamicAxis, declared_axes, fixed_sizes, s
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.inputs import Given
 from onnxconform.verifier.onnx_file import interface_of, name_for, open_model
-from onnxconform.verifier.onnx_reference import GraphSteps, OnnxModel
+from onnxconform.verifier.onnx_reference import OnnxModel
 from onnxconform.verifier.ports import (
     OutputSelection,
     OutputsSpec,

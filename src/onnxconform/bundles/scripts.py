@@ -18,7 +18,7 @@ from onnxconform.core.errors import UsageError
 from onnxconform.core.introspection import is_users_code
 from onnxconform.core.loading import load_object, name_of
 from onnxconform.core.result import Result
-from onnxconform.core.verdicts import Verdict
+from onnxconform.core.verdicts import DEATHS, Verdict
 from onnxconform.execution.task import RunPolicy
 from onnxconform.graph.storage import StoredModel
 from onnxconform.isolation.pickling import Pickler
@@ -114,7 +114,7 @@ class ScriptDraft:
         return self.render(template, **facts)
 
     def render(self, template: str, **facts: Any) -> ReproScript:
-        may_die = self.verdict in (Verdict.CRASH, Verdict.TIMEOUT)
+        may_die = self.verdict in DEATHS
         code = rendered(
             template,
             verdict=self.verdict,

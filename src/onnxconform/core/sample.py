@@ -6,7 +6,7 @@ import functools
 import itertools
 import linecache
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -227,3 +227,16 @@ def under_padding(padding: Iterable[Array], shape: tuple[int, ...]) -> Array:
                 found |= mask[tuple(np.indices(shape, sparse=True)[axis] for axis in axes)]
                 break
     return found
+
+
+def converted(inputs: NamedValues, convert: Callable[[Array], Array]) -> NamedValues:
+    """Sequences and empty optionals stay as they are."""
+    return {name: convert(x) if isinstance(x, np.ndarray) else x for name, x in inputs.items()}
+
+
+def line_before_the_fork(first: Observation, second: Observation) -> Site | None:
+    """The last line that two runs have in common, if they were observed line by line."""
+    position = fork(first, second)
+    common = first.path[: min(len(first.path), len(second.path)) if position is None else position]
+    lines = [step.site for step in common if step.operator == "line"]
+    return lines[-1] if lines else next((step.site for step in reversed(common)), None)

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from onnxconform.core.errors import UsageError, describe, unknown_name
 from onnxconform.core.introspection import with_origin
-from onnxconform.core.sample import LaterCall, NamedValues, Observation, Sample
-from onnxconform.core.tolerance import Array
+from onnxconform.core.naming import ByOutput
+from onnxconform.core.sample import (
+    LaterCall,
+    NamedValues,
+    Observation,
+    Sample,
+    converted,
+)
+from onnxconform.core.tolerance import Array, is_inexact
 
 Feedback = Callable[[dict[str, Any], Any], Mapping[str, Any]]
 """From a call's arguments by name and what it returned, to the arguments that are to change."""
@@ -130,3 +139,53 @@ def observed_from_the_start(
     if seen.outputs is not None:
         follower.record(inputs, own, [output.value for output in seen.outputs])
     return seen
+
+
+@dataclass(frozen=True)
+class GraphSteps:
+    """An ONNX reference's way through `steps`. Its `feedback` is called once for each side."""
+
+    steps: int
+    feedback: Feedback | None
+    as_arguments: Callable[[NamedValues], NamedValues]
+    """From a sample's inputs to what the caller is shown."""
+    as_inputs: Callable[[NamedValues, str], NamedValues]
+    """The way back, given the step's label."""
+    sample_for: Callable[[str, NamedValues], Sample]
+
+    def __call__(self, start: Sample, notes: list[str]) -> Iterator[Sample]:
+        rollout, sample = Rollout(start.inputs), start
+        for number in range(2, self.steps + 1):
+            paths = [output.path for output in sample.expected]
+            step = _FeedingBack(self, paths, start, number)
+            new = step.fed_back(sample.inputs, [output.value for output in sample.expected])
+            step.choices = {name: x for name, x in new.items() if not _is_state(x)}
+            rollout.carries.append(step)
+            sample = self.sample_for(step_label(number, start), LaterStep(new, rollout, number))
+            yield sample
+
+
+class _FeedingBack:
+    """A `Carry`."""
+
+    def __init__(self, steps: GraphSteps, paths: Sequence[str], start: Sample, number: int) -> None:
+        self.choices: NamedValues = {}
+        self._steps, self._paths, self._start, self._number = steps, paths, start, number
+
+    def __call__(self, inputs: NamedValues, outputs: Sequence[Array]) -> Carried:
+        own = self.fed_back(inputs, outputs)
+        differs = not all(np.array_equal(own[name], x) for name, x in self.choices.items())
+        return Carried({**own, **self.choices}, differs)
+
+    def fed_back(self, inputs: NamedValues, outputs: Sequence[Array]) -> NamedValues:
+        steps, paths = self._steps, self._paths
+        arguments = steps.as_arguments(inputs)
+        returned = ByOutput(dict(zip(paths, map(np.copy, outputs), strict=True)), paths)
+        last, following = (step_label(self._number - n, self._start) for n in (1, 0))
+        shown = dict(converted(arguments, np.copy))
+        changes = changes_from(steps.feedback, shown, returned, last)
+        return steps.as_inputs({**arguments, **changes}, following)
+
+
+def _is_state(value: object) -> bool:
+    return not isinstance(value, np.ndarray) or is_inexact(value)

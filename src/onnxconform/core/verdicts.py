@@ -49,11 +49,11 @@ class Scope(Enum):
     """What has to show a known failure for it to count."""
 
     TARGET = auto()
-    """The case as it is run."""
+    """The check as it is run."""
     EXPORT = auto()
-    """The case without its passes."""
+    """The check without its passes."""
     GRAPH = auto()
-    """The case without its passes, on onnxruntime's CPU provider, where the fault was recorded."""
+    """The check without its passes, on onnxruntime's CPU provider, where the fault was recorded."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from onnxconform.bundles.scripts import (
     search_folder,
 )
 from onnxconform.core.tolerance import Array
-from onnxconform.core.verdicts import Verdict
+from onnxconform.core.verdicts import DEATHS, Verdict
 from onnxconform.exporters.interface import BUILT_IN
 from onnxconform.fuzz.bench import Gross, Setup, options_of
 from onnxconform.fuzz.exploration import Failing
@@ -53,7 +53,7 @@ def script_for(listing: Listing, setup: Setup, failing: Failing) -> ReproScript:
         )
     else:  # Such an exporter is called with a request of onnxconform's.
         script = draft.render("check", source=listing.module, arguments=arguments)
-    if failing.verdict in (Verdict.CRASH, Verdict.TIMEOUT):
+    if failing.verdict in DEATHS:
         arguments.append(f"timeout={SECONDS_FOR_A_HANG}")
     folders = dict.fromkeys(filter(None, draft.folders))
     test = rendered("test", source=listing.module, arguments=arguments, folders=folders)

@@ -8,7 +8,7 @@ from onnxconform.core.sample import MASKED, IntegerUses, NamedValues, Observatio
 from onnxconform.core.tolerance import is_inexact
 from onnxconform.probes.floats import Floats
 from onnxconform.probes.integers import Integers, Lengths, Permutation, Positions
-from onnxconform.probes.masks import Flag, mask_of
+from onnxconform.probes.masks import Switch, mask_of
 from onnxconform.probes.roles import Empty, Role, Shapes
 
 
@@ -27,7 +27,7 @@ def _role(plain: Role, shapes: Shapes, seen: Observation) -> Role:
         return Empty(name, x, plain.rng, uses.rows_of_table)
     if x.dtype.kind == "b":
         is_flag = x.size == 1 and x.ndim < 2 and not is_named_mask
-        return Flag(name, x, plain.rng) if is_flag else mask_of(plain, (True, False), None)
+        return Switch(name, x, plain.rng) if is_flag else mask_of(plain, (True, False), None)
     if x.dtype.kind in "iu":
         others = {other: shape for other, shape in shapes.items() if other != name}
         integers = _integers(plain, others, uses)

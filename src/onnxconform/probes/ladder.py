@@ -7,10 +7,9 @@ import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from onnxconform.core.sample import Observation, Sample, Site, fork
+from onnxconform.core.sample import Observation, Sample, Site, fork, line_before_the_fork
 from onnxconform.graph.dataflow import Dataflow
 from onnxconform.probes.dimensions import Values
-from onnxconform.probes.prober import line_before_the_fork
 from onnxconform.probes.sizes import Direction, SizeProbes
 
 # Each is just past a power of two, as the limits in models mostly are.

@@ -12,7 +12,7 @@ from onnxconform.core.tolerance import Array
 from onnxconform.probes.roles import Role, Shapes, Variants
 
 
-class Flag(Role):
+class Switch(Role):
     def variants(self, numbers: Sequence[float]) -> Variants:
         return {f"{self.name} flipped": lambda: np.asarray(~self.example)}
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxconform.comparison.judgements import Dropped, Reason
 from onnxconform.core.limits import growing_at_most, is_out_of_memory
-from onnxconform.core.sample import NamedValues, Observation, Sample, Site, fork
+from onnxconform.core.sample import NamedValues, Observation, Sample
 from onnxconform.core.tolerance import Array, has_nan, is_inexact, largest_magnitude
 from onnxconform.probes.classifier import roles_of
 from onnxconform.probes.domain import Domain
@@ -142,11 +142,3 @@ class Prober:
         is_resized = x.shape != role.example.shape and isinstance(role, Floats)
         own = role.stretched(shapes_of(inputs)) if is_resized else role.example
         return x.tobytes() != self.domain.clipped(role.name, own).tobytes()
-
-
-def line_before_the_fork(first: Observation, second: Observation) -> Site | None:
-    """The last line that two runs have in common, if they were observed line by line."""
-    position = fork(first, second)
-    common = first.path[: min(len(first.path), len(second.path)) if position is None else position]
-    lines = [step.site for step in common if step.operator == "line"]
-    return lines[-1] if lines else next((step.site for step in reversed(common)), None)

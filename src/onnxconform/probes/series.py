@@ -9,13 +9,21 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from onnxconform.comparison.judgements import Dropped, Reason, Showing
-from onnxconform.comparison.run import Nudge, thresholds_of
+from onnxconform.comparison.noise import Nudge, thresholds_of
 from onnxconform.core.result import EXAMPLE_PASSED
-from onnxconform.core.sample import LaterCall, NamedValues, Sample, Site, first_changed, fork
+from onnxconform.core.sample import (
+    LaterCall,
+    NamedValues,
+    Sample,
+    Site,
+    first_changed,
+    fork,
+    line_before_the_fork,
+)
 from onnxconform.core.tolerance import Array, is_inexact, widen
 from onnxconform.probes.domain import Domain
 from onnxconform.probes.ladder import climb
-from onnxconform.probes.prober import Prober, line_before_the_fork
+from onnxconform.probes.prober import Prober
 from onnxconform.probes.sizes import SizeProbes
 from onnxconform.probes.values import ValueProbes, search
 from onnxconform.verifier.coverage import CoverageTracker

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from onnxconform.comparison.run import Choice, Nudge, Reordered, Reruns, observed
+from onnxconform.comparison.noise import Choice, Nudge
+from onnxconform.comparison.run import Reordered, Reruns, observed
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError
 from onnxconform.core.introspection import with_origin

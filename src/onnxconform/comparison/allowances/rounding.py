@@ -11,15 +11,13 @@ import numpy as np
 from onnxconform.comparison.allowances.allowance import (
     Claim,
     RoundingAllowance,
-    Spread,
-    beyond,
     chosen_indices,
     plain_run,
     random_outputs,
 )
 from onnxconform.comparison.allowances.quantization import is_no_rounding
 from onnxconform.comparison.allowances.ties import open_operator
-from onnxconform.comparison.run import Nudge, at_threshold, thresholds_of
+from onnxconform.comparison.noise import Nudge, Spread, at_threshold, beyond, thresholds_of
 from onnxconform.core.compare import Miss, by_output, compare, count_of, nonempty
 from onnxconform.core.sample import Observation, Sample
 from onnxconform.core.spilling import Kept

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from onnxconform.comparison.allowances.allowance import (
     Allowance,
     Claim,
-    Spread,
-    beyond,
     chosen_indices,
     random_outputs,
 )
 from onnxconform.comparison.judgements import Excuse, InputRecord
+from onnxconform.comparison.noise import Spread, beyond
 from onnxconform.core.compare import Miss, compare, count_of
 
 ORDERS, _ORDERS_BEFORE_GIVING_UP = 16, 3

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from onnxconform.comparison.run import Choice
+from onnxconform.comparison.noise import Choice
 from onnxconform.pytorch.calls.outputs import to_numpy
 from onnxconform.pytorch.modes.watcher import Watcher, argument, operands
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxconform.comparison.run import Nudge
+from onnxconform.comparison.noise import Nudge
 from onnxconform.core.tolerance import BLOCK
 from onnxconform.pytorch.calls.outputs import from_numpy, to_numpy
 from onnxconform.pytorch.modes.watcher import Watcher, argument, operands
