@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
@@ -251,7 +250,9 @@ def _as_a_constant(value: Value) -> Any:
 
 
 def _to_array(value: Any) -> Array:
-    element_type, shape = ir.DataType(value.element_type()), value.shape()
+    import onnx_ir  # It would add a quarter to the time of a small `compare`.
+
+    element_type, shape = onnx_ir.DataType(value.element_type()), value.shape()
     if _is_native(element_type.numpy()):
         return np.asarray(value.numpy())
     size = math.ceil(math.prod(shape) * element_type.bitwidth / 8)
