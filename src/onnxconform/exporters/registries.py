@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import importlib.util
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from torch.onnx import _constants
 from onnxconform.core.operators import torch_operator
 
 _CONVERTER = "version_converter/_version_converter.py"
-_NEWEST_CONVERTED = "SUPPORTED_MAX_ONNX_OPSET"
+_NEWEST_CONVERTED = re.compile(rb"^SUPPORTED_MAX_ONNX_OPSET\b.*= (\d+)", re.MULTILINE)
 
 
 def newest_torchscript_opset() -> int:
@@ -23,16 +23,15 @@ def newest_torchscript_opset() -> int:
 
 
 def newest_dynamo_opset() -> int:
-    """The last that onnxscript converts to. Importing it takes a second, so its source is read."""
+    """The last that onnxscript converts to, read from its source.
+
+    Importing it would add 0.6 s: a tenth to an isolated check, and a fifth to `onnxconform list`.
+    """
     package = importlib.util.find_spec("onnxscript")
     file = Path((package and package.origin) or "").parent / _CONVERTER
-    statements = ast.parse(file.read_bytes() if file.is_file() else b"").body
-    stated = (
-        ast.literal_eval(each.value)
-        for each in statements
-        if isinstance(each, ast.Assign) and ast.unparse(each.targets[0]) == _NEWEST_CONVERTED
-    )
-    return int(min(next(stated, _constants.ONNX_MAX_OPSET), onnx.defs.onnx_opset_version()))
+    stated = _NEWEST_CONVERTED.search(file.read_bytes()) if file.is_file() else None
+    newest = int(stated[1]) if stated else _constants.ONNX_MAX_OPSET
+    return min(newest, onnx.defs.onnx_opset_version())
 
 
 @functools.cache
