@@ -21,7 +21,7 @@ from onnxconform.pytorch.modes.rounding import is_requantized
 from onnxconform.pytorch.modes.watcher import (
     Watcher,
     calling_frame,
-    is_models_code,
+    is_called_by_the_model,
     operands,
     site_of,
 )
@@ -128,7 +128,7 @@ class PathRecorder(Watcher):
                 self.seen.path.append(
                     PathStep(Site(frame.f_code.co_filename, frame.f_lineno), "line")
                 )
-            elif event == "call" and not _is_called_by_the_model(frame):
+            elif event == "call" and not is_called_by_the_model(frame):
                 return None
             return on_event
 
@@ -258,16 +258,3 @@ class PathRecorder(Watcher):
         self.seen.quantization_steps.update(x.q_scale() for x in written if is_requantized(name, x))
         self.seen.orders_values |= name in WITH_OPEN_ORDERS
         self.seen.finds_positions |= name in _POSITIONS or (name in _EXTREMES and len(written) > 1)
-
-
-def _is_called_by_the_model(frame: types.FrameType) -> bool:
-    """As opposed to being torch's code, or a helper that torch or a watcher has called."""
-    caller = frame.f_back
-    return (
-        is_models_code(frame.f_code.co_filename)
-        and caller is not None
-        and (
-            caller.f_trace is not None
-            or caller.f_code.co_name in ("returned_by", "_call_impl", "inner")
-        )
-    )

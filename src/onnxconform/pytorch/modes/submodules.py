@@ -140,4 +140,4 @@ def _name(submodule: Submodule, module: torch.nn.Module) -> str:
     if not submodule.path:
         return "the model's own forward"
     has_children = next(module.children(), None) is not None
-    return f"{submodule}{', in its own forward' * has_children}"
+    return f"{submodule}, in its own forward" if has_children else str(submodule)

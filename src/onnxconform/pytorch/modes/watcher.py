@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import sys
@@ -16,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from onnxconform.core.sample import Site
-from onnxconform.pytorch.calls.arguments import is_scripted
+from onnxconform.pytorch.calls.arguments import Call, is_scripted
 from onnxconform.pytorch.reachability import slots_of
 
 _OWN = str(Path(__file__).parents[1])
@@ -24,6 +25,8 @@ _TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 _LIBRARIES = (_TORCH, str(Path(np.__file__).parent / "_")[:-1])
 # These only pass on what their caller asked of a tensor.
 _TENSOR_METHODS = (f"{_TORCH}_tensor.py", f"{_TORCH}overrides.py")
+# This calls a module's `forward` and its hooks.
+_MODULE = torch.nn.modules.module.__file__
 
 
 class Watcher(TorchFunctionMode):
@@ -45,55 +48,6 @@ class Watcher(TorchFunctionMode):
 
     def call(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
-
-
-def operands(values: Iterable[Any]) -> list[torch.Tensor]:
-    """The tensors among an operator's arguments or results. It is quicker than `tensors_in`."""
-    found = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += operands(value)
-        elif isinstance(value, slice):
-            found += operands((value.start, value.stop, value.step))
-    return found
-
-
-def argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
-    """None if it was not given."""
-    return args[position] if position < len(args) else kwargs.get(name)
-
-
-def calling_frame() -> tuple[types.FrameType | None, bool]:
-    """The innermost frame of the model's own code, and whether it made the present call itself."""
-    frame: types.FrameType | None = sys._getframe(1)
-    is_direct = True
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if is_models_code(file):
-            return frame, is_direct
-        if file.startswith(_OWN) and frame.f_code.co_name == "returned_by":
-            break
-        is_direct &= not file.startswith(_TORCH) or file in _TENSOR_METHODS
-        frame = frame.f_back
-    return None, False
-
-
-def is_models_code(file: str) -> bool:
-    return not file.startswith((_OWN, *_LIBRARIES))
-
-
-def site_of(frame: types.FrameType | None) -> Site:
-    if frame is None:
-        return Site("torch", 0)
-    return _site(frame.f_code.co_filename, frame.f_code, frame.f_lasti)
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def _site(file: str, code: types.CodeType, instruction: int) -> Site:
-    line, _, start, end = next(itertools.islice(code.co_positions(), instruction // 2, None))
-    return Site(file, line or code.co_firstlineno, (start, end))
 
 
 class DispatchMode(TorchDispatchMode):
@@ -127,17 +81,6 @@ class OperatorWatcher(DispatchMode):
         raise NotImplementedError
 
 
-def named_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Those that were given, by their names in the operator's schema."""
-    names = (argument.name for argument in func._schema.arguments)
-    return dict(zip(names, args, strict=False)) | kwargs
-
-
-def storage_of(tensor: torch.Tensor) -> int:
-    """The same for a tensor and its views, as long as one of them lives."""
-    return int(tensor.untyped_storage()._cdata)
-
-
 class AtTheDispatcher(TorchDispatchMode):
     """Hands a watcher ATen's operators, whose names and arguments are mostly torch's own."""
 
@@ -161,3 +104,82 @@ def has_scripts(model: Any) -> bool:
     forwards = {getattr(module.forward, "__func__", module.forward) for module in modules}
     held = [slots_of(holder).values() for holder in (*modules, *forwards)]
     return any(is_scripted(value) for values in held for value in values)
+
+
+def operands(values: Iterable[Any]) -> list[torch.Tensor]:
+    """The tensors among an operator's arguments or results. It is quicker than `tensors_in`."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += operands(value)
+        elif isinstance(value, slice):
+            found += operands((value.start, value.stop, value.step))
+    return found
+
+
+def argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
+    """None if it was not given."""
+    return args[position] if position < len(args) else kwargs.get(name)
+
+
+def named_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those that were given, by their names in the operator's schema."""
+    names = (argument.name for argument in func._schema.arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """The same for a tensor and its views, as long as one of them lives."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def call_watched(model: Any, call: Call, watchers: Iterable[Any]) -> Any:
+    """The code that called this is not the model's, so a search of the stack ends here."""
+    with contextlib.ExitStack() as stack:
+        for watcher in watchers:
+            stack.enter_context(watcher)
+        return model(*call.args, **call.kwargs)
+
+
+def calling_frame() -> tuple[types.FrameType | None, bool]:
+    """The innermost frame of the model's own code, and whether it made the present call itself."""
+    frame: types.FrameType | None = sys._getframe(1)
+    is_direct = True
+    while frame is not None and not _begins_the_run(frame):
+        file = frame.f_code.co_filename
+        if _is_models_code(file):
+            return frame, is_direct
+        is_direct &= not file.startswith(_TORCH) or file in _TENSOR_METHODS
+        frame = frame.f_back
+    return None, False
+
+
+def is_called_by_the_model(frame: types.FrameType) -> bool:
+    """Under `sys.settrace`. Not torch's code, nor a helper that torch or a watcher has called."""
+    caller = frame.f_back
+    if caller is None or not _is_models_code(frame.f_code.co_filename):
+        return False
+    is_followed = caller.f_trace is not None
+    return is_followed or _begins_the_run(caller) or caller.f_code.co_filename == _MODULE
+
+
+def _begins_the_run(frame: types.FrameType) -> bool:
+    return frame.f_code is call_watched.__code__
+
+
+def _is_models_code(file: str) -> bool:
+    return not file.startswith((_OWN, *_LIBRARIES))
+
+
+def site_of(frame: types.FrameType | None) -> Site:
+    if frame is None:
+        return Site("torch", 0)
+    return _site(frame.f_code.co_filename, frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _site(file: str, code: types.CodeType, instruction: int) -> Site:
+    line, _, start, end = next(itertools.islice(code.co_positions(), instruction // 2, None))
+    return Site(file, line or code.co_firstlineno, (start, end))

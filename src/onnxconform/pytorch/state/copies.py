@@ -28,6 +28,7 @@ from onnxconform.pytorch.annotations import checking_labels, collecting_extra_ou
 from onnxconform.pytorch.calls.arguments import Call
 from onnxconform.pytorch.calls.outputs import flat_outputs, from_numpy, to_numpy
 from onnxconform.pytorch.modes import gpu_guard
+from onnxconform.pytorch.modes.watcher import call_watched
 from onnxconform.pytorch.reachability import (
     COLLECTIONS,
     STATE,
@@ -247,17 +248,16 @@ def returned_by(
 ) -> tuple[Any, dict[str, torch.Tensor]]:
     """What the model returns, and the outputs that `as_output` adds."""
     reseed(f"eager {seed}")
+    if gpu_guard.uses_a_gpu():
+        watchers = [gpu_guard.GpuGuard(), *watchers]
     with (
         torch.no_grad(),
         fast_paths(False),
         checking_labels(),
         collecting_extra_outputs() as extras,
-        contextlib.ExitStack() as stack,
     ):
-        for watcher in (*([gpu_guard.GpuGuard()] if gpu_guard.uses_a_gpu() else ()), *watchers):
-            stack.enter_context(watcher)
         try:
-            return model(*call.args, **call.kwargs), extras
+            return call_watched(model, call, watchers), extras
         except torch.AcceleratorError:
             machine.device_has_failed = True
             raise
