@@ -13,7 +13,7 @@ from onnx.reference import ReferenceEvaluator
 
 from onnxconform.backends.request import BackendRequest, Feeds, Runner, require_cpu
 from onnxconform.core.spilling import LARGEST_IN_MEMORY
-from onnxconform.graph.editing import last_used
+from onnxconform.graph.dataflow import last_used
 from onnxconform.graph.reading import nodes, operator_of
 from onnxconform.graph.values import flat_arrays
 

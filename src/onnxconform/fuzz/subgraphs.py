@@ -21,7 +21,7 @@ from onnxconform.fuzz.bench import Bench, digest, is_differential, is_same_failu
 from onnxconform.fuzz.causes import Cause, Pattern, PatternStep
 from onnxconform.fuzz.shrinker import fewest
 from onnxconform.fuzz.values import PLAIN_DTYPE
-from onnxconform.graph.editing import declared_like, with_outputs
+from onnxconform.graph.editing import cut_out, declared_like, with_outputs
 from onnxconform.graph.reading import fed_inputs, makes_sequence, values_read
 from onnxconform.graph.storage import StoredModel
 from onnxconform.verifier.contract import Contract
@@ -138,10 +138,4 @@ class _Graph:
             numpy_helper.from_array(self._values[x], x) for x in cut if x not in self._from_inputs
         ]
         declared = [returned.get(x) or declared_like(x, self._values[x]) for x in outputs]
-        graph = helper.make_graph([*constants, *kept], whole.name, inputs, declared, weights)
-        return helper.make_model(
-            graph,
-            opset_imports=self._model.opset_import,
-            ir_version=self._model.ir_version,
-            functions=self._model.functions,
-        )
+        return cut_out(self._model, [*constants, *kept], inputs, declared, weights)

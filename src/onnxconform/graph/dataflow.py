@@ -146,6 +146,20 @@ def selects_by_value(graph: onnx.GraphProto, outputs: Sequence[str]) -> bool:
     return any(node.op_type in _SELECT_BY_VALUE for node in with_nested(upstream))
 
 
+def last_used(graph: onnx.GraphProto) -> list[list[str]]:
+    """For each node of a sorted graph, the computed values that nothing needs after it."""
+    last: dict[str, int] = {}
+    for position, node in enumerate(graph.node):
+        last |= {name: position for name in values_read(node) if name in last}
+        last |= dict.fromkeys(filter(None, node.output), position)
+    for output in graph.output:
+        last.pop(output.name, None)
+    spent: list[list[str]] = [[] for _ in graph.node]
+    for name, position in last.items():
+        spent[position].append(name)
+    return spent
+
+
 @dataclass
 class Uses:
     bounds: list[int] = field(default_factory=list)

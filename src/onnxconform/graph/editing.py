@@ -1,12 +1,15 @@
-"""Graphs made from other graphs: sorted, cut, or changed to show what a check wants to know."""
+"""Graphs made from other graphs: sorted, cut, or changed to show what a check wants to know.
+
+Only the sorting is left to onnx-ir. Its `extract` takes ten times as long as `with_outputs`, walks
+the whole graph even for one node, and orders the initializers differently each time.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import math
 import uuid
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +22,6 @@ from onnxconform.core.tolerance import Array
 from onnxconform.graph.reading import (
     IR_WITH_PLAIN_INITIALIZERS,
     STANDARD_DOMAINS,
-    declared_dtype,
     subgraphs,
     values_read,
 )
@@ -54,7 +56,7 @@ def _is_sorted(graph: onnx.GraphProto) -> bool:
 
 
 def with_outputs(model: StoredModel, names: Sequence[str]) -> StoredModel:
-    """The part of the model that computes these values, with them as its outputs."""
+    """The part of the model that computes these values, with all else that the file declares."""
     proto = copy.deepcopy(model.proto)
     needed = ancestors(proto.graph, names)
     for index in reversed(range(len(proto.graph.node))):
@@ -70,31 +72,6 @@ def with_outputs(model: StoredModel, names: Sequence[str]) -> StoredModel:
     return StoredModel(proto, path)
 
 
-def inferred_bytes(model: onnx.ModelProto) -> dict[str, int]:
-    """Of the computed values whose dtype and sizes follow from the graph alone."""
-    graph = onnx.shape_inference.infer_shapes(model).graph
-    found = {}
-    for value in (*graph.value_info, *graph.output):
-        axes, dtype = value.type.tensor_type.shape.dim, declared_dtype(value)
-        if dtype is not None and axes and all(axis.HasField("dim_value") for axis in axes):
-            found[value.name] = dtype.itemsize * math.prod(axis.dim_value for axis in axes)
-    return found
-
-
-def last_used(graph: onnx.GraphProto) -> list[list[str]]:
-    """For each node of a sorted graph, the computed values that nothing needs after it."""
-    last: dict[str, int] = {}
-    for position, node in enumerate(graph.node):
-        last |= {name: position for name in values_read(node) if name in last}
-        last |= dict.fromkeys(filter(None, node.output), position)
-    for output in graph.output:
-        last.pop(output.name, None)
-    spent: list[list[str]] = [[] for _ in graph.node]
-    for name, position in last.items():
-        spent[position].append(name)
-    return spent
-
-
 def ancestors(graph: onnx.GraphProto, names: Sequence[str]) -> set[int]:
     """The positions of the nodes that these values depend on, their own included."""
     wanted = set(names)
@@ -105,6 +82,22 @@ def ancestors(graph: onnx.GraphProto, names: Sequence[str]) -> set[int]:
             positions.add(position)
             wanted.update(values_read(node))
     return positions
+
+
+def cut_out(
+    model: onnx.ModelProto,
+    nodes: Sequence[onnx.NodeProto],
+    inputs: Sequence[onnx.ValueInfoProto],
+    outputs: Sequence[onnx.ValueInfoProto],
+    weights: Sequence[onnx.TensorProto] = (),
+) -> onnx.ModelProto:
+    """Some of its nodes as a model of their own. The rest of its graph is not looked at."""
+    return helper.make_model(
+        helper.make_graph(nodes, model.graph.name, inputs, outputs, weights),
+        opset_imports=model.opset_import,
+        ir_version=model.ir_version,
+        functions=model.functions,
+    )
 
 
 def model_of(
@@ -123,6 +116,12 @@ def model_of(
     return onnx.shape_inference.infer_shapes(model)
 
 
+def _version_of_foreign(node: onnx.NodeProto) -> int:
+    with contextlib.suppress(onnx.defs.SchemaError):
+        return int(onnx.defs.get_schema(node.op_type, node.domain).since_version)
+    return 1
+
+
 def smallest_model(opset: int = 17) -> onnx.ModelProto:
     """One that every runtime should load."""
     header = f'<ir_version: 8, opset_import: ["": {opset}]>'
@@ -132,12 +131,6 @@ def smallest_model(opset: int = 17) -> onnx.ModelProto:
 def declared_like(name: str, value: Array) -> onnx.ValueInfoProto:
     element_type = helper.np_dtype_to_tensor_dtype(value.dtype)
     return helper.make_tensor_value_info(name, element_type, value.shape)
-
-
-def _version_of_foreign(node: onnx.NodeProto) -> int:
-    with contextlib.suppress(onnx.defs.SchemaError):
-        return int(onnx.defs.get_schema(node.op_type, node.domain).since_version)
-    return 1
 
 
 def show_conditions(model: onnx.ModelProto, branches: Sequence[int]) -> None:
@@ -166,7 +159,7 @@ def unmask_rows(model: onnx.ModelProto, seed: int) -> None:
             edited.append(helper.make_node("Max", [scores, floor], [raised]))
             node.input[0] = raised
         edited.append(node)
-    _set_nodes(model.graph, edited)
+    set_nodes(model.graph, edited)
 
 
 def overflow_as_float16(model: onnx.ModelProto) -> list[tuple[str, onnx.NodeProto]]:
@@ -181,33 +174,31 @@ def overflow_as_float16(model: onnx.ModelProto) -> list[tuple[str, onnx.NodeProt
     edited = [make("Constant", [], [edge], value=numpy_helper.from_array(_TO_THE_EDGE))]
     found = []
     for node in graph.node:
-        edited.append(own := onnx.NodeProto.FromString(node.SerializeToString()))
-        for n, name in enumerate(node.output if node.op_type != "Constant" else ()):
-            if name in halves:
-                parts = ("own", "wide", "up", "down", "most", "least")
-                own.output[n], wide, up, down, most, least = (
-                    f"{name}.onnxconform.{x}" for x in parts
-                )
-                edited += [
-                    make("Cast", [own.output[n]], [wide], to=TensorProto.FLOAT),
-                    make("Mul", [wide, edge], [up]),
-                    make("Div", [up, edge], [down]),
-                    make("Cast", [down], [name], to=TensorProto.FLOAT16),
-                    make("ReduceMax", [wide], [most], keepdims=0),
-                    make("ReduceMin", [wide], [least], keepdims=0),
-                ]
-                ends = (
-                    helper.make_tensor_value_info(x, TensorProto.FLOAT, []) for x in (most, least)
-                )
-                graph.output.extend(ends)
-                found.append(
-                    (name, onnx.NodeProto(name=node.name, op_type=node.op_type, output=node.output))
-                )
-    _set_nodes(graph, edited)
+        edited.append(node)
+        before = onnx.NodeProto(name=node.name, op_type=node.op_type, output=node.output)
+        for n, name in enumerate(before.output):
+            if name not in halves or node.op_type == "Constant":
+                continue
+            parts = ("own", "wide", "up", "down", "most", "least")
+            own, wide, up, down, most, least = (f"{name}.onnxconform.{x}" for x in parts)
+            node.output[n] = own
+            edited += [
+                make("Cast", [own], [wide], to=TensorProto.FLOAT),
+                make("Mul", [wide, edge], [up]),
+                make("Div", [up, edge], [down]),
+                make("Cast", [down], [name], to=TensorProto.FLOAT16),
+                make("ReduceMax", [wide], [most], keepdims=0),
+                make("ReduceMin", [wide], [least], keepdims=0),
+            ]
+            for end in (most, least):
+                graph.output.append(helper.make_tensor_value_info(end, TensorProto.FLOAT, []))
+            found.append((name, before))
+    set_nodes(graph, edited)
     return found
 
 
-def _set_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
+def set_nodes(graph: onnx.GraphProto, nodes: Iterable[onnx.NodeProto]) -> None:
+    """They are copied first, so they may be the graph's own."""
     edited = onnx.GraphProto(node=nodes)
     del graph.node[:]
     graph.node.extend(edited.node)

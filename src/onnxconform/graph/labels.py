@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from onnxconform.core.errors import UsageError
+from onnxconform.graph.editing import set_nodes
 from onnxconform.graph.reading import (
     fed_inputs,
     makes_sequence,
@@ -42,11 +43,6 @@ def as_labels(given: Mapping[str, Any]) -> dict[str, Label]:
     }
 
 
-def add_labels(node: onnx.NodeProto, labels: Mapping[str, Label]) -> None:
-    for name, value in labels.items():
-        node.metadata_props.add(key=_PREFIX + name, value=json.dumps(value))
-
-
 def _plain(name: str, value: Any) -> str | bool | int | float:
     value = value.item() if isinstance(value, np.generic) else value
     if not isinstance(value, str | bool | int | float):
@@ -55,6 +51,11 @@ def _plain(name: str, value: Any) -> str | bool | int | float:
             f"not a {type(value).__name__}"
         )
     return value
+
+
+def add_labels(node: onnx.NodeProto, labels: Mapping[str, Label]) -> None:
+    for name, value in labels.items():
+        node.metadata_props.add(key=_PREFIX + name, value=json.dumps(value))
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,9 +101,7 @@ def apply_blocks(
     anchoring = _Anchoring(model, placed)
     for number, block in reversed(list(enumerate(anchored))):  # Inner blocks before outer ones.
         anchoring.surround(block, f"Anchor_{number}")
-    ordered = onnx.GraphProto(node=[each.node for each in anchoring.placed])
-    del model.graph.node[:]
-    model.graph.node.extend(ordered.node)
+    set_nodes(model.graph, [each.node for each in anchoring.placed])
 
 
 def _label(placed: _Placed, block_of: Callable[[onnx.NodeProto], AnnotatedBlock | None]) -> None:

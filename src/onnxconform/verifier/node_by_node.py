@@ -13,7 +13,8 @@ from onnxconform.backends.interface import Backend, Session
 from onnxconform.backends.request import Feeds
 from onnxconform.core.spilling import LARGEST_IN_MEMORY
 from onnxconform.core.tolerance import is_inexact
-from onnxconform.graph.editing import declared_like, in_order, last_used
+from onnxconform.graph.dataflow import last_used
+from onnxconform.graph.editing import cut_out, declared_like, in_order
 from onnxconform.graph.origins import label_of, module_path
 from onnxconform.graph.reading import values_read
 from onnxconform.graph.storage import StoredModel
@@ -52,13 +53,7 @@ class NodeByNode:
     def _load(self, node: onnx.NodeProto, read: Feeds) -> Session:
         inputs = [_declared(name, x) for name, x in read.items()]
         outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
-        model = helper.make_model(
-            helper.make_graph([node], node.op_type, inputs, outputs),
-            opset_imports=self._model.opset_import,
-            ir_version=self._model.ir_version,
-            functions=self._model.functions,
-        )
-        inferred = onnx.shape_inference.infer_shapes(model)
+        inferred = onnx.shape_inference.infer_shapes(cut_out(self._model, [node], inputs, outputs))
         return self._backend.load(StoredModel.of(inferred, self._scratch))
 
 

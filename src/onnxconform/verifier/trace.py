@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -12,8 +13,8 @@ from onnxconform.backends.interface import Backend
 from onnxconform.backends.request import Feeds
 from onnxconform.core.spilling import LARGEST_IN_MEMORY, Kept
 from onnxconform.core.tolerance import Array
-from onnxconform.graph.editing import inferred_bytes, with_outputs
-from onnxconform.graph.reading import operator_of, values_read
+from onnxconform.graph.editing import with_outputs
+from onnxconform.graph.reading import declared_dtype, operator_of, values_read
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import flat_arrays
 
@@ -94,7 +95,7 @@ def trace_of_graph(model: StoredModel, backend: Backend, feeds: Feeds) -> Trace:
 
 def _portions(model: onnx.ModelProto, feeds: Feeds) -> Iterator[list[str]]:
     """The names of the computed values, with no more large ones at once than memory should hold."""
-    sizes = inferred_bytes(model)
+    sizes = _inferred_bytes(model)
     usual = max((array.nbytes for array in flat_arrays(feeds.values())), default=0)
     portion: list[str] = []
     held = 0
@@ -106,6 +107,17 @@ def _portions(model: onnx.ModelProto, feeds: Feeds) -> Iterator[list[str]]:
             held += size
         portion.append(name)
     yield portion
+
+
+def _inferred_bytes(model: onnx.ModelProto) -> dict[str, int]:
+    """Of the computed values whose dtype and sizes follow from the graph alone."""
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    found = {}
+    for value in (*graph.value_info, *graph.output):
+        axes, dtype = value.type.tensor_type.shape.dim, declared_dtype(value)
+        if dtype is not None and axes and all(axis.HasField("dim_value") for axis in axes):
+            found[value.name] = dtype.itemsize * math.prod(axis.dim_value for axis in axes)
+    return found
 
 
 def _tensor(value: object) -> Kept | None:
