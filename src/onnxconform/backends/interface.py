@@ -97,7 +97,7 @@ class Backend:
         """Raise a `UsageError` now, rather than in each check, if a provider is not usable."""
         with tempfile.TemporaryDirectory(prefix="onnxconform-") as home, quiet():
             model = StoredModel.of(smallest_model(), Path(home))
-            with contextlib.suppress(Failure):  # What it cannot run is for the cases to find.
+            with contextlib.suppress(Failure):  # What it cannot run is for the checks to find.
                 self.load(model)
 
 

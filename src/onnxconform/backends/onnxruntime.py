@@ -123,7 +123,7 @@ class LoadedModel:
 
     def __call__(self, feeds: Feeds) -> Sequence[Any]:
         with declining_missing_kernels():
-            return run_session(self.session, self.graph, feeds)
+            return _run(self.session, self.graph, feeds)
 
 
 @functools.cache
@@ -145,6 +145,17 @@ def _require_intact() -> None:
             "onnxruntime's files are missing, as they are after one of two builds has been "
             f"uninstalled. {remedy()}"
         )
+
+
+def _session(model: _Path | bytes, options: Any, providers: Sequence[Provider]) -> Any:
+    """With fallback, a provider's error would be answered by running on the CPU instead."""
+    listed = ort_providers.add_to(options, providers)
+    session = ort.InferenceSession(model, options, providers=listed, enable_fallback=False)
+    session.disable_fallback()  # Older versions ignore the keyword.
+    for name, _ in providers:
+        if name not in session.get_providers():
+            raise ort_providers.not_started(name, "onnxruntime fell back to the CPU")
+    return session
 
 
 def _quiet() -> Any:
@@ -169,17 +180,6 @@ def _set(options: Any, name: str, value: Any) -> None:
             ) from error
 
 
-def _session(model: _Path | bytes, options: Any, providers: Sequence[Provider]) -> Any:
-    """With fallback, a provider's error would be answered by running on the CPU instead."""
-    listed = ort_providers.add_to(options, providers)
-    session = ort.InferenceSession(model, options, providers=listed, enable_fallback=False)
-    session.disable_fallback()  # Older versions ignore the keyword.
-    for name, _ in providers:
-        if name not in session.get_providers():
-            raise ort_providers.not_started(name, "onnxruntime fell back to the CPU")
-    return session
-
-
 def _placement_notes(session: Any, providers: Sequence[Provider]) -> list[str]:
     """Say which nodes were left to the CPU; if all were, the provider has not been tested."""
     asked = [name for name, _ in providers]
@@ -195,7 +195,7 @@ def _placement_notes(session: Any, providers: Sequence[Provider]) -> list[str]:
     return [f"nodes that fell back from {asked[0]} to the CPU: {listed}"] if on_cpu else []
 
 
-def run_session(session: Any, graph: onnx.GraphProto, feeds: Feeds) -> Sequence[Value]:
+def _run(session: Any, graph: onnx.GraphProto, feeds: Feeds) -> Sequence[Value]:
     """`run` takes such values but cannot return them; `run_with_ort_values` returns no lists."""
     quiet = ort.RunOptions()
     quiet.log_severity_level = _FATAL_ONLY

@@ -28,7 +28,7 @@ def prepare(names: Sequence[str], libraries: Mapping[str, str | os.PathLike[str]
         _register(name, os.fspath(path))
     for name in names:
         if name in _USING_CUDA:
-            load_cuda_libraries()
+            _load_cuda_libraries()
         if name in ort.get_available_providers() or _devices(name):
             continue
         if package := plugin_package(name):
@@ -53,7 +53,7 @@ def add_to(options: Any, providers: Sequence[Provider]) -> list[Provider] | None
 
 
 @functools.cache
-def load_cuda_libraries() -> str:
+def _load_cuda_libraries() -> str:
     """pip puts them where only an import of torch would find them. Returns what went wrong."""
     with contextlib.redirect_stdout(io.StringIO()) as complaints:
         ort.preload_dlls()
@@ -61,7 +61,7 @@ def load_cuda_libraries() -> str:
 
 
 def not_started(name: str, cause: str) -> UsageError:
-    details = (cause, load_cuda_libraries() if name in _USING_CUDA else "", conflict())
+    details = (cause, _load_cuda_libraries() if name in _USING_CUDA else "", conflict())
     return UsageError(
         f"provider {name} is installed but did not start; check its device, driver and libraries "
         f"({'; '.join(filter(None, details))})"

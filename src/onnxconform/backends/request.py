@@ -1,4 +1,4 @@
-"""What a backend is given, the execution providers among it, and what it returns."""
+"""What a backend is given, with its execution providers, and how it answers."""
 
 from __future__ import annotations
 
@@ -13,9 +13,12 @@ import onnx
 
 from onnxconform.core.errors import Unsupported, UsageError
 
+Feeds = dict[str, Any]
+Runner = Callable[[Feeds], Sequence[Any]]
 Provider = tuple[str, dict[str, Any]]
 _Written = str | tuple[str, Mapping[str, Any]]
 ProviderSpec = _Written | Sequence[_Written] | None
+
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 OPENVINO = "OpenVINOExecutionProvider"
@@ -24,11 +27,20 @@ TAKES_NO_NODE = "takes none of the nodes"
 """In the message where a provider has left the whole model to the CPU."""
 # TF32 keeps 10 bits of a float32's 23, which would make right exports look wrong.
 _DEFAULT_OPTIONS: dict[str, dict[str, Any]] = {CUDA: {"use_tf32": "0"}}
-Feeds = dict[str, Any]
-Runner = Callable[[Feeds], Sequence[Any]]
 _NO_KERNEL = re.compile(
     "NOT_IMPLEMENTED|is not a registered function/op|Current official support for domain"
 )
+
+
+@dataclass(frozen=True)
+class BackendRequest:
+    """A model to load. Past 2 GB, protobuf cannot serialize `model`, so load it from `path`."""
+
+    model: onnx.ModelProto
+    path: Path
+    providers: tuple[Provider, ...]
+    optimize: bool = True
+    """False asks for the graph to be run as it is, to learn whether a rewrite is at fault."""
 
 
 def parse_providers(spec: ProviderSpec) -> tuple[Provider, ...]:
@@ -36,6 +48,18 @@ def parse_providers(spec: ProviderSpec) -> tuple[Provider, ...]:
     if isinstance(spec, list | tuple) and not _is_pair(spec):
         return tuple(map(_parse, spec or ["cpu"]))
     return (_parse("cpu" if spec is None else spec),)
+
+
+def _is_pair(spec: Any) -> bool:
+    return isinstance(spec, list | tuple) and len(spec) == 2 and isinstance(spec[1], Mapping)
+
+
+def _parse(written: Any) -> Provider:
+    name, options = written if _is_pair(written) else (written, {})
+    if not isinstance(name, str):
+        raise UsageError(f"a provider is a name or a (name, options) pair, not {written!r}")
+    name = full_name(name)
+    return name, {**_DEFAULT_OPTIONS.get(name, {}), **options}
 
 
 def short_name(provider: str) -> str:
@@ -52,29 +76,6 @@ def require_cpu(providers: Sequence[Provider], backend: str) -> None:
     for name, _ in providers:
         if name != CPU:
             raise UsageError(f"backend {backend} runs only on the CPU, not on provider {name!r}")
-
-
-def _is_pair(spec: Any) -> bool:
-    return isinstance(spec, list | tuple) and len(spec) == 2 and isinstance(spec[1], Mapping)
-
-
-def _parse(written: Any) -> Provider:
-    name, options = written if _is_pair(written) else (written, {})
-    if not isinstance(name, str):
-        raise UsageError(f"a provider is a name or a (name, options) pair, not {written!r}")
-    name = full_name(name)
-    return name, {**_DEFAULT_OPTIONS.get(name, {}), **options}
-
-
-@dataclass(frozen=True)
-class BackendRequest:
-    """A model to load. Past 2 GB, protobuf cannot serialize `model`, so load it from `path`."""
-
-    model: onnx.ModelProto
-    path: Path
-    providers: tuple[Provider, ...]
-    optimize: bool = True
-    """False asks for the graph to be run as it is, to learn whether a rewrite is at fault."""
 
 
 @contextlib.contextmanager

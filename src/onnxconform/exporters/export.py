@@ -1,4 +1,4 @@
-"""A PyTorch model, put through an exporter, as the source of a case."""
+"""A PyTorch model, put through an exporter, as the source of a check."""
 
 from __future__ import annotations
 

@@ -19,7 +19,6 @@ from onnxconform.graph.storage import ModelSource
 if TYPE_CHECKING:
     import torch
 
-    from onnxconform.graph.storage import ModelSource
 BUILT_IN = {
     "torchscript": "onnxconform.exporters.torchscript:TorchScriptExporter",
     "dynamo": "onnxconform.exporters.dynamo:DynamoExporter",

@@ -33,6 +33,7 @@ _SIZED_FROM = (
     | dict.fromkeys(["OneHot", "Upsample", "AffineGrid", "Col2Im", "DFT", "STFT"], 1)
 )
 _MOST_NUMBERS = 8
+
 # These hand on the values of their first input, or of all their inputs, in another arrangement.
 _MOVE_THE_FIRST = frozenset(
     {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"}
@@ -48,7 +49,29 @@ _FUSED_TABLES = {0: 2, 1: 4, 8: 3}
 _FUSED_MASKS = {"EmbedLayerNormalization": 7, "Attention": 3, "MultiHeadAttention": 4}
 
 
+def selects_by_value(graph: onnx.GraphProto, outputs: Sequence[str]) -> bool:
+    """Whether values, and not only sizes, may decide the shape of one of these."""
+    upstream = (graph.node[n] for n in ancestors(graph, outputs))
+    return any(node.op_type in _SELECT_BY_VALUE for node in with_nested(upstream))
+
+
+def last_used(graph: onnx.GraphProto) -> list[list[str]]:
+    """For each node of a sorted graph, the computed values that nothing needs after it."""
+    last: dict[str, int] = {}
+    for position, node in enumerate(graph.node):
+        last |= {name: position for name in values_read(node) if name in last}
+        last |= dict.fromkeys(filter(None, node.output), position)
+    for output in graph.output:
+        last.pop(output.name, None)
+    spent: list[list[str]] = [[] for _ in graph.node]
+    for name, position in last.items():
+        spent[position].append(name)
+    return spent
+
+
 class Dataflow:
+    """Which inputs each value depends on, and the constants that such values meet."""
+
     def __init__(self, model: onnx.ModelProto) -> None:
         self._nodes = list(nodes(model))
         self._tensors = {tensor.name: tensor for tensor in model.graph.initializer}
@@ -140,26 +163,6 @@ class Dataflow:
         return [value for value in values if type(value) in (int, float)]
 
 
-def selects_by_value(graph: onnx.GraphProto, outputs: Sequence[str]) -> bool:
-    """Whether values, and not only sizes, may decide the shape of one of these."""
-    upstream: Iterator[onnx.NodeProto] = (graph.node[n] for n in ancestors(graph, outputs))
-    return any(node.op_type in _SELECT_BY_VALUE for node in with_nested(upstream))
-
-
-def last_used(graph: onnx.GraphProto) -> list[list[str]]:
-    """For each node of a sorted graph, the computed values that nothing needs after it."""
-    last: dict[str, int] = {}
-    for position, node in enumerate(graph.node):
-        last |= {name: position for name in values_read(node) if name in last}
-        last |= dict.fromkeys(filter(None, node.output), position)
-    for output in graph.output:
-        last.pop(output.name, None)
-    spent: list[list[str]] = [[] for _ in graph.node]
-    for name, position in last.items():
-        spent[position].append(name)
-    return spent
-
-
 @dataclass
 class Uses:
     bounds: list[int] = field(default_factory=list)
@@ -174,20 +177,21 @@ class Uses:
 
 
 class UseFinder:
+    """Follows an input forwards, to learn what values it can take."""
+
     def __init__(self, model: onnx.ModelProto) -> None:
         self._readers: defaultdict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
-        tensors = {tensor.name: tensor for tensor in stored_tensors(model)}
+        self._tensors = {tensor.name: tensor for tensor in stored_tensors(model)}
         for node in nodes(model):
             for position, name in enumerate(node.input):
                 self._readers[name].append((node, position))
             if node.op_type == "Constant" and node.attribute[0].HasField("t"):
-                tensors[node.output[0]] = node.attribute[0].t
-        self._tensors = tensors
+                self._tensors[node.output[0]] = node.attribute[0].t
         inferred = onnx.shape_inference.infer_shapes(model).graph
         self._shapes: dict[str, list[int | str]] = {
             value.name: declared_shape(value) or []
             for value in (*inferred.input, *inferred.value_info)
-        } | {name: list(tensor.dims) for name, tensor in tensors.items()}
+        } | {name: list(tensor.dims) for name, tensor in self._tensors.items()}
 
     def uses_of(self, name: str) -> Uses:
         uses = Uses()

@@ -70,10 +70,32 @@ def operators(model: onnx.ModelProto) -> list[str]:
     return [operator_of(node) for node in nodes(model)]
 
 
+def opset_of(model: onnx.ModelProto) -> int | None:
+    return next((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), None)
+
+
+def require_known_opset(opset: object) -> int:
+    newest = onnx.defs.onnx_opset_version()
+    if isinstance(opset, bool) or not isinstance(opset, int):
+        raise UsageError(f"an opset is a whole number, not {opset!r}")
+    if not 1 <= opset <= newest:
+        nearest = min(max(opset, 1), newest)
+        raise UsageError(f"unknown opset {opset}; the nearest that onnx defines is {nearest}")
+    return opset
+
+
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     """A node's attributes as Python values: text as str, tensors as arrays."""
     stated = (attribute for attribute in node.attribute if not attribute.ref_attr_name)
     return {a.name: _plain(onnx.helper.get_attribute_value(a)) for a in stated}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
 
 def schema_of(node: onnx.NodeProto, model: onnx.ModelProto) -> onnx.defs.OpSchema | None:
@@ -89,14 +111,6 @@ def schema_of(node: onnx.NodeProto, model: onnx.ModelProto) -> onnx.defs.OpSchem
 def default_attributes(schema: onnx.defs.OpSchema) -> dict[str, Any]:
     defaults = (attribute.default_value for attribute in schema.attributes.values())
     return attributes(onnx.NodeProto(attribute=[value for value in defaults if value.type]))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, onnx.TensorProto):
-        return numpy_helper.to_array(value)
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
 
 def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
@@ -155,20 +169,6 @@ def declared_dtype(value: onnx.ValueInfoProto) -> np.dtype[Any] | None:
     """None for a sequence or an optional, and where the graph does not say."""
     element_type = value.type.tensor_type.elem_type
     return onnx.helper.tensor_dtype_to_np_dtype(element_type) if element_type else None
-
-
-def opset_of(model: onnx.ModelProto) -> int | None:
-    return next((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), None)
-
-
-def require_known_opset(opset: object) -> int:
-    newest = onnx.defs.onnx_opset_version()
-    if isinstance(opset, bool) or not isinstance(opset, int):
-        raise UsageError(f"an opset is a whole number, not {opset!r}")
-    if not 1 <= opset <= newest:
-        nearest = min(max(opset, 1), newest)
-        raise UsageError(f"unknown opset {opset}; the nearest that onnx defines is {nearest}")
-    return opset
 
 
 def is_quantized(model: onnx.ModelProto) -> bool:

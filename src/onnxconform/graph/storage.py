@@ -101,38 +101,9 @@ class StoredModel:
             shutil.copyfile(self.path.parent / name, path.parent / name)
 
 
-def data_files_of(model: onnx.ModelProto) -> list[str]:
-    tensors = filter(uses_external_data, stored_tensors(model))
-    return sorted({ExternalDataInfo(tensor).location for tensor in tensors})
-
-
-def is_plain_file_in(folder: Path, name: str) -> bool:
-    """onnx reads no other: no link of either kind, and nothing outside the folder."""
-    file = (folder / name).resolve()
-    is_inside = file.is_relative_to(home := folder.resolve())
-    return is_inside and file == Path(os.path.normpath(home / name)) and file.stat().st_nlink == 1
-
-
-def is_too_large(model: onnx.ModelProto) -> bool:
-    """Whether the weights would not fit in one protobuf message."""
-    return weight_bytes(model) > LARGEST_INLINE_BYTES
-
-
-def weight_bytes(model: onnx.ModelProto) -> int:
-    """Reads none of them."""
-    return sum(
-        math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        for tensor in stored_tensors(model)
-        if tensor.data_type != onnx.TensorProto.UNDEFINED
-    )
-
-
-def load_if_small(path: Path) -> onnx.ModelProto | Path:
-    proto = StoredModel.read(path).proto
-    return path if is_too_large(proto) else proto
-
-
 class TestedModel:
+    """The model of a result. It raises if its weights on disk have changed since the check."""
+
     __test__ = False
 
     def __init__(self, stored: StoredModel) -> None:
@@ -198,3 +169,34 @@ class TestedModel:
             if stamp != self._stamps[name] or stamp[0] < 0:
                 file = self._stored.path.parent / name
                 raise UsageError(f"the weights that were tested are no longer in {file}")
+
+
+def data_files_of(model: onnx.ModelProto) -> list[str]:
+    tensors = filter(uses_external_data, stored_tensors(model))
+    return sorted({ExternalDataInfo(tensor).location for tensor in tensors})
+
+
+def is_plain_file_in(folder: Path, name: str) -> bool:
+    """onnx reads no other: no link of either kind, and nothing outside the folder."""
+    file = (folder / name).resolve()
+    is_inside = file.is_relative_to(home := folder.resolve())
+    return is_inside and file == Path(os.path.normpath(home / name)) and file.stat().st_nlink == 1
+
+
+def is_too_large(model: onnx.ModelProto) -> bool:
+    """Whether the weights would not fit in one protobuf message."""
+    return weight_bytes(model) > LARGEST_INLINE_BYTES
+
+
+def weight_bytes(model: onnx.ModelProto) -> int:
+    """Reads none of them."""
+    return sum(
+        math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        for tensor in stored_tensors(model)
+        if tensor.data_type != onnx.TensorProto.UNDEFINED
+    )
+
+
+def load_if_small(path: Path) -> onnx.ModelProto | Path:
+    proto = StoredModel.read(path).proto
+    return path if is_too_large(proto) else proto

@@ -79,31 +79,17 @@ def checked(
             notes.append(note or headline(doubt))
 
 
+def _objection(model: StoredModel, *, strict: bool) -> str | None:
+    try:
+        onnx.checker.check_model(model.path, full_check=strict)
+    except Exception as error:
+        return describe(error)
+    return None
+
+
 def _is_valid_once_sorted(model: StoredModel) -> bool:
     with tempfile.TemporaryDirectory(prefix="onnxconform-") as folder:
         return _objection(in_order(model, Path(folder)), strict=False) is None
-
-
-def onnxruntimes_own(model: onnx.ModelProto) -> list[str]:
-    """Operators that it has put among ONNX's, or whose domain it lets a model leave unimported."""
-    imported = {"", "ai.onnx", *(opset.domain for opset in model.opset_import)}
-    undefined = {
-        operator_of(node)
-        for node in nodes(model)
-        if schema_of(node, model) is None
-        if node.domain in STANDARD_DOMAINS or node.domain not in imported
-    }
-    return sorted(undefined & _operators_of_onnxruntime(opset_of(model) or 0) if undefined else ())
-
-
-def _operators_of_onnxruntime(opset: int) -> set[str]:
-    from onnxruntime.capi import onnxruntime_pybind11_state as bindings
-
-    return {
-        f"{schema.domain}::{schema.name}" if schema.domain else schema.name
-        for schema in bindings.get_all_operator_schema()
-        if not schema.deprecated and (schema.domain or schema.since_version <= opset)
-    }
 
 
 def _objection_apart_from(operators: list[str], model: StoredModel) -> str | None:
@@ -125,12 +111,26 @@ def _removed_operators(model: onnx.ModelProto) -> list[str]:
     return sorted(name for name in standard if not onnx.defs.has(name))
 
 
-def _objection(model: StoredModel, *, strict: bool) -> str | None:
-    try:
-        onnx.checker.check_model(model.path, full_check=strict)
-    except Exception as error:
-        return describe(error)
-    return None
+def onnxruntimes_own(model: onnx.ModelProto) -> list[str]:
+    """Operators that it has put among ONNX's, or whose domain it lets a model leave unimported."""
+    imported = {*STANDARD_DOMAINS, *(opset.domain for opset in model.opset_import)}
+    undefined = {
+        operator_of(node)
+        for node in nodes(model)
+        if schema_of(node, model) is None
+        if node.domain in STANDARD_DOMAINS or node.domain not in imported
+    }
+    return sorted(undefined & _operators_of_onnxruntime(opset_of(model) or 0) if undefined else ())
+
+
+def _operators_of_onnxruntime(opset: int) -> set[str]:
+    from onnxruntime.capi import onnxruntime_pybind11_state as bindings
+
+    return {
+        f"{schema.domain}::{schema.name}" if schema.domain else schema.name
+        for schema in bindings.get_all_operator_schema()
+        if not schema.deprecated and (schema.domain or schema.since_version <= opset)
+    }
 
 
 class Misdeclaration(NamedTuple):

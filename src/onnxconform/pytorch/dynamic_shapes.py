@@ -17,7 +17,7 @@ from onnxconform.pytorch.wrappers import FlatModule, as_module
 from onnxconform.verifier.axes import DynamicAxis, SizeFormula, formulas_of, unnamed_axis
 
 DynamicAxes = dict[str, dict[int, str]]
-ShapeSpec = dict[int, Any]
+_ShapeSpec = dict[int, Any]
 
 
 def named_axes(
@@ -45,7 +45,48 @@ def named_axes(
     return normalised
 
 
-def flat_shapes(written: Any, model: Any, call: Call) -> tuple[ShapeSpec, ...]:
+def spelled_out(written: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    """A collection knows its tensors by identity, so this must run in the caller's process."""
+    if not isinstance(written, ShapesCollection | AdditionalInputs):
+        return written
+    call = Call.of(module := as_module(model), args, kwargs)
+    collection: Any = written
+    try:
+        return collection.dynamic_shapes(module, call.args, call.kwargs)
+    except Exception as error:
+        raise UsageError(f"dynamic_shapes: {headline(describe(error))}") from error
+
+
+def of_program(program: ExportedProgram, call: Call) -> ShapesCollection | None:
+    """The axes that the program was exported with, on the tensors of this call of it."""
+    inputs = set(program.graph_signature.user_inputs)
+    placeholders = program.graph.find_nodes(op="placeholder")
+    values = (node.meta.get("val") for node in placeholders if node.name in inputs)
+    dims: dict[Any, Any] = {}
+
+    def dim_of(size: Any) -> Any:
+        formula = size.node.expr
+        if len(formula.free_symbols) != 1:
+            return Dim.AUTO
+        [symbol] = formula.free_symbols
+        if symbol not in dims:
+            bounds = program.range_constraints[symbol]
+            most = int(bounds.upper) if bounds.upper.is_Integer else None
+            dims[symbol] = Dim(str(symbol), min=int(bounds.lower), max=most)
+        offset = int(formula.subs(symbol, 0))
+        factor = int(formula.subs(symbol, 1)) - offset
+        scaled = dims[symbol] if factor == 1 else factor * dims[symbol]
+        return scaled + offset if offset > 0 else scaled - -offset if offset else scaled
+
+    specs = [
+        {axis: dim_of(size) for axis, size in enumerate(x.shape) if isinstance(size, torch.SymInt)}
+        for x in values
+        if isinstance(x, torch.Tensor)
+    ]
+    return _collected(call, specs) if any(specs) and len(specs) == len(call.tensors) else None
+
+
+def flat_shapes(written: Any, model: Any, call: Call) -> tuple[_ShapeSpec, ...]:
     """`dynamic_shapes`, which is nested like the arguments, as one dict per input tensor."""
     by_argument = _by_argument(written, model, call)
     return tuple(_shape_spec(by_argument, leaf) for leaf in call.tensor_leaves)
@@ -69,6 +110,21 @@ def axes_from_shapes(written: Any, names: Sequence[str], model: Any, call: Call)
     return axes
 
 
+def shapes_from_axes(
+    axes: Mapping[str, Mapping[int, str]], names: list[str], model: Any, call: Call
+) -> Any:
+    """`dynamic_shapes` for these `dynamic_axes`; None where `torch.export` takes no such call."""
+    specs = [dict.fromkeys(axes.get(name, ()), Dim.DYNAMIC) or None for name in names]
+    if is_scripted(model) or not any(specs):
+        return None
+    if isinstance(model, FlatModule):
+        return tuple(specs)
+    try:
+        return _collected(call, specs).dynamic_shapes(model, call.args, call.kwargs)
+    except ValueError:  # A tensor is in a container that is no pytree.
+        return None
+
+
 def dynamic_axes_of(specs: Mapping[str, Mapping[int, Any]]) -> Iterator[DynamicAxis]:
     """The dynamic axes in specs by input name, whose entries are names or `Dim`s."""
     places = {(name, axis): dim for name, spec in specs.items() for axis, dim in spec.items()}
@@ -86,6 +142,14 @@ def dynamic_axes_of(specs: Mapping[str, Mapping[int, Any]]) -> Iterator[DynamicA
             yield DynamicAxis(name, axis, formula, hint == "DYNAMIC", *_range(dim))
         elif hint != "STATIC" and not isinstance(dim, int | None):
             raise UsageError(f"dynamic_shapes: axis {axis} of {name} is {dim!r}, not a Dim")
+
+
+def _collected(call: Call, specs: list[Any]) -> ShapesCollection:
+    collection = ShapesCollection()
+    for tensor, spec in {id(x): (x, s) for x, s in zip(call.tensors, specs, strict=True)}.values():
+        if spec:
+            collection[tensor] = spec
+    return collection
 
 
 def _by_argument(written: Any, model: Any, call: Call) -> Any:
@@ -152,7 +216,7 @@ def _entry(written: Any, leaf: TreeLeaf) -> Any:
     return spec
 
 
-def _shape_spec(written: Any, leaf: TreeLeaf) -> ShapeSpec:
+def _shape_spec(written: Any, leaf: TreeLeaf) -> _ShapeSpec:
     spec = _entry(written, leaf)
     if not isinstance(spec, Mapping | list | tuple | None):
         raise UsageError(f"dynamic_shapes needs a dict of axes for {leaf.path}, not {spec!r}")
@@ -175,67 +239,3 @@ def _hint(dim: Any) -> str | None:
 
 def _range(dim: Any) -> tuple[float, float]:
     return dim.min or 0, dim.max if isinstance(dim.max, int) else math.inf
-
-
-def spelled_out(written: Any, model: Any, args: Any, kwargs: Any) -> Any:
-    """A collection knows its tensors by identity, so this must run in the caller's process."""
-    if not isinstance(written, ShapesCollection | AdditionalInputs):
-        return written
-    call = Call.of(module := as_module(model), args, kwargs)
-    collection: Any = written
-    try:
-        return collection.dynamic_shapes(module, call.args, call.kwargs)
-    except Exception as error:
-        raise UsageError(f"dynamic_shapes: {headline(describe(error))}") from error
-
-
-def shapes_from_axes(
-    axes: Mapping[str, Mapping[int, str]], names: list[str], model: Any, call: Call
-) -> Any:
-    """`dynamic_shapes` for these `dynamic_axes`; None where `torch.export` takes no such call."""
-    specs = [dict.fromkeys(axes.get(name, ()), Dim.DYNAMIC) or None for name in names]
-    if is_scripted(model) or not any(specs):
-        return None
-    if isinstance(model, FlatModule):
-        return tuple(specs)
-    try:
-        return _collected(call, specs).dynamic_shapes(model, call.args, call.kwargs)
-    except ValueError:  # A tensor is in a container that is no pytree.
-        return None
-
-
-def of_program(program: ExportedProgram, call: Call) -> ShapesCollection | None:
-    """The axes that the program was exported with, on the tensors of this call of it."""
-    inputs = set(program.graph_signature.user_inputs)
-    placeholders = program.graph.find_nodes(op="placeholder")
-    values = (node.meta.get("val") for node in placeholders if node.name in inputs)
-    dims: dict[Any, Any] = {}
-
-    def dim_of(size: Any) -> Any:
-        formula = size.node.expr
-        if len(formula.free_symbols) != 1:
-            return Dim.AUTO
-        [symbol] = formula.free_symbols
-        if symbol not in dims:
-            bounds = program.range_constraints[symbol]
-            most = int(bounds.upper) if bounds.upper.is_Integer else None
-            dims[symbol] = Dim(str(symbol), min=int(bounds.lower), max=most)
-        offset = int(formula.subs(symbol, 0))
-        factor = int(formula.subs(symbol, 1)) - offset
-        scaled = dims[symbol] if factor == 1 else factor * dims[symbol]
-        return scaled + offset if offset > 0 else scaled - -offset if offset else scaled
-
-    specs = [
-        {axis: dim_of(size) for axis, size in enumerate(x.shape) if isinstance(size, torch.SymInt)}
-        for x in values
-        if isinstance(x, torch.Tensor)
-    ]
-    return _collected(call, specs) if any(specs) and len(specs) == len(call.tensors) else None
-
-
-def _collected(call: Call, specs: list[Any]) -> ShapesCollection:
-    collection = ShapesCollection()
-    for tensor, spec in {id(x): (x, s) for x, s in zip(call.tensors, specs, strict=True)}.values():
-        if spec:
-            collection[tensor] = spec
-    return collection

@@ -1,7 +1,7 @@
 """What the targets of one case share: an export, dynamo's capture, and eager's runs.
 
-Those two steps are three quarters of a warm export. They know nothing of the opset but which
-operators have a translation in it, and nothing of the style of initializers.
+Capturing and decomposing are three quarters of a warm export. They know nothing of the opset but
+which operators have a translation in it, and nothing of the style of initializers.
 """
 
 from __future__ import annotations
@@ -137,7 +137,7 @@ class SharedWork:
     capture: Capture | None = None
     runs: ObservationCache | None = None
     last_export: tuple[object, ExportOutcome] | None = None
-    """Those two settings, and what came of them."""
+    """The last opset and style of initializers, and what came of them."""
 
 
 _group: SharingGroup | None = None

@@ -4,7 +4,8 @@ Nine tenths of a small export go into tables that depend only on which operators
 registry of translations, the decompositions, and the kernels that are swapped into some five
 hundred operators and out again. While a `WarmPath` is entered, the torch functions that build
 these answer from memory. Each answer came from torch's own function, is handed out as a copy, and
-is dropped as soon as anything that it was computed from changes.
+is dropped as soon as anything that it was computed from changes. Work whose result no export
+reads is left out.
 """
 
 from __future__ import annotations
@@ -66,7 +67,8 @@ class WarmPath(contextlib.ExitStack):
         if isinstance(internals, str):
             self.notes.append(f"exports are slow: the warm path is off, since {internals}")
             return self
-        for patch in (*internals.patches(on_use=lambda: setattr(self, "used", True)), *omissions()):
+        stand_ins = internals.patches(on_use=lambda: setattr(self, "used", True))
+        for patch in (*stand_ins, *_omissions()):
             self.enter_context(patch)
         if gc.isenabled():  # An export makes enough objects to set off a walk over all of torch's.
             gc.disable()
@@ -184,15 +186,6 @@ class _Internals:
         return own, torchlib, list(map(operator_exists, foreign))
 
 
-def place_of(module: str, path: str, parameters: list[str]) -> tuple[Any, str]:
-    """The owner and the name of one of torch's functions. It raises unless that is as expected."""
-    *outer, name = path.split(".")
-    owner = functools.reduce(getattr, outer, importlib.import_module(module))
-    if list(inspect.signature(getattr(owner, name)).parameters) != parameters:
-        raise TypeError(f"{path} takes other parameters")
-    return owner, name
-
-
 @functools.cache
 def _internals() -> _Internals | str:
     """The internals, or why they are not the ones that this module was written for."""
@@ -202,8 +195,17 @@ def _internals() -> _Internals | str:
         return f"it does not recognise torch {torch.__version__} ({error})"
 
 
-def omissions() -> Iterator[contextlib.AbstractContextManager[Any]]:
-    """What a version of torch does not have is passed over."""
+def place_of(module: str, path: str, parameters: list[str]) -> tuple[Any, str]:
+    """The owner and the name of one of torch's functions. It raises unless that is as expected."""
+    *outer, name = path.split(".")
+    owner = functools.reduce(getattr, outer, importlib.import_module(module))
+    if list(inspect.signature(getattr(owner, name)).parameters) != parameters:
+        raise TypeError(f"{path} takes other parameters")
+    return owner, name
+
+
+def _omissions() -> Iterator[contextlib.AbstractContextManager[Any]]:
+    """Patches that leave out work which no export reads, where this version of torch does it."""
     # A tenth of a small export goes into the state of a generator that only this setting uses.
     uses_philox = _found("torch._functorch.config", "functionalize_rng_ops") is not False
     if not uses_philox and _found("torch._functorch.aot_autograd", "PhiloxStateTracker"):

@@ -1,7 +1,6 @@
 """Nested inputs and outputs: torch's pytrees, and the containers that those leave out.
 
-This runs inside the exported module, so it keeps to the Python that strict tracing can follow.
-
+Among those are the caches of transformers, which are recognised without importing it.
 This runs inside the exported module, so it keeps to the Python that strict tracing can follow.
 """
 
@@ -19,7 +18,7 @@ from torch.utils import _pytree as pytree
 from onnxconform.core.errors import UsageError
 from onnxconform.core.limits import DEEPEST_NESTING
 
-_MODULE = "transformers.cache_utils"
+_CACHE_MODULE = "transformers.cache_utils"
 # A sliding layer counts the tokens that it has dropped, so its tensors are not all of its state.
 _COUNTER = "cumulative_length"
 
@@ -72,11 +71,17 @@ def cloned(node: Any) -> Any:
     return with_tensors(node, [tensor.detach().clone() for tensor in tensors_in(node)])
 
 
+def is_from_transformers(model: object) -> bool:
+    """Without importing it: whoever has such a model has done that."""
+    module = sys.modules.get("transformers.modeling_utils")
+    return isinstance(model, getattr(module, "PreTrainedModel", ()))
+
+
 def _replace(node: Any, tensors: Iterator[torch.Tensor]) -> Any:
     if isinstance(node, torch.Tensor):
         return next(tensors)
     container = _open(node)
-    if container is None or not (tensors_in(node) or is_cache(node)):  # A call fills a cache.
+    if container is None or not (tensors_in(node) or _is_cache(node)):  # A call fills a cache.
         return node
     return container.rebuild([_replace(child, tensors) for child in container.children])
 
@@ -90,8 +95,8 @@ def _open(node: Any) -> _Container | None:
         return _open_sequence(node)
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return _open_dataclass(node)
-    if is_cache(node):
-        return _Container(*open_cache(node))
+    if _is_cache(node):
+        return _open_cache(node)
     children, spec = pytree.tree_flatten(node, is_leaf=lambda child: id(child) != id(node))
     return None if spec.is_leaf() else _Container(_index_keys(children), children, spec.unflatten)
 
@@ -145,21 +150,7 @@ def _open_dataclass(node: Any) -> _Container:
     return _Container(_attribute_keys(names), [getattr(node, name) for name in names], rebuild)
 
 
-def _index_keys(children: Iterable[Any]) -> list[tuple[Any, str]]:
-    return [(position, f"[{position}]") for position, _ in enumerate(children)]
-
-
-def _attribute_keys(names: Iterable[str]) -> list[tuple[Any, str]]:
-    return [(name, f".{name}") for name in names]
-
-
-def is_cache(node: object) -> bool:
-    """A whole cache, or one of its layers."""
-    return any(kind.__module__ == _MODULE for kind in type(node).__mro__)
-
-
-def open_cache(node: Any) -> tuple[list[tuple[Any, str]], list[Any], Callable[[list[Any]], Any]]:
-    """Its children's keys, the children, and a function that makes a like cache of others."""
+def _open_cache(node: Any) -> _Container:
     names = [name for name, value in vars(node).items() if _is_state(name, value)]
     layers = node.layers if isinstance(getattr(node, "layers", None), list) else []
 
@@ -172,9 +163,14 @@ def open_cache(node: Any) -> tuple[list[tuple[Any, str]], list[Any], Callable[[l
             rebuilt.layers = children[len(names) :]
         return rebuilt
 
-    keys: list[tuple[Any, str]] = [(name, f".{name}") for name in names]
+    keys = _attribute_keys(names)
     keys += [(number, f".layers[{number}]") for number in range(len(layers))]
-    return keys, [*(getattr(node, name) for name in names), *layers], rebuild
+    return _Container(keys, [*(getattr(node, name) for name in names), *layers], rebuild)
+
+
+def _is_cache(node: object) -> bool:
+    """A whole cache, or one of its layers."""
+    return any(kind.__module__ == _CACHE_MODULE for kind in type(node).__mro__)
 
 
 def _is_state(name: str, value: Any) -> bool:
@@ -182,10 +178,12 @@ def _is_state(name: str, value: Any) -> bool:
         return False
     items = value.values() if isinstance(value, dict) else value
     held = items if isinstance(value, (list, dict)) else [value]
-    return name == _COUNTER or any(isinstance(x, torch.Tensor) or is_cache(x) for x in held)
+    return name == _COUNTER or any(isinstance(x, torch.Tensor) or _is_cache(x) for x in held)
 
 
-def is_from_transformers(model: object) -> bool:
-    """Without importing it: whoever has such a model has done that."""
-    module = sys.modules.get("transformers.modeling_utils")
-    return isinstance(model, getattr(module, "PreTrainedModel", ()))
+def _index_keys(children: Iterable[Any]) -> list[tuple[Any, str]]:
+    return [(position, f"[{position}]") for position, _ in enumerate(children)]
+
+
+def _attribute_keys(names: Iterable[str]) -> list[tuple[Any, str]]:
+    return [(name, f".{name}") for name in names]

@@ -1,8 +1,4 @@
-"""Eager runs that round as another right implementation might.
-
-onnxruntime computes most float16 operators in float32 and drops the casts between them. Values
-that tie in eager, or that land on a whole number, then do not.
-"""
+"""Eager runs that round as another right implementation might: less, or the other way."""
 
 from __future__ import annotations
 
@@ -67,7 +63,11 @@ def in_float32(x: torch.Tensor) -> torch.Tensor:
 
 
 class Unrounded(Watcher):
-    """The inputs and weights are widened already. This widens what the model itself narrows."""
+    """The inputs and weights are widened already. This widens what the model itself narrows.
+
+    onnxruntime computes most float16 operators in float32 and drops the casts between them. Values
+    that tie in eager, or that land on a whole number, then do not.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -88,6 +88,8 @@ class Unrounded(Watcher):
 
 
 class Perturber(Watcher):
+    """Moves each operator's result by as much as its rounding could."""
+
     def __init__(self, nudge: Nudge) -> None:
         super().__init__()
         self._nudge = nudge

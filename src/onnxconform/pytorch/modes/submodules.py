@@ -19,7 +19,7 @@ from onnxconform.pytorch.modes.watcher import Watcher
 from onnxconform.verifier.references import INPUTS, Layer, LayerVisitor
 from onnxconform.verifier.trace import Submodule, Trace, TracedValue
 
-Origins = dict[TracedValue, None]
+_Origins = dict[TracedValue, None]
 """An ordered set."""
 
 
@@ -31,9 +31,9 @@ class SubmoduleTracer(Watcher):
         self.trace = Trace()
         self.saw_a_submodule = False
         self._origins = WeakTensorKeyDictionary()
-        self._calls: list[tuple[Submodule, Origins]] = []
+        self._calls: list[tuple[Submodule, _Origins]] = []
         self._recording = False
-        for submodule, module in hookable_submodules(model):
+        for submodule, module in _hookable_submodules(model):
             on_call = functools.partial(self._on_call, submodule)
             module.register_forward_pre_hook(on_call, with_kwargs=True)
             module.register_forward_hook(self._on_return, always_call=True)
@@ -88,19 +88,11 @@ class SubmoduleTracer(Watcher):
         self._recording = False
         return recorded
 
-    def _origins_of(self, tensors: Iterable[torch.Tensor]) -> Origins:
-        found: Origins = {}
+    def _origins_of(self, tensors: Iterable[torch.Tensor]) -> _Origins:
+        found: _Origins = {}
         for tensor in tensors:
             found |= self._origins.get(tensor, {})
         return found
-
-
-def hookable_submodules(model: torch.nn.Module) -> Iterator[tuple[Submodule, torch.nn.Module]]:
-    """By their paths in the caller's own model. Scripted ones take no hooks."""
-    own = model.model if isinstance(model, DecodingStep) else model
-    for path, module in own.named_modules():
-        if not isinstance(module, torch.jit.ScriptModule):
-            yield Submodule(path, type(module).__name__), module
 
 
 def _holds(value: TracedValue, array: Any) -> bool:
@@ -129,7 +121,7 @@ def tap_layers(model: torch.nn.Module, visit: LayerVisitor) -> None:
     def on_return(_module: Any, _args: Any, returned: Any) -> None:
         show(callers.pop(), returned)
 
-    for submodule, module in hookable_submodules(model):
+    for submodule, module in _hookable_submodules(model):
         has_weights = any(weight.ndim > 1 for weight in module.parameters(recurse=False))
         layer = Layer(_name(submodule, module), has_weights)
         module.register_forward_pre_hook(functools.partial(on_call, layer), with_kwargs=True)
@@ -141,3 +133,11 @@ def _name(submodule: Submodule, module: torch.nn.Module) -> str:
         return "the model's own forward"
     has_children = next(module.children(), None) is not None
     return f"{submodule}, in its own forward" if has_children else str(submodule)
+
+
+def _hookable_submodules(model: torch.nn.Module) -> Iterator[tuple[Submodule, torch.nn.Module]]:
+    """By their paths in the caller's own model. Scripted ones take no hooks."""
+    own = model.model if isinstance(model, DecodingStep) else model
+    for path, module in own.named_modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            yield Submodule(path, type(module).__name__), module

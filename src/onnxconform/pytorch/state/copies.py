@@ -1,4 +1,4 @@
-"""Copies of a model that share no tensor with it, so that no call changes the original.
+"""Making and calling copies of a model, so that no call changes the original.
 
 `copy.deepcopy` is not enough: it refuses tensors that have a gradient history, as those of
 `weight_norm` do, and it shares functions, so a lambda in the copy would still use the original.

@@ -27,7 +27,7 @@ from onnxconform.core.introspection import is_users_module
 from onnxconform.core.machine import is_alone
 
 # One that is "none" reads as its parent does, so parents are cleared first and restored last.
-_SWITCHES = [
+_FP32_SWITCHES = [
     ("generic", "all"),
     *(("cuda", op) for op in ("all", "matmul")),
     *(("mkldnn", op) for op in ("all", "matmul", "conv", "rnn")),
@@ -39,10 +39,29 @@ _HOOKS = (
     *("_global_forward_hooks_always_called", "_global_forward_hooks_with_kwargs"),
 )
 _Switch = tuple[Callable[[], Any], Callable[[Any], object]]
+_checks: list[bool] = []
+"""For each check that is running, whether it seeds the generators."""
 
 
 @contextlib.contextmanager
-def full_float32() -> Iterator[None]:
+def as_for_a_check() -> Iterator[None]:
+    """The same seed and precision whatever the caller's are, which are put back.
+
+    The grad mode stays, since it decides what the caller's own export would give.
+    """
+    state, has_gradients = RandomState.current(), torch.is_grad_enabled()
+    _checks.append(is_alone())
+    try:
+        with torch.inference_mode(False), torch.set_grad_enabled(has_gradients), _full_float32():
+            reseed("onnxconform")
+            yield
+    finally:
+        if _checks.pop():
+            state.restore()
+
+
+@contextlib.contextmanager
+def _full_float32() -> Iterator[None]:
     """torch has old switches and new ones, and cannot export while they disagree."""
     read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
     with contextlib.ExitStack() as stack:
@@ -51,7 +70,7 @@ def full_float32() -> Iterator[None]:
             stack.callback(write, backend, op, read(backend, op))
             write(backend, op, "none")
 
-        for switch in _SWITCHES:
+        for switch in _FP32_SWITCHES:
             change(*switch)
         stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("highest")
@@ -75,15 +94,25 @@ def _is_off(*_: object) -> bool:
     return False
 
 
-def seed_from(text: str) -> None:
-    """Seed torch, NumPy and `random`, the same way on every machine."""
-    seed = zlib.crc32(text.encode())
-    random.seed(seed)
-    np.random.seed(seed)
-    # torch.manual_seed would also queue work for every accelerator, which takes milliseconds.
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
+@contextlib.contextmanager
+def fast_paths(are_on: bool) -> Iterator[None]:
+    """With them, transformer layers switch to a kernel that gives zeros at padded places."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(are_on)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
+
+
+@contextlib.contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
 
 
 class RandomState(NamedTuple):
@@ -113,8 +142,15 @@ def preserved_random_state() -> Iterator[None]:
         state.restore()
 
 
-_checks: list[bool] = []
-"""For each check that is running, whether it seeds the generators."""
+def seed_from(text: str) -> None:
+    """Seed torch, NumPy and `random`, the same way on every machine."""
+    seed = zlib.crc32(text.encode())
+    random.seed(seed)
+    np.random.seed(seed)
+    # torch.manual_seed would also queue work for every accelerator, which takes milliseconds.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
 
 
 def may_seed() -> bool:
@@ -130,44 +166,6 @@ def insist_on_seeds() -> None:
 def reseed(text: str) -> None:
     if may_seed():
         seed_from(text)
-
-
-@contextlib.contextmanager
-def as_for_a_check() -> Iterator[None]:
-    """The same seed and precision whatever the caller's are, which are put back.
-
-    The grad mode stays, since it decides what the caller's own export would give.
-    """
-    state, has_gradients = RandomState.current(), torch.is_grad_enabled()
-    _checks.append(is_alone())
-    try:
-        with torch.inference_mode(False), torch.set_grad_enabled(has_gradients), full_float32():
-            reseed("onnxconform")
-            yield
-    finally:
-        if _checks.pop():
-            state.restore()
-
-
-@contextlib.contextmanager
-def fast_paths(are_on: bool) -> Iterator[None]:
-    """With them, transformer layers switch to a kernel that gives zeros at padded places."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(are_on)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)
-
-
-@contextlib.contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(previous)
 
 
 @dataclass(frozen=True)
