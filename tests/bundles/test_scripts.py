@@ -1,6 +1,7 @@
 """A bundle's script and its replay fail while the fault is there, and pass once it is mended."""
 
 import json
+import pkgutil
 import sys
 
 import pytest
@@ -157,3 +158,29 @@ def test_a_failed_assertion_leaves_a_bundle_and_a_passing_test_none(project):
     assert script(bundle) == 1
     (project.path / "least").write_text("0.1")
     assert script(bundle) == 0
+
+
+@pytest.mark.parametrize("backend", ["reference", "openvino", "onnxruntime.backend"])
+def test_each_kind_of_backend(tmp_path, mend, backend):
+    if backend == "openvino":
+        pytest.importorskip("openvino")
+    bundle = bundle_of(tmp_path, passes=["glue:negate"], backend=backend)
+    for status in (1, 0):
+        assert script(bundle, "torch onnxconform") == status
+        mend()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"pytorch.pickling:{name}" for name in ("_operator", "_load_scripted", "_load_function")),
+        *(f"pytorch.pickling:{name}" for name in ("_empty_module", "_transformers_model")),
+        "pytorch.annotations:annotate",
+        "exporters.dynamo:DynamoExporter",
+        "exporters.torchscript:TorchScriptExporter",
+        "backends.onnxruntime:OnnxRuntime",
+        "core.accuracy:Accuracy",
+    ],
+)
+def test_what_the_pickles_in_stored_bundles_name_is_still_there(name):
+    assert callable(pkgutil.resolve_name(f"onnxconform.{name}"))

@@ -228,3 +228,36 @@ def test_check_takes_a_file_in_a_package_and_keyword_arguments(project):
         }
     )
     assert main(["check", "zoo/builds.py:build", "--exporter=torchscript"]) == 0
+
+
+SCALED = """
+import onnx, torch
+
+def build():
+    return {"model": lambda x, mask: x * 2 + mask, "args": (torch.ones(4), torch.ones(4))}
+
+def off_by_a_hundredth(model):
+    [two] = (node for node in model.graph.node if node.op_type == "Constant")
+    two.attribute[0].t.CopyFrom(onnx.helper.make_tensor("", 1, [], [2.02]))
+    return model
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "shown"),
+    [
+        ([], 1, "evidence:"),
+        (["--no-diagnose"], 1, "blame: unknown"),
+        (["--rtol=0.05", "--no-probe"], 0, "pass"),
+        (["--atol=0.05", "--no-probe"], 0, "pass"),
+        (["--accept=sqnr_db=30", "--no-probe"], 0, "pass"),
+        (["--accept=sqnr_db=60"], 1, "sqnr_db"),
+        (["--where=maks"], 2, "did you mean 'mask'"),
+        (["--rtol=tight"], 2, "cannot read --rtol 'tight'; write it as a number"),
+    ],
+)
+def test_check_takes_the_flags_of_verify(project, capsys, flags, status, shown):
+    project.makepyfile(scaled=SCALED)
+    target = ["--exporter=torchscript", "--pass=scaled.py:off_by_a_hundredth", "--no-isolation"]
+    assert main(["check", "scaled.py:build", *target, *flags]) == status
+    assert shown in "".join(capsys.readouterr())

@@ -2,11 +2,13 @@
 
 import errno
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
 
 import broken
+import cloudpickle
 import pytest
 import torch
 from commands import onnxconform, results_in
@@ -88,12 +90,34 @@ def test_an_exporter_or_a_pass_that_changes_directory(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("isolate", [False, True])
-def test_nobody_is_blamed_for_a_full_disk(isolate):
-    def export(request):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+@pytest.mark.parametrize("part", ["exporter", "passes", "backend"])
+def test_nobody_is_blamed_for_a_full_disk(part, isolate):
+    def write(_):
+        raise RuntimeError("cannot save") from OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with pytest.raises(oc.UsageError, match="No space left on device; make room there"):
-        oc.check(torch.relu, randn(3), exporter=export, isolate=isolate)
+        oc.check(torch.relu, randn(3), **{"exporter": "torchscript", part: write}, isolate=isolate)
+
+
+def test_an_error_that_only_speaks_of_a_full_disk_is_a_failure():
+    def export(request):
+        raise RuntimeError(os.strerror(errno.ENOSPC))
+
+    assert oc.check(torch.relu, randn(3), exporter=export).verdict == "export_error"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits the size of files")
+def test_but_not_if_no_file_can_be_written():
+    def export(request):
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 14, 1 << 14))
+        raise RuntimeError("unexpected pos 64 vs 0")
+
+    code = cloudpickle.dumps(lambda: oc.check(torch.relu, torch.ones(3), exporter=export))
+    command = [sys.executable, "-c", "import pickle, sys; pickle.load(sys.stdin.buffer)()"]
+    done = subprocess.run(command, input=code, capture_output=True)
+    assert b"File too large; make room there" in done.stderr
 
 
 @pytest.mark.parametrize("isolate", [False, True])

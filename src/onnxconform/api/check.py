@@ -49,7 +49,8 @@ from onnxconform.pytorch.dynamic_shapes import (
 )
 from onnxconform.pytorch.eager import Eager
 from onnxconform.pytorch.pickling import fingerprint
-from onnxconform.pytorch.state.process import TorchSettings, as_for_a_check
+from onnxconform.pytorch.state.process import as_for_a_check
+from onnxconform.pytorch.state.settings import TorchSettings
 from onnxconform.pytorch.wrappers import as_module
 from onnxconform.verifier.axes import DynamicAxis
 from onnxconform.verifier.check import Check

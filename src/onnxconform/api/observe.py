@@ -22,7 +22,8 @@ from onnxconform.graph.storage import StoredModel
 from onnxconform.options.parsed import Options
 from onnxconform.pytorch.calls.arguments import Call
 from onnxconform.pytorch.pickling import TorchPickler
-from onnxconform.pytorch.state.process import TorchSettings, as_for_a_check
+from onnxconform.pytorch.state.process import as_for_a_check
+from onnxconform.pytorch.state.settings import TorchSettings
 from onnxconform.verifier.workspace import Workspace
 
 Export = Callable[..., onnx.ModelProto]

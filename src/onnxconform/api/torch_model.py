@@ -28,12 +28,8 @@ from onnxconform.pytorch.dynamic_shapes import of_program, spelled_out
 from onnxconform.pytorch.eager import Eager
 from onnxconform.pytorch.pickling import pickler_for
 from onnxconform.pytorch.reachability import holds_state
-from onnxconform.pytorch.state.process import (
-    RandomState,
-    TorchSettings,
-    may_seed,
-    preserved_random_state,
-)
+from onnxconform.pytorch.state.process import RandomState, may_seed, preserved_random_state
+from onnxconform.pytorch.state.settings import TorchSettings
 from onnxconform.pytorch.steps import EagerSteps
 from onnxconform.verifier.inputs import Given
 

@@ -24,7 +24,7 @@ from onnxconform.backends.request import (
     parse_providers,
 )
 from onnxconform.core import machine
-from onnxconform.core.errors import Unsupported, UsageError, causes, describe, kind_of
+from onnxconform.core.errors import Unsupported, UsageError, causes, describe
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.introspection import with_origin
 from onnxconform.core.loading import load_named, name_of
@@ -140,4 +140,4 @@ def _failure(error: Exception, backend: Backend, stage: Stage) -> Failure:
     machine.device_has_failed |= not declined and any(name != CPU for name, _ in backend.providers)
     cause = describe(error) if declined or backend.name in BUILT_IN else with_origin(error)
     message = f"{backend.name} cannot {stage} the model: {cause}"
-    return Failure(verdict, stage, message, kind_of(error))
+    return Failure.of_error(verdict, stage, message, error)

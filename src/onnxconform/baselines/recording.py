@@ -106,7 +106,7 @@ def _record(
         removed += stale
         tables = _rewritten(entry, table, group, collected[entry]) if group.targets else [table]
         texts.append(block.text(tables))
-    texts += [entry_text(table) for group in _grouped(unexplained) for table in _tables(group)]
+    texts += [_entry_text(table) for group in _grouped(unexplained) for table in _tables(group)]
     head.setdefault("format", FORMAT)
     _set_versions(head, baseline, packages, only_these=bool(removed))
     parts = (text.strip("\n") for text in (tomlkit.dumps(head), *texts))
@@ -336,10 +336,10 @@ class TextBlock:
             kept, tables = tomlkit.dumps(self.document), tables[1:]
         else:
             kept = ""
-        return "\n".join(filter(None, [kept, *map(entry_text, tables)])) + self.trailer
+        return "\n".join(filter(None, [kept, *map(_entry_text, tables)])) + self.trailer
 
 
-def entry_text(table: Table) -> str:
+def _entry_text(table: Table) -> str:
     return f"[[known]]\n{table.as_string()}"
 
 

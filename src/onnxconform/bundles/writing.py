@@ -93,7 +93,7 @@ class Bundler:
         """Whole or not at all."""
         assert policy.artifacts is not None
         title, replay = policy.title or self.name, ""
-        with new_bundle(policy.artifacts, title, replace=bool(policy.title)) as (folder, draft):
+        with _new_bundle(policy.artifacts, title, replace=bool(policy.title)) as (folder, draft):
             if reproducer and reproducer.model:
                 _write_data(draft, reproducer)
                 if given := reproducer.given_to_the_passes(result):
@@ -116,7 +116,7 @@ class Bundler:
 
 
 @contextlib.contextmanager
-def new_bundle(parent: Path, title: str, *, replace: bool) -> Iterator[tuple[Path, Path]]:
+def _new_bundle(parent: Path, title: str, *, replace: bool) -> Iterator[tuple[Path, Path]]:
     """Its folder, which no other process can take meanwhile, and the draft to fill."""
     with taking_turns(parent / "bundles"):
         folder = _free_folder(parent, title, replace=replace)
@@ -218,7 +218,7 @@ def packed(bundle: Path) -> dict[str, Any]:
 
 
 def unpack(sent: dict[str, Any], parent: Path) -> Path:
-    with new_bundle(parent, sent["meta"]["title"], replace=True) as (folder, draft):
+    with _new_bundle(parent, sent["meta"]["title"], replace=True) as (folder, draft):
         for name, encoded in sent["files"].items():
             file, content = (draft / name).resolve(), base64.b64decode(encoded)
             if not file.is_relative_to(draft.resolve()):

@@ -93,11 +93,11 @@ class Nudge:
             magnitude = np.abs(values)
             steps = self._steps(magnitude.view(integer), _ULPS if values.itemsize >= 4 else 1)
             moved = (values.view(integer) + steps).view(values.dtype)
-            stays = is_round(magnitude) | at_threshold(values, self.thresholds)
+            stays = _is_round(magnitude) | at_threshold(values, self.thresholds)
             np.copyto(values, moved, where=~stays & np.isfinite(values) & np.isfinite(moved))
 
 
-def is_round(array: Array) -> Array:
+def _is_round(array: Array) -> Array:
     """Where a value is a multiple of a sixteenth, and so is most likely exact."""
     with np.errstate(all="ignore"):
         sixteenths = array * 16

@@ -27,15 +27,15 @@ _NOT_UNDER_TEST = {"onnxconform", "numpy", "pytest", *STACK, *sys.stdlib_module_
 
 
 @functools.cache
-def installed_builds() -> dict[str, str]:
+def _installed_builds() -> dict[str, str]:
     """The version of each that pip takes to be installed."""
     found = ((name, importlib.metadata.distributions(name=name)) for name in _BUILDS)
     return {name: first.version for name, each in found if (first := next(iter(each), None))}
 
 
-def live_build() -> str:
+def _live_build() -> str:
     """The one whose files are there, which is the one that was installed last."""
-    first, *others = installed_builds() or [PLAIN]
+    first, *others = _installed_builds() or [PLAIN]
     if not others:
         return first
     file = Path(str(importlib.metadata.distribution(first).locate_file(_BUILD_INFO)))
@@ -45,7 +45,7 @@ def live_build() -> str:
 
 def conflict() -> str:
     """What is wrong and how to mend it, if more than one is installed."""
-    builds, live = installed_builds(), live_build()
+    builds, live = _installed_builds(), _live_build()
     if len(builds) < 2:
         return ""
     lost = " and ".join(f"{name} {version}" for name, version in builds.items() if name != live)
@@ -54,7 +54,7 @@ def conflict() -> str:
 
 def remedy() -> str:
     """Uninstalling only one would take the other's files with it."""
-    builds = installed_builds() or {PLAIN: ""}
+    builds = _installed_builds() or {PLAIN: ""}
     wanted, version = next(iter(builds.items()))
     requirement = f"{wanted}=={version}" if version else wanted
     return f"To mend it: pip uninstall -y {' '.join(builds)} && pip install {requirement}"
@@ -64,7 +64,7 @@ def remedy() -> str:
 def version_of(package: str) -> str | None:
     """The installed version, without a local part such as `+cpu`."""
     try:
-        distribution = live_build() if package == PLAIN else package
+        distribution = _live_build() if package == PLAIN else package
         return importlib.metadata.version(distribution).partition("+")[0]
     except importlib.metadata.PackageNotFoundError:
         return None

@@ -12,13 +12,7 @@ import numpy as np
 from onnxconform.core.errors import UsageError, describe, unknown_name
 from onnxconform.core.introspection import with_origin
 from onnxconform.core.naming import ByOutput
-from onnxconform.core.sample import (
-    LaterCall,
-    NamedValues,
-    Observation,
-    Sample,
-    converted,
-)
+from onnxconform.core.sample import LaterCall, NamedValues, Observation, Sample, converted
 from onnxconform.core.tolerance import Array, is_inexact
 
 Feedback = Callable[[dict[str, Any], Any], Mapping[str, Any]]

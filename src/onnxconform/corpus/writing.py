@@ -34,7 +34,7 @@ _DRAFT = ".onnxconform-draft-"
 _LONGEST_NAME = 80
 
 
-def require_writable(root: Path) -> None:
+def _require_writable(root: Path) -> None:
     try:
         root.mkdir(parents=True, exist_ok=True)
         with new_draft(root):

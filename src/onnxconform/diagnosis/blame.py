@@ -23,10 +23,9 @@ from onnxconform.core.tolerance import Array, has_nan, is_inexact
 from onnxconform.core.verdicts import RUNTIME_BLAMES, Blame, Verdict
 from onnxconform.diagnosis.location import first_disagreeing_node, first_wrong_place
 from onnxconform.diagnosis.ranking import describe_ranking, has_reduced_precision, ranking_for
-from onnxconform.graph.editing import in_order
+from onnxconform.graph.editing import in_order, without_shapes
 from onnxconform.graph.reading import STANDARD_DOMAINS, declared_dtype, nodes
 from onnxconform.graph.storage import StoredModel
-from onnxconform.graph.validity import without_shapes
 from onnxconform.graph.values import flat_arrays
 from onnxconform.verifier.check import Alteration, Check
 from onnxconform.verifier.inputs import Given

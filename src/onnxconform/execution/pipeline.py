@@ -51,14 +51,14 @@ def run_check(check: Check, policy: RunPolicy, workspace: Workspace) -> tuple[Re
     product = check.source.produce(workspace)
     if policy.records_operators and isinstance(product.outcome, StoredModel):
         workspace.report(Used(operators_in(product.outcome.proto)))
-    outcome, known = verify_against_known(check, product, policy.known, workspace)
+    outcome, known = _verify_against_known(check, product, policy.known, workspace)
     if policy.records_operators and len(outcome.models) > 1:
         workspace.report(Used(operators_in(outcome.models[-1].proto)))
     if outcome.failure and not known and product.shortcut:
         _publish(outcome, workspace)
         first, fresh = outcome.failure, check.source.without_shortcuts().produce(workspace)
         if not _is_the_same_model(product, fresh):  # A pass may have used up its calibration data.
-            outcome, known = verify_against_known(check, fresh, policy.known, workspace)
+            outcome, known = _verify_against_known(check, fresh, policy.known, workspace)
         if outcome.failure is None or outcome.failure.signature != first.signature:
             gave = f"{first.verdict}: {headline(first.message)}"
             outcome.notes.append(f"{product.shortcut} gave {gave}")
@@ -92,7 +92,7 @@ class Recognition(NamedTuple):
     known: KnownFailure | None = None
 
 
-def verify_against_known(
+def _verify_against_known(
     check: Check, product: ExportOutcome, known: Sequence[KnownFailure], workspace: Workspace
 ) -> Recognition:
     origin = next(_shown_by_plainer_cases(check, product, known, workspace), None)

@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 
 from onnxconform.core.errors import NO_SPACE, DiskFull, UsageError, describe
-from onnxconform.core.machine import with_a_deep_stack
 from onnxconform.core.operators import Operators, merged
 from onnxconform.core.quiet import quiet
 from onnxconform.core.result import Result
@@ -61,10 +60,9 @@ def run_task(task: Task, policy: RunPolicy) -> Result:
             return run_isolated(task, policy, SHARED, bar)
         latest = _Latest(bar)
         with tempfile.TemporaryDirectory(prefix="onnxconform-", ignore_cleanup_errors=True) as home:
-            work = partial(_carry_out, task, policy, Workspace(Path(home), latest))
             # The user's code may change directory, even into `home`.
             with contextlib.chdir("."), contextlib.nullcontext() if policy.debugging else quiet():
-                result = with_a_deep_stack(work)
+                result = _carry_out(task, policy, Workspace(Path(home), latest))
             return _concluded(task, policy, result, latest, Path(home))
 
 

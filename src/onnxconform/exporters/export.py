@@ -176,7 +176,7 @@ def export_failure(error: BaseException) -> Failure:
     if is_refusal(error):
         message, kind = describe(error), kind_of(error)
         return Failure(Verdict.UNSUPPORTED, Stage.EXPORT, message, kind, blame=Blame.EXPORTER)
-    return Failure(Verdict.EXPORT_ERROR, Stage.EXPORT, with_origin(error), kind_of(error))
+    return Failure.of_error(Verdict.EXPORT_ERROR, Stage.EXPORT, with_origin(error), error)
 
 
 def _empty_folder(scratch: Path) -> Path:

@@ -85,7 +85,7 @@ class Evaluation:
         if statement.result is None:
             self._require_writable(statement)
         rounded = [name for name in operands if self.bases.get(name) in self._rounded]
-        result = fair_result(statement, operands, rounded)
+        result = _fair_result(statement, operands, rounded)
         for unseen, leaf in new.items():
             self.add_leaf(unseen, leaf)
         self._dynamic |= {statement.target} if "dynamic" in traits else set()
@@ -127,7 +127,7 @@ class Evaluation:
         if statement.result is None or not self.values[operand].is_floating_point():
             return True
         operands = self._operands(statement, self.leaves)
-        return passes_on_errors(statement, operands, operand, self.first_values[statement.result])
+        return _passes_on_errors(statement, operands, operand, self.first_values[statement.result])
 
     def aliases(self, name: str) -> list[str]:
         return [other for other, base in self.bases.items() if base == self.bases[name]]
@@ -188,7 +188,9 @@ class Unfair(Exception):
     """Eager refuses a statement, or gives a result that is an accident of its implementation."""
 
 
-def fair_result(statement: Statement, operands: Operands, rounded: Collection[str]) -> torch.Tensor:
+def _fair_result(
+    statement: Statement, operands: Operands, rounded: Collection[str]
+) -> torch.Tensor:
     """`rounded` names the operands whose last digits another right implementation may not share."""
     _require_a_meaning(statement, [operands[name] for name in statement.operands])
     watcher = Irregularities()
@@ -209,7 +211,7 @@ def fair_result(statement: Statement, operands: Operands, rounded: Collection[st
     return result
 
 
-def passes_on_errors(statement: Statement, operands: Operands, name: str, result: Array) -> bool:
+def _passes_on_errors(statement: Statement, operands: Operands, name: str, result: Array) -> bool:
     """Whether its result would show that this operand is off by a factor, as a norm's would not."""
     try:
         other = _result(statement, {**operands, name: operands[name] * (1 + _SLIP)}).numpy()

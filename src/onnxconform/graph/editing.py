@@ -202,3 +202,12 @@ def set_nodes(graph: onnx.GraphProto, nodes: Iterable[onnx.NodeProto]) -> None:
     edited = onnx.GraphProto(node=nodes)
     del graph.node[:]
     graph.node.extend(edited.node)
+
+
+def without_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
+    """It keeps only the ranks of the outputs, which the checker insists on."""
+    del model.graph.value_info[:]
+    for value in model.graph.output:
+        for axis in value.type.tensor_type.shape.dim:
+            axis.Clear()
+    return model

@@ -163,12 +163,3 @@ def misdeclarations(
             if name not in NO_NAME and size not in sizes.get(name, {size}):
                 where = f"{message}, where {name!r} is {min(sizes[name])}"
                 yield Misdeclaration(position, value.name, axis, where)
-
-
-def without_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
-    """It keeps only the ranks of the outputs, which the checker insists on."""
-    del model.graph.value_info[:]
-    for value in model.graph.output:
-        for axis in value.type.tensor_type.shape.dim:
-            axis.Clear()
-    return model

@@ -24,7 +24,7 @@ from typing import IO, Any
 from onnxconform.core import machine
 from onnxconform.core.errors import NO_SPACE, DiskFull, UsageError, describe, headline
 from onnxconform.core.loading import import_as
-from onnxconform.core.machine import OWN_THREAD, with_a_deep_stack
+from onnxconform.core.machine import OWN_THREAD
 from onnxconform.core.result import Result
 from onnxconform.isolation.pickling import loads
 from onnxconform.isolation.streams import Supplied, Wanted
@@ -169,7 +169,7 @@ def _carry_out(
 
     try:
         with settings():
-            return noted(with_a_deep_stack(lambda: work(Workspace(assignment.scratch, report))))
+            return noted(work(Workspace(assignment.scratch, report)))
     except UsageError as error:
         error.args = ("; ".join([str(error), *notes]),)
         raise

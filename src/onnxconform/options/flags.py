@@ -21,7 +21,7 @@ class Flag:
     metavar: str
     """Empty for a switch."""
     help: str
-    """After a colon it has examples, which an error shows too."""
+    """Unless it takes a number, an error shows the examples that follow a colon here."""
     read: Callable[[str], Any] = str
     is_repeated: bool = False
     scope: Literal["matrix", "run", "check"] = "check"
@@ -64,7 +64,7 @@ class Flag:
         except UsageError:
             raise
         except ValueError:
-            examples = self.help.partition(": ")[2]
+            examples = self.help.partition(": ")[2] or "a number"
             raise UsageError(
                 f"cannot read --{self.name} {text!r}; write it as {examples}"
             ) from None

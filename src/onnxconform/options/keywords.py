@@ -50,7 +50,11 @@ class _CommonOptions(TypedDict, total=False):
     passes: Annotated[
         PassSpec | Sequence[PassSpec] | None,
         Option(
-            (), _LIST, Flag.axis("pass", "MODULE:ATTR", "a function from ModelProto to ModelProto")
+            (),
+            _LIST,
+            Flag.axis(
+                "pass", "MODULE:ATTR", "a ModelProto-to-ModelProto function to apply after export"
+            ),
         ),
     ]
     backend: Annotated[
@@ -64,10 +68,18 @@ class _CommonOptions(TypedDict, total=False):
     ]
     providers: Annotated[
         "ProviderSpec",
-        Option(flag=Flag.axis("provider", "NAME", "cpu (the default), cuda, or a full name")),
+        Option(
+            flag=Flag.axis(
+                "provider", "NAME", "cpu (the default), cuda, or a full onnxruntime name"
+            )
+        ),
     ]
-    rtol: Annotated[float | None, Option(flag=Flag("rtol", "R", "relative tolerance: 1e-3", float))]
-    atol: Annotated[float | None, Option(flag=Flag("atol", "A", "absolute tolerance: 1e-5", float))]
+    rtol: Annotated[
+        float | None, Option(flag=Flag("rtol", "R", "by default it follows from the dtype", float))
+    ]
+    atol: Annotated[
+        float | None, Option(flag=Flag("atol", "A", "by default it follows from rtol", float))
+    ]
     accept: Annotated[
         "AcceptSpec | None",
         Option(
@@ -113,7 +125,10 @@ class _CommonOptions(TypedDict, total=False):
         Option(
             kind=Kind("a list of names or positions", list | tuple),
             flag=Flag.repeated(
-                "outputs", "NAMES", "compare only these: logits or 0,2", flags.read_outputs
+                "outputs",
+                "NAMES",
+                "compare only these, by name or position: logits or 0,2",
+                flags.read_outputs,
             ),
         ),
     ]
@@ -145,7 +160,12 @@ class CompareOptions(_CommonOptions, total=False):
         Callable[[dict[str, Any]], Any] | None,
         Option(
             kind=Kind("a function of the inputs", Callable),
-            flag=Flag("where", "INPUT", "count only where this input is not 0", flags.read_where),
+            flag=Flag(
+                "where",
+                "INPUT",
+                "count only the positions at which this input is not 0",
+                flags.read_where,
+            ),
         ),
     ]
     steps: Annotated[int | None, Option(1)]
@@ -178,7 +198,11 @@ class GenerationOptions(_CommonOptions, total=False):
     ]
     opset_version: Annotated[
         int | None,
-        Option(flag=Flag.axis("opset", "OPSETS", "17, 9,11,17-20 or all; by default the usual")),
+        Option(
+            flag=Flag.axis(
+                "opset", "OPSETS", "17, 9,11,17-20 or all; by default each exporter's own"
+            )
+        ),
     ]
     keep_initializers_as_inputs: Annotated[
         bool | None,

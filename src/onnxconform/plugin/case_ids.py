@@ -29,12 +29,12 @@ def with_cells(items: Iterable[pytest.Item]) -> Iterator[tuple[pytest.Function, 
 
 def export_key(item: pytest.Item, target: Target) -> str:
     """The same for tests that differ only in where the model runs."""
-    return item.nodeid.replace(id_of(target), id_of(target.at_home))
+    return item.nodeid.replace(_id_of(target), _id_of(target.at_home))
 
 
 def capture_key(item: pytest.Item, target: Target) -> str:
     """The same for all the tests of one case under one exporter."""
-    return item.nodeid.replace(id_of(target), target.exporter)
+    return item.nodeid.replace(_id_of(target), target.exporter)
 
 
 def case_id(item: pytest.Function, cell: Cell) -> str:
@@ -52,12 +52,12 @@ def case_id(item: pytest.Function, cell: Cell) -> str:
 
 
 def without_target(test_name: str, target: Target) -> str:
-    name = test_name.removesuffix("]").replace(id_of(target), "\0")
+    name = test_name.removesuffix("]").replace(_id_of(target), "\0")
     name = name.replace("\0-", "").replace("-\0", "").replace("[\0", "")
     return f"{name}]" if "[" in name else name
 
 
-def id_of(target: Target) -> str:
+def _id_of(target: Target) -> str:
     """The target in a test's node id, escaped as pytest would."""
     return str(target).encode("unicode_escape").decode("ascii")
 

@@ -61,7 +61,10 @@ def _integers(plain: Role, shapes: Shapes, uses: IntegerUses) -> Integers:
 
 
 def _values_of_a_float_mask(plain: Role, is_named_mask: bool) -> tuple[float, float] | None:
-    """What it holds where it keeps a position, and where it hides one."""
+    """What it holds where it keeps a position, and where it hides one.
+
+    A tensor of equal values is a mask only if its name says so.
+    """
     x = plain.example
     if x.dtype.kind == "c" or not (is_named_mask or x.size >= 4):
         return None

@@ -1,4 +1,7 @@
-"""Pickling a model, with the parts of torch that pickle refuses."""
+"""Pickling a model, with the parts of torch that pickle refuses.
+
+The pickles in users' bundles name the functions at the end of this module, so those cannot move.
+"""
 
 from __future__ import annotations
 

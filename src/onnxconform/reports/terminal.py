@@ -29,7 +29,7 @@ _WIDTH = 120
 _NEW_CAUSES, _KNOWN_CAUSES, _NOTES, _REMARKS = 26, 4, 3, 5
 
 
-def verdict_tables(records: Sequence[Record], *, by_class: bool) -> str:
+def _verdict_tables(records: Sequence[Record], *, by_class: bool) -> str:
     """By target, and perhaps by class; and after a sweep, its operators."""
     tables = [_by_class(records) if by_class else _by_target(records)]
     if operators := scoreboard(records):
@@ -103,7 +103,7 @@ def _list(counts: Counter[Verdict]) -> str:
 
 def verdicts_and_causes(records: Sequence[Record], *, verbose: bool) -> Iterator[str]:
     shows_where = len({(record.target.backend, record.target.provider) for record in records}) > 1
-    yield verdict_tables(records, by_class=verbose)
+    yield _verdict_tables(records, by_class=verbose)
     yield from (f"\n{line}" for line in not_tested(records))
     if new := by_cause(records, known=False):
         yield "\nNew failures:"

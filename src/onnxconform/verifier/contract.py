@@ -258,6 +258,7 @@ class Interface(Contract):
                     yield self.remedy_for_frozen_axis.format(sizes={axis.formula.text: [size]})
 
     def _other_initializer_style(self, model: onnx.ModelProto) -> Iterator[str]:
+        """An old IR version leaves no choice, so no style is required of it."""
         as_inputs = self.initializers_as_inputs
         if as_inputs is None or model.ir_version < IR_WITH_PLAIN_INITIALIZERS:
             return

@@ -83,7 +83,7 @@ def _open_file(path: Path, scratch: Path) -> StoredModel:
         raise UsageError(f"cannot read {path}: {error.strerror}; name an .onnx file") from error
     text_format = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
     is_text = text_format not in (None, "protobuf") and not content.startswith(_IR_VERSION)
-    is_as_onnx_reads_it = not is_text and not is_ort_format(content)
+    is_as_onnx_reads_it = not is_text and not _is_ort_format(content)
     proto = _parsed(content, str(path), scratch, text_format if is_text else None)
     del content
     _require_graph(proto, str(path))
@@ -126,8 +126,8 @@ def _parsed(
     if content.startswith(_LFS_POINTER):
         raise UsageError(f"{name} is not an ONNX model but a Git LFS pointer; run git lfs pull")
     try:
-        if is_ort_format(content):
-            return from_ort_format(content, scratch)
+        if _is_ort_format(content):
+            return _from_ort_format(content, scratch)
         if text_format is None:
             return onnx.load_model_from_string(content)
         with warnings.catch_warnings(action="ignore"):  # That ONNX's own syntax is experimental.
@@ -150,12 +150,12 @@ def _require_graph(proto: onnx.ModelProto, name: str) -> None:
         )
 
 
-def is_ort_format(content: bytes) -> bool:
+def _is_ort_format(content: bytes) -> bool:
     """By its FlatBuffers identifier."""
     return content[4:8] == b"ORTM"
 
 
-def from_ort_format(content: bytes, scratch: Path) -> onnx.ModelProto:
+def _from_ort_format(content: bytes, scratch: Path) -> onnx.ModelProto:
     """The graph as the file has it, with no further optimization."""
     import onnxruntime as ort
 

@@ -81,7 +81,7 @@ class Side:
         return f"{self.name} has ({', '.join(map(str, self.ports))})"
 
 
-def match_outputs(graph: Side, other: Side) -> list[int]:
+def _match_outputs(graph: Side, other: Side) -> list[int]:
     """For each of the graph's outputs, its position among the other side's."""
     positions, _ = _match("outputs", graph, other, "each of its outputs needs one to be held to")
     return positions
@@ -187,10 +187,10 @@ def paired_outputs(
     """An output that is needed, and that the graph lacks, comes last, so that the counts differ."""
     order: list[int | str]
     if outputs is None or len(graph.ports) <= len(other.ports):
-        order = list(match_outputs(graph, other))
+        order = list(_match_outputs(graph, other))
     else:
         order = [port.name for port in graph.ports]
-        for position, place in enumerate(match_outputs(other, graph)):
+        for position, place in enumerate(_match_outputs(other, graph)):
             order[place] = position
     names = {position: port.name for position, port in zip(order, graph.ports, strict=True)}
     paths = [port.name for port in other.ports]

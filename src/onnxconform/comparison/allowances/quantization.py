@@ -24,7 +24,7 @@ class QuantizationStep(RoundingAllowance):
         left: list[Miss] = []
         for position, own in by_output(misses).items():
             step = _step_of(claim, position)
-            if step is None or is_biased(claim, position):
+            if step is None or _is_biased(claim, position):
                 left += own
                 continue
             for miss in own:
@@ -39,10 +39,10 @@ def is_no_rounding(claim: Claim, position: int) -> bool:
         return False
     step = _step_of(claim, position)
     is_between_steps = step is not None and not _is_whole(claim.actual[position], step).all()
-    return is_between_steps or is_biased(claim, position)
+    return is_between_steps or _is_biased(claim, position)
 
 
-def is_biased(claim: Claim, position: int) -> bool:
+def _is_biased(claim: Claim, position: int) -> bool:
     """Most values off to one side, as a wrong zero point leaves them."""
     expected, actual = claim.expected[position].value, claim.actual[position]
     if expected.dtype.kind in "Ocb":

@@ -111,7 +111,7 @@ class _Memory(Generic[T]):
         return value
 
 
-class _Internals:
+class _TorchInternals:
     """torch's functions, and a remembering stand-in for each."""
 
     def __init__(self) -> None:
@@ -187,10 +187,10 @@ class _Internals:
 
 
 @functools.cache
-def _internals() -> _Internals | str:
+def _internals() -> _TorchInternals | str:
     """The internals, or why they are not the ones that this module was written for."""
     try:
-        return _Internals()
+        return _TorchInternals()
     except Exception as error:
         return f"it does not recognise torch {torch.__version__} ({error})"
 
