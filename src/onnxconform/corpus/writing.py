@@ -18,7 +18,6 @@ from onnxconform.core.errors import UsageError, headline
 from onnxconform.core.files import FORMAT, replace_text, taking_turns
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import DEATHS
-from onnxconform.corpus import writing as corpus_writing
 from onnxconform.corpus.reading import INDEX_FILE, MARK, read_index
 from onnxconform.results.records import Record
 from onnxconform.testdata.folders import (
@@ -111,7 +110,7 @@ def _require_ours(folder: Path) -> None:
 
 class HarvestLog:
     def __init__(self, root: Path) -> None:
-        corpus_writing.require_writable(root)
+        _require_writable(root)
         self.problems: list[str] = []
         self._root = root
         self._started = time.time()
@@ -120,7 +119,7 @@ class HarvestLog:
 
     def add(self, record: Record, left_out: str = "skipped", problem: str = "") -> None:
         """`left_out` says why the case was not written, and is empty if it was."""
-        folder = corpus_writing.folder_for(self._root, record.case, record.target)
+        folder = folder_for(self._root, record.case, record.target)
         if problem:
             self.problems.append(problem)
         elif not left_out:
@@ -142,7 +141,7 @@ class HarvestLog:
         if not self._written:
             self.problems.append("no case was written")
         try:
-            total = corpus_writing.write_index(self._root, self._left_out, self._started)
+            total = write_index(self._root, self._left_out, self._started)
             lines.insert(0, f"\nwrote {self._written:,} cases to {self._root}, which has {total:,}")
         except (UsageError, OSError) as error:
             self.problems.append(f"cannot write the index of {self._root}: {error}")
