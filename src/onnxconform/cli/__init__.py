@@ -37,7 +37,6 @@ from onnxconform.options.keywords import (
 
 USAGE_ERROR = 2
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
-_ISOLATING = ("check", "verify", "compare", "fuzz", "replay")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -52,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         argv = sys.argv[1:] if argv is None else argv
         arguments, extra = _parser().parse_known_args(argv)
-        if extra and arguments.command not in ("run", "list", "corpus"):
+        if extra and arguments.module != "run":
             raise _refusal(arguments, extra[0])
         _refuse_a_file_as_builder(getattr(arguments, "builder", ""))
         arguments.argv, arguments.extra = argv, extra
@@ -82,7 +81,7 @@ def _module_of(arguments: argparse.Namespace) -> ModuleType:
     """Imported late, since `compare` and `replay` must work where torch is not installed."""
     command, module = arguments.command, f"{__name__}.{arguments.module}"
     try:
-        if command in _ISOLATING:
+        if arguments.isolates:
             share_imports([module])
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -117,11 +116,18 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(
-        name: str, summary: str, flags: Iterable[Flag] = (), module: str = ""
+        name: str,
+        summary: str,
+        flags: Iterable[Flag] = (),
+        module: str = "",
+        isolates: bool = False,
     ) -> argparse.ArgumentParser:
-        """It calls `main` of the module, which by default has the command's name."""
+        """It calls `main` of the module, which by default has the command's name.
+
+        If it runs isolated checks, that module is imported once for all their processes.
+        """
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sub.set_defaults(module=module or name, usage=sub.format_usage)
+        sub.set_defaults(module=module or name, isolates=isolates, usage=sub.format_usage)
         for flag in flags:
             sub.add_argument(f"--{flag.name}", **flag.argparse_settings)
         return sub
@@ -141,8 +147,10 @@ def _parser() -> argparse.ArgumentParser:
 
     for_exports = [*flags_of(CheckOptions).values(), NO_ISOLATION, COLD]
     for_files = [*flags_of(CompareOptions).values(), NO_ISOLATION]
-    check = command("check", "Check one model on each target.", for_exports)
-    verify = command("verify", "Check an ONNX file against its PyTorch model.", for_files)
+    check = command("check", "Check one model on each target.", for_exports, isolates=True)
+    verify = command(
+        "verify", "Check an ONNX file against its PyTorch model.", for_files, isolates=True
+    )
     verify.add_argument("model", metavar="MODEL.onnx")
     for sub in (check, verify):
         sub.add_argument(
@@ -152,7 +160,7 @@ def _parser() -> argparse.ArgumentParser:
             "(model, args, kwargs), or a dict of run_model_test's arguments",
         )
 
-    compare = command("compare", "Check one ONNX file against another.", for_files)
+    compare = command("compare", "Check one ONNX file against another.", for_files, isolates=True)
     compare.add_argument("reference", metavar="REFERENCE.onnx")
     compare.add_argument("candidate", metavar="CANDIDATE.onnx")
     compare.add_argument(
@@ -163,7 +171,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     fuzzing = [*MATRIX_FLAGS, artifacts, timeout, COLD, SHARD, *RECORDING]
-    fuzz = command("fuzz", "Search for new faults with random programs.", fuzzing)
+    fuzz = command("fuzz", "Search for new faults with random programs.", fuzzing, isolates=True)
     length = fuzz.add_mutually_exclusive_group()
     length.add_argument("--programs", metavar="N", help="for each target; by default 1000")
     length.add_argument("--minutes", metavar="M", help="in all, shared among the targets")
@@ -172,7 +180,10 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("-n", dest="workers", metavar="N", help="processes; by default one a core")
 
     replay = command(
-        "replay", "Run a failure's bundle, or other ONNX test data.", [timeout, NO_ISOLATION]
+        "replay",
+        "Run a failure's bundle, or other ONNX test data.",
+        [timeout, NO_ISOLATION],
+        isolates=True,
     )
     replay.add_argument("folder", metavar="FOLDER")
     replay.add_argument(
