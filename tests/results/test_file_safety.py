@@ -15,12 +15,13 @@ from runs import record, write
 
 from onnxconform.baselines.entries import Baseline
 from onnxconform.baselines.recording import record_baseline
-from onnxconform.bundles.writing import write_bundle
+from onnxconform.bundles.writing import Bundler
 from onnxconform.cli import main
 from onnxconform.core.errors import UsageError
 from onnxconform.core.limits import LARGEST_TEXT
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.execution.task import RunPolicy
 from onnxconform.results.journal import ResultsWriter
 from onnxconform.results.merged import MergedResults
 from onnxconform.testdata.folders import read_meta
@@ -67,7 +68,7 @@ def test_runs_that_record_at_once_lose_nothing(tmp_path):
 def test_bundles_that_are_written_at_once_each_get_a_folder(tmp_path):
     def run(number):
         result = Result(Verdict.CRASH, Blame.EXPORTER, str(number))
-        return write_bundle(tmp_path, "model", result, None, command="", replace=False)
+        return Bundler()(result, None, RunPolicy(artifacts=tmp_path)).bundle
 
     with ThreadPoolExecutor(8) as pool:
         folders = list(pool.map(run, range(16)))

@@ -48,20 +48,20 @@ def run_check(check: Check, policy: RunPolicy, workspace: Workspace) -> tuple[Re
         check = check.but(notes=notes)
     if workspace.wants_reproducer:
         workspace.report(check.reproducer([]))
-    product = check.source.produce(workspace)
-    if policy.records_operators and isinstance(product.outcome, StoredModel):
-        workspace.report(Used(operators_in(product.outcome.proto)))
-    outcome, known = _verify_against_known(check, product, policy.known, workspace)
+    export = check.source.produce(workspace)
+    if policy.records_operators and isinstance(export.outcome, StoredModel):
+        workspace.report(Used(operators_in(export.outcome.proto)))
+    outcome, known = _verify_against_known(check, export, policy.known, workspace)
     if policy.records_operators and len(outcome.models) > 1:
         workspace.report(Used(operators_in(outcome.models[-1].proto)))
-    if outcome.failure and not known and product.shortcut:
+    if outcome.failure and not known and export.shortcut:
         _publish(outcome, workspace)
         first, fresh = outcome.failure, check.source.without_shortcuts().produce(workspace)
-        if not _is_the_same_model(product, fresh):  # A pass may have used up its calibration data.
+        if not _is_the_same_model(export, fresh):  # A pass may have used up its calibration data.
             outcome, known = _verify_against_known(check, fresh, policy.known, workspace)
         if outcome.failure is None or outcome.failure.signature != first.signature:
             gave = f"{first.verdict}: {headline(first.message)}"
-            outcome.notes.append(f"{product.shortcut} gave {gave}")
+            outcome.notes.append(f"{export.shortcut} gave {gave}")
     if known:
         return outcome.result.recognised_as(known), outcome
     if outcome.failure is None:
@@ -93,12 +93,12 @@ class Recognition(NamedTuple):
 
 
 def _verify_against_known(
-    check: Check, product: ExportOutcome, known: Sequence[KnownFailure], workspace: Workspace
+    check: Check, export: ExportOutcome, known: Sequence[KnownFailure], workspace: Workspace
 ) -> Recognition:
-    origin = next(_shown_by_plainer_cases(check, product, known, workspace), None)
+    origin = next(_shown_by_plainer_cases(check, export, known, workspace), None)
     if origin and check.passes and origin.outcome.result.verdict is not Verdict.MISMATCH:
         return origin  # No pass is tried on a model that is known to be unusable.
-    outcome = outcome_of(check, product, workspace, _matcher(known, Scope.TARGET))
+    outcome = outcome_of(check, export, workspace, _matcher(known, Scope.TARGET))
     if outcome.failure is None:
         return Recognition(outcome)
     if origin is None or origin.known is None:
@@ -108,26 +108,26 @@ def _verify_against_known(
     others = [each for each in known if each != spent]
     if own := _match(others, outcome, Scope.TARGET):
         return Recognition(outcome, own)
-    news = _beyond_the_known_fault(outcome, origin.outcome, product, workspace)
+    news = _beyond_the_known_fault(outcome, origin.outcome, export, workspace)
     if news is None:
         return Recognition(outcome, origin.known)
     return Recognition(news, _match(others, news, Scope.TARGET))
 
 
 def _shown_by_plainer_cases(
-    check: Check, product: ExportOutcome, known: Sequence[KnownFailure], workspace: Workspace
+    check: Check, export: ExportOutcome, known: Sequence[KnownFailure], workspace: Workspace
 ) -> Iterator[Recognition]:
     for scope in (Scope.GRAPH, Scope.EXPORT):
         if any(each.scope is scope for each in known):
             backend = Backend.resolve("onnxruntime") if scope is Scope.GRAPH else check.backend
             plainer = check.but(passes=(), backend=backend)
-            outcome = outcome_of(plainer, product, workspace, _matcher(known, scope))
+            outcome = outcome_of(plainer, export, workspace, _matcher(known, scope))
             if match := _match(known, outcome, scope):
                 yield Recognition(outcome, match)
 
 
 def _beyond_the_known_fault(
-    outcome: Outcome, origin: Outcome, product: ExportOutcome, workspace: Workspace
+    outcome: Outcome, origin: Outcome, export: ExportOutcome, workspace: Workspace
 ) -> Outcome | None:
     """How the passes or the backend fail on their own account; None if they do not."""
     assert outcome.failure is not None
@@ -153,7 +153,7 @@ def _beyond_the_known_fault(
     check = check.but(reference=reference, example=held, inputs=[Given([held])])
     if not reference.repeats(held, seeds=[1]):  # Two random draws have only their form in common.
         check = check.but(comparator=ShapesOnly())
-    news = outcome_of(check, product, workspace)
+    news = outcome_of(check, export, workspace)
     if news.failure is None or _agrees_with_one_or_other(outcome.failure, news.failure):
         return None
     if news.failure.verdict is Verdict.MISMATCH:

@@ -104,7 +104,7 @@ class TorchExport(Source):
             self._request(workspace.scratch) as request,
             exporting(self.exporter, warm=self.warm) as path,
             SharingCapture(capture) as sharing,
-            AnnotationHooks() as marking,
+            AnnotationHooks() as hooks,
         ):
             try:
                 outcome = StoredModel.of(_exported(self.exporter, request), workspace.scratch)
@@ -113,11 +113,11 @@ class TorchExport(Source):
         notes = [*path.notes, *sharing.notes]
         if self.eager.remembered and not sharing.used:
             self.eager.remembered.forget()  # So that they are never older than the graph.
-        if capture and marking.blocks:
+        if capture and hooks.blocks:
             capture.clear()  # The blocks are known only to the export that has run the model.
-        if marking.blocks and isinstance(outcome, StoredModel):
+        if hooks.blocks and isinstance(outcome, StoredModel):
             labelled = outcome.whole_copy()
-            if marking.apply_to(labelled):
+            if hooks.apply_to(labelled):
                 outcome = StoredModel.of(labelled, workspace.scratch)
             else:
                 notes.append(

@@ -118,10 +118,10 @@ class Bench:
             self._seen[key] = Observed(Fate.DROPPED) if is_spent else self._observe(listing, key)
         return self._seen[key]
 
-    def verify(self, check: Check, product: ExportOutcome, key: str) -> Outcome:
-        outcome = self._guarded(key, lambda: outcome_of(check, product, self.workspace))
+    def verify(self, check: Check, export: ExportOutcome, key: str) -> Outcome:
+        outcome = self._guarded(key, lambda: outcome_of(check, export, self.workspace))
         if isinstance(outcome, Failure):
-            return Outcome(check, [product.model], failure=outcome)
+            return Outcome(check, [export.model], failure=outcome)
         return outcome
 
     def _observe(self, listing: Listing, key: str) -> Observed:
@@ -130,17 +130,17 @@ class Bench:
         assert isinstance(check.contract, Interface)
         contract = replace(check.contract, checks_declarations=False)
         check = check.but(comparator=Allclose(Gross()), contract=contract, is_straight_line=True)
-        product = self._guarded(f"export {key}", lambda: check.source.produce(self.workspace))
-        exported = product if isinstance(product, Failure) else product.outcome
+        export = self._guarded(f"export {key}", lambda: check.source.produce(self.workspace))
+        exported = export if isinstance(export, Failure) else export.outcome
         if isinstance(exported, Failure):
             return Observed(self._fate(exported, at_home=True), exported)
-        assert isinstance(product, ExportOutcome)
+        assert isinstance(export, ExportOutcome)
         if is_differential(self.setup.target):
             plain = check.but(passes=(), backend=Backend.resolve(Target.backend))
-            outcome = self.verify(plain, product, f"at home {key}")
+            outcome = self.verify(plain, export, f"at home {key}")
             if outcome.failure:
                 return Observed(self._fate(outcome.failure, at_home=True), outcome.failure, outcome)
-        outcome = self.verify(check, product, key)
+        outcome = self.verify(check, export, key)
         return Observed(self._fate(outcome.failure, at_home=False), outcome.failure, outcome)
 
     def _fate(self, failure: Failure | None, *, at_home: bool) -> Fate:

@@ -59,15 +59,15 @@ class Outcome:
 
 def outcome_of(
     check: Check,
-    product: ExportOutcome,
+    export: ExportOutcome,
     workspace: Workspace,
     is_known: Callable[[Failure], object] = lambda _: False,
 ) -> Outcome:
-    """`product` is what the check's source gave, which several checks may have in common."""
-    outcome = Outcome(check, notes=[*check.notes, *product.notes])
+    """`export` is what the check's source gave, which several checks may have in common."""
+    outcome = Outcome(check, notes=[*check.notes, *export.notes])
     models, verification = outcome.models, None
     try:
-        models.append(product.model)
+        models.append(export.model)
         for onnx_pass in check.passes:
             if workspace.wants_reproducer:
                 workspace.report(check.reproducer(models))
@@ -93,17 +93,17 @@ def outcome_of(
     is_lossy = bool(check.passes and tracker.comparator.criteria)
     if is_lossy and not outcome.failure and not all(isinstance(x, Given) for x in check.inputs):
         del verification, tracker  # Or two models would be loaded at once.
-        return _with_the_model_before_the_passes(outcome, check, product, workspace)
+        return _with_the_model_before_the_passes(outcome, check, export, workspace)
     return outcome
 
 
 def _with_the_model_before_the_passes(
-    outcome: Outcome, check: Check, product: ExportOutcome, workspace: Workspace
+    outcome: Outcome, check: Check, export: ExportOutcome, workspace: Workspace
 ) -> Outcome:
     """A lossy model cannot be held to all probes, but the one that it was made from can."""
     inputs = [Given(x.given[:1]) if isinstance(x, Given) else x for x in check.inputs]
     strict = check.but(passes=(), inputs=inputs, comparator=Allclose(check.comparator.tolerance))
-    before = outcome_of(strict, product, workspace)
+    before = outcome_of(strict, export, workspace)
     if (failure := before.failure) is None:
         return outcome
     # A pass may be there to mend the rest, and what is off on the example too is lossy itself.
