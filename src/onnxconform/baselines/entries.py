@@ -20,7 +20,7 @@ from onnxconform.core.files import TOO_DEEP, read_text, require_readable_format
 from onnxconform.core.limits import DEEPEST_NESTING
 from onnxconform.core.packages import installed
 from onnxconform.core.target import INITIALIZER_STYLES, Target, parse_opsets
-from onnxconform.core.verdicts import Blame, KnownFailure, Verdict
+from onnxconform.core.verdicts import FOUND_BY_RUNNING, Blame, KnownFailure, Verdict
 
 _WILDCARD = re.compile(r"(?<!\\)\*")
 E = TypeVar("E", bound=StrEnum)
@@ -36,7 +36,6 @@ TARGET_KEYS = {
     "provider": "provider",
 }
 # How a wrong graph shows itself depends on what runs it.
-_RUN_VERDICTS = (Verdict.MISMATCH, Verdict.RUNTIME_ERROR, Verdict.NO_KERNEL, Verdict.INVALID_MODEL)
 _KEYS = (
     "cases",
     *TARGET_KEYS.values(),
@@ -180,7 +179,7 @@ class Entry:
 
     @property
     def shows_in_a_run(self) -> bool:
-        return self.failure.verdict in _RUN_VERDICTS
+        return self.failure.verdict in (*FOUND_BY_RUNNING, Verdict.INVALID_MODEL)
 
     def is_inherited_by(self, target: Target) -> bool:
         """Whether it is about a wrong export, which the target's other backend is merely given."""

@@ -42,6 +42,7 @@ class Blame(StrEnum):
 
 
 RUNTIME_BLAMES = (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER)
+FOUND_BY_RUNNING = (Verdict.MISMATCH, Verdict.RUNTIME_ERROR, Verdict.NO_KERNEL)
 DEATHS = (Verdict.CRASH, Verdict.TIMEOUT)
 
 

@@ -20,7 +20,7 @@ from onnxconform.core.result import Result
 from onnxconform.core.sample import Sample
 from onnxconform.core.steps import LaterStep
 from onnxconform.core.tolerance import Array, has_nan, is_inexact
-from onnxconform.core.verdicts import RUNTIME_BLAMES, Blame, Verdict
+from onnxconform.core.verdicts import FOUND_BY_RUNNING, RUNTIME_BLAMES, Blame, Verdict
 from onnxconform.diagnosis.location import first_disagreeing_node, first_wrong_place
 from onnxconform.diagnosis.ranking import describe_ranking, has_reduced_precision, ranking_for
 from onnxconform.graph.editing import in_order, without_shapes
@@ -35,7 +35,6 @@ from onnxconform.verifier.verification import Verification
 from onnxconform.verifier.workspace import Activity, Workspace
 
 _WITHOUT_THE_EXPORTERS_OPTIMIZER = "without the exporter's optimizer"
-_FOUND_BY_RUNNING = (Verdict.MISMATCH, Verdict.RUNTIME_ERROR, Verdict.NO_KERNEL)
 _LONGEST_FINDING = 140
 # Errors that are within this factor of each other are of one size.
 _ORDER = 10
@@ -111,7 +110,7 @@ class _Diagnosis:
         self.is_wrong_before_passes = False
         self._check = outcome.check
         self._models = outcome.models
-        if outcome.failure.verdict in _FOUND_BY_RUNNING:  # Only some runtimes sort the nodes.
+        if outcome.failure.verdict in FOUND_BY_RUNNING:  # Only some runtimes sort the nodes.
             self._models = [in_order(model, workspace.scratch) for model in outcome.models]
         self._failure = outcome.failure
         self._sample = outcome.failure.sample or outcome.check.example
@@ -131,7 +130,7 @@ class _Diagnosis:
             given = self._attempt("the model given to it", self._models[-1], check.backend)
             invalid = given is not None and given.verdict is Verdict.INVALID_MODEL
             return Blame.EXPORTER if invalid and len(self._models) == 1 else Blame.OPTIMIZER
-        if failure.verdict not in _FOUND_BY_RUNNING or self._graph_declares_the_wrong_dtype():
+        if failure.verdict not in FOUND_BY_RUNNING or self._graph_declares_the_wrong_dtype():
             return self._author_of_the_graph()
         model, backend = self._models[-1], check.backend
         plain: Failure | None = failure

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from onnxconform.baselines.patterns import WHAT_DIFFERS, error_in, lasting_words
 from onnxconform.core.errors import headline
-from onnxconform.core.verdicts import Verdict
+from onnxconform.core.verdicts import DEATHS, Verdict
 from onnxconform.reports.operators import charged_operators, operators_named
 from onnxconform.results.records import Record
 
@@ -60,7 +60,7 @@ def _signature(record: Record) -> tuple[object, ...]:
         # Wrong values all read alike. With no operator to go by, only a test's variants are one.
         where = tuple(charged_operators(record)) or record.case.partition("[")[0]
         return where, *WHAT_DIFFERS.findall(headline(record.message))
-    if record.verdict in (Verdict.CRASH, Verdict.TIMEOUT):
+    if record.verdict in DEATHS:
         return (headline(record.message).partition(" on ")[0],)  # Whichever input it was.
     error = error_in(record.message)
     return lasting_words(error), operators_named(error, record)
