@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, randn, tensor
 
-from onnxconform.api.marks import min_opset
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Build, Function, each, since
+from onnxconform.suite.support import Build, Conform, Function, each, min_opset, since
 
 
 def ramp(dtype: torch.dtype = torch.float32) -> Tensor:

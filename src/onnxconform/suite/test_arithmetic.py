@@ -7,9 +7,7 @@ from math import inf
 import torch
 from torch import Tensor, rand, randn, tensor
 
-from onnxconform.api.marks import min_opset
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, Holding, each, since
+from onnxconform.suite.support import Conform, Function, Holding, each, min_opset, since
 
 each_quotient = each(
     "divide",

@@ -10,9 +10,7 @@ import torch
 from torch import Tensor, nn, randn, tensor
 from torch.nn.functional import scaled_dot_product_attention as attend
 
-from onnxconform.api.marks import min_opset
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import each, trained
+from onnxconform.suite.support import Conform, each, min_opset, trained
 
 BATCH, HEADS, QUERIES, KEYS, WIDTH = 2, 4, 3, 5, 8
 

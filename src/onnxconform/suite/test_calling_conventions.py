@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn, randn, tensor
 
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, each
+from onnxconform.suite.support import Conform, Function, each
 
 
 class Pair(NamedTuple):

@@ -12,10 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from onnxconform import graph
-from onnxconform.api.marks import min_opset, needs
 from onnxconform.model_defs import make_rnn
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, Holding, each, verified
+from onnxconform.suite.support import Conform, Function, Holding, each, min_opset, needs, verified
 
 
 def assert_folds(conform: Conform, model: nn.Module, x: Tensor, operator: str) -> onnx.ModelProto:

@@ -7,9 +7,7 @@ from torch import Tensor, nn, randn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import weight_norm
 
-from onnxconform.api.marks import min_opset
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import IMAGE_AXES, Build, Function, each
+from onnxconform.suite.support import IMAGE_AXES, Build, Conform, Function, each, min_opset
 
 
 def signal() -> Tensor:

@@ -7,9 +7,7 @@ from collections.abc import Callable
 from torch import Tensor, nn, randn, tensor
 from torch.nn import functional as F
 
-from onnxconform.api.marks import min_opset
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import each
+from onnxconform.suite.support import Conform, each, min_opset
 
 each_mode = each("mode", sum="sum", mean="mean", max="max")
 

@@ -14,10 +14,8 @@ import torch
 from torch import Tensor, nn, randn, tensor
 
 from onnxconform import graph
-from onnxconform.api.marks import needs
 from onnxconform.graph.reading import declared_shape, opset_of
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, each, trained, verified
+from onnxconform.suite.support import Conform, Function, each, needs, trained, verified
 
 Export = Callable[..., onnx.ModelProto]
 THIS_FILE = Path(__file__).name.encode()

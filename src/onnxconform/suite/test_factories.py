@@ -5,9 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, arange, nn, randn, tensor
 
-from onnxconform.api.marks import min_opset, needs
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, each, scripted, since
+from onnxconform.suite.support import Conform, Function, each, min_opset, needs, scripted, since
 
 
 def dynamic() -> dict[str, dict[int, str]]:

@@ -13,12 +13,10 @@ import torch
 from torch import Tensor, randn
 
 from onnxconform import graph
-from onnxconform.api.marks import max_opset, min_opset, needs
 from onnxconform.core.result import ConformanceError
 from onnxconform.core.verdicts import Verdict
-from onnxconform.plugin.fixture import Conform
 from onnxconform.suite import compiled_operator, custom_operators
-from onnxconform.suite.support import each, scripted
+from onnxconform.suite.support import Conform, each, max_opset, min_opset, needs, scripted
 
 ATEN = "org.pytorch.aten"
 each_unmapped = each("name", digamma="digamma", erfinv="erfinv", lgamma="lgamma")

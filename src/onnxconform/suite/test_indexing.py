@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, randn, tensor
 
-from onnxconform.api.marks import min_opset
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, cube, each, since
+from onnxconform.suite.support import Conform, Function, cube, each, min_opset, since
 
 each_axis = each("axis", first=0, middle=1, negative=-1)
 each_dtype = each(

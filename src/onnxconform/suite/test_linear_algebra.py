@@ -5,9 +5,7 @@ from __future__ import annotations
 import torch
 from torch import linalg, nn, randn, tensor
 
-from onnxconform.api.marks import min_opset
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, each, since
+from onnxconform.suite.support import Conform, Function, each, min_opset, since
 
 Shape = tuple[int, ...]
 

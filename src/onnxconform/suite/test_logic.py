@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, randn, tensor
 
-from onnxconform.api.marks import min_opset
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, each, since
+from onnxconform.suite.support import Conform, Function, each, min_opset, since
 
 
 def compared(x: Any, y: Any) -> tuple[Tensor, ...]:

@@ -8,9 +8,7 @@ from typing import Any
 from torch import Tensor, rand, randint, randn, tensor
 from torch.nn import functional as F
 
-from onnxconform.api.marks import min_opset
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, each
+from onnxconform.suite.support import Conform, Function, each, min_opset
 
 SAMPLES, CLASSES = 6, 4
 

@@ -7,9 +7,7 @@ from math import inf, nan
 import torch
 from torch import Tensor, nn, rand, randn, tensor
 
-from onnxconform.api.marks import min_opset, needs
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, each, scripted, since
+from onnxconform.suite.support import Conform, Function, each, min_opset, needs, scripted, since
 
 
 def halves() -> Tensor:

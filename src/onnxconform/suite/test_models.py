@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, randn
 
-from onnxconform.api.marks import min_opset
 from onnxconform.model_defs import CachedDecoder, ResidualCnn, TextEncoder, UpsamplingNetwork
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import each, trained
+from onnxconform.suite.support import Conform, each, min_opset, trained
 
 VOCABULARY, WIDTH, HEADS = 11, 12, 3
 BATCH = {0: "batch"}

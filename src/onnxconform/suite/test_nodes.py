@@ -10,12 +10,10 @@ import torch
 from onnx import numpy_helper
 from torch import Tensor, rand, randn, tensor
 
-from onnxconform.api.marks import min_opset
 from onnxconform.core.tolerance import Array
 from onnxconform.exporters.interface import NoExporter
-from onnxconform.plugin.fixture import Conform
 from onnxconform.suite import in_numpy
-from onnxconform.suite.support import Function, each, since
+from onnxconform.suite.support import Conform, Function, each, min_opset, since
 
 
 def check_node(

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor, nn, randn
 from torch.nn import functional as F
 
-from onnxconform.api.marks import needs
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Build, Function, each, trained
+from onnxconform.suite.support import Build, Conform, Function, each, needs, trained
 
 EPS = 0.5
 

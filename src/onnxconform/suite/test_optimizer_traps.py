@@ -12,9 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, randn, tensor
 
-from onnxconform.api.marks import min_opset
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, Holding, each, since, trained
+from onnxconform.suite.support import Conform, Function, Holding, each, min_opset, since, trained
 
 Layers = Callable[[], tuple[nn.Module, ...]]
 

@@ -7,9 +7,16 @@ from math import inf, nan
 import torch
 from torch import Tensor, nn, randn, tensor
 
-from onnxconform.api.marks import min_opset, needs
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, distinct, each, scripted, since
+from onnxconform.suite.support import (
+    Conform,
+    Function,
+    distinct,
+    each,
+    min_opset,
+    needs,
+    scripted,
+    since,
+)
 
 
 def repeating() -> Tensor:

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor, randn, tensor
 from torch.nn import functional as F
 
-from onnxconform.api.marks import min_opset
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, each, since
+from onnxconform.suite.support import Conform, Function, each, min_opset, since
 
 each_mode = each("mode", reflect="reflect", replicate="replicate", circular="circular")
 

@@ -8,9 +8,15 @@ import torch
 from torch import Tensor, randn, tensor
 from torch.nn import functional as F
 
-from onnxconform.api.marks import min_opset
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import IMAGE_AXES, Function, distinct, each, since
+from onnxconform.suite.support import (
+    IMAGE_AXES,
+    Conform,
+    Function,
+    distinct,
+    each,
+    min_opset,
+    since,
+)
 
 
 def volume() -> Tensor:

@@ -6,8 +6,6 @@ import torch
 from torch import Tensor, randint, randn, tensor
 from torch.nn import functional as F
 
-from onnxconform.api.marks import min_opset
-from onnxconform.plugin.fixture import Conform
 from onnxconform.suite.quantized import (
     TOOLS,
     OnQuantized,
@@ -22,7 +20,7 @@ from onnxconform.suite.quantized import (
     static,
     weighted,
 )
-from onnxconform.suite.support import Function, each, since
+from onnxconform.suite.support import Conform, Function, each, min_opset, since
 
 STEP = 0.25
 """A power of two, so that half a step is exact."""

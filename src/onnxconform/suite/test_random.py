@@ -10,10 +10,16 @@ import torch
 from torch import Tensor, nn, tensor
 
 from onnxconform import graph
-from onnxconform.api.marks import min_opset, needs
 from onnxconform.core.tolerance import Array
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, each, judging_values, since
+from onnxconform.suite.support import (
+    Conform,
+    Function,
+    each,
+    judging_values,
+    min_opset,
+    needs,
+    since,
+)
 
 SHAPE = (160, 250)
 QUANTILES = (0.02, 0.25, 0.5, 0.75, 0.98)

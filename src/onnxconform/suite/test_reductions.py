@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, linalg, randn, tensor
 
-from onnxconform.api.marks import min_opset
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, cube, each, since
+from onnxconform.suite.support import Conform, Function, cube, each, min_opset, since
 
 
 def integers(dtype: torch.dtype) -> Tensor:

@@ -8,9 +8,16 @@ import torch
 from torch import Tensor, nn, randn, tensor
 from torch.nn import functional as F
 
-from onnxconform.api.marks import min_opset, needs
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import IMAGE_AXES, Function, each, scripted, since
+from onnxconform.suite.support import (
+    IMAGE_AXES,
+    Conform,
+    Function,
+    each,
+    min_opset,
+    needs,
+    scripted,
+    since,
+)
 
 Arguments = dict[str, Any]
 

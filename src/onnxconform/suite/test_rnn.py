@@ -9,10 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onnxconform.api.marks import min_opset
 from onnxconform.model_defs import FlatStateLstm, PackedRnn, WordLanguageModel, make_rnn
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import each
+from onnxconform.suite.support import Conform, each, min_opset
 
 STEPS, FEATURES, HIDDEN = 3, 5, 6
 each_cell = each("cell", tanh="tanh", relu="relu", lstm="lstm", gru="gru")

@@ -6,9 +6,7 @@ import torch
 from torch import randn, tensor
 from torch.nn import functional
 
-from onnxconform.api.marks import min_opset
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, cube, each, since
+from onnxconform.suite.support import Conform, Function, cube, each, min_opset, since
 
 
 class TestShapes:

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor, nn, randn
 
 from onnxconform import graph
-from onnxconform.api.marks import needs
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import trained, verified
+from onnxconform.suite.support import Conform, needs, trained, verified
 
 CHAIN = ["Add", "Mul", "Tanh", "Sigmoid", "Neg"]
 

@@ -12,10 +12,8 @@ import torch
 from torch import Tensor, nn, randn, tensor, zeros
 from torch.nn import functional as F
 
-from onnxconform.api.marks import min_opset
 from onnxconform.model_defs import CachedDecoder
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, each, since, trained
+from onnxconform.suite.support import Conform, Function, each, min_opset, since, trained
 
 Arguments = dict[str, Any]
 STEPS = 12

@@ -7,9 +7,7 @@ from math import inf, nan
 import torch
 from torch import Tensor, randn, tensor
 
-from onnxconform.api.marks import min_opset
-from onnxconform.plugin.fixture import Conform
-from onnxconform.suite.support import Function, Holding, each, since
+from onnxconform.suite.support import Conform, Function, Holding, each, min_opset, since
 
 
 def numbers(dtype: torch.dtype) -> Tensor:

@@ -8,10 +8,9 @@ import pytest
 from torch import nn
 
 from onnxconform.core.packages import version_of
-from onnxconform.plugin.fixture import Conform
 from onnxconform.suite.architectures.architecture import Architecture
 from onnxconform.suite.architectures.catalog import CATALOG, GENERATORS
-from onnxconform.suite.support import each
+from onnxconform.suite.support import Conform, each
 
 
 def each_of(architectures: Iterable[Architecture]) -> pytest.MarkDecorator:

@@ -7,10 +7,9 @@ from typing import Any
 import pytest
 
 from onnxconform.core.errors import UsageError
-from onnxconform.plugin.fixture import Conform
 from onnxconform.plugin.settings import Settings
 from onnxconform.pytorch.calls.tree import tensors_in
-from onnxconform.suite.support import Function
+from onnxconform.suite.support import Conform, Function
 from onnxconform.suite.sweep.opinfo import Sample, samples
 from onnxconform.suite.sweep.specified import (
     Inexpressible,
