@@ -42,7 +42,7 @@ def test_a_failure_is_confirmed_cold(registry_builds):
 
 
 def test_a_failure_of_the_warm_path_alone_is_not_reported(monkeypatch):
-    monkeypatch.setattr(warm._Internals, "_table", lambda self, ops: 1 / 0)
+    monkeypatch.setattr(warm._TorchInternals, "_table", lambda self, ops: 1 / 0)
     result = oc.check(torch.exp, randn(2))
     assert result.ok
     assert result.notes[0].startswith("a warm export gave export_error")
