@@ -139,7 +139,7 @@ def rendered(template: str, **facts: Any) -> str:
     body = environment.get_template(f"{template}.py.jinja").render(facts).strip()
     used = {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
     imports = (f"import {module}\n" for name, module in _IMPORTS.items() if name in used)
-    return f"{''.join(imports)}\n{body}\n"
+    return f"{''.join(imports)}\n\n{body}\n"
 
 
 def rerun_script(

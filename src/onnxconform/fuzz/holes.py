@@ -162,7 +162,8 @@ class Holes:
     @property
     def expanded(self) -> tuple[int, ...]:
         own = (self._rng.choice((-1, self.m if size == 1 else size)) for size in self.shape)
-        return (self.n, *own) if self._rng.random() < 0.5 or not self.rank else tuple(own)
+        first = self.n
+        return (first, *own) if self._rng.random() < 0.5 or not self.rank else tuple(own)
 
     @property
     def repeats(self) -> tuple[int, ...]:
