@@ -261,3 +261,10 @@ def test_check_takes_the_flags_of_verify(project, capsys, flags, status, shown):
     target = ["--exporter=torchscript", "--pass=scaled.py:off_by_a_hundredth", "--no-isolation"]
     assert main(["check", "scaled.py:build", *target, *flags]) == status
     assert shown in "".join(capsys.readouterr())
+
+
+def test_an_empty_folder_or_limit_is_none(project):
+    project.makepyfile(scaled=SCALED)
+    target = ["--exporter=torchscript", "--pass=scaled.py:off_by_a_hundredth", "--no-isolation"]
+    assert main(["check", "scaled.py:build", *target, "--artifacts=", "--timeout="]) == 1
+    assert not list(project.path.rglob("meta.json"))

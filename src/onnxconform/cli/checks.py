@@ -22,10 +22,11 @@ def options_from(arguments: argparse.Namespace, defaults: Mapping[str, Any]) -> 
     """The flags come before `defaults`, but add to their sizes and values. The matrix is left."""
     options = {"isolate": True, **defaults}
     for name, flag in flags_of().items():
-        if flag.scope == "matrix" or not (
-            values := list(map(flag.value_of, flag.texts(arguments)))
-        ):
+        texts = flag.texts(arguments)
+        # As under pytest, `--artifacts "$UNSET"` is not the current folder.
+        if flag.scope == "matrix" or not texts or (flag.scope == "run" and not texts[0]):
             continue
+        values = list(map(flag.value_of, texts))
         if isinstance(values[0], dict):
             options[name] = functools.reduce(operator.or_, values, dict(options.get(name) or {}))
         else:
