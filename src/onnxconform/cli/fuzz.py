@@ -16,7 +16,7 @@ from pathlib import Path
 from onnxconform.baselines.entries import FUZZ_CASES, Baseline
 from onnxconform.baselines.recording import read_for_recording, record_baseline
 from onnxconform.core.errors import UsageError, printable
-from onnxconform.core.machine import usable_cores
+from onnxconform.core.machine import processes_for
 from onnxconform.core.packages import STACK, installed
 from onnxconform.core.shell import command_line
 from onnxconform.core.target import Target
@@ -74,7 +74,8 @@ class _Fuzzing:
             Baseline.read(Path(p).expanduser()) for p in arguments.onnx_baseline or ()
         ]
         timeout = read_seconds(arguments.onnx_timeout or str(_DEFAULT_TIMEOUT))
-        self._workers = stack.enter_context(Workers(_worker_count(arguments.workers), timeout))
+        count = processes_for("auto" if arguments.workers is None else arguments.workers)
+        self._workers = stack.enter_context(Workers(max(count, 1), timeout))
         self._packages = [*STACK, *packages_of_all(cells)]
         self._records: list[Record] = []
         self._results: ResultsWriter | None = None
@@ -168,14 +169,6 @@ def _budget(arguments: argparse.Namespace, shard: Shard, targets: int) -> _Budge
     if not written.isdecimal() or not int(written):
         raise UsageError(f"--programs takes a whole number above 0, not {written!r}")
     return _Budget((int(written) + shard.count - shard.number) // shard.count, math.inf)
-
-
-def _worker_count(written: str | None) -> int:
-    if written in (None, "auto", "logical"):
-        return usable_cores()
-    if not written or not written.isdecimal():
-        raise UsageError(f"-n takes a number of processes, not {written!r}")
-    return max(int(written), 1)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from onnxconform.core.errors import UsageError, unknown_name
-from onnxconform.core.machine import share_the_cores, usable_cores
+from onnxconform.core.machine import processes_for, share_the_cores
 from onnxconform.isolation.processes import has_run_nothing, share_imports
 from onnxconform.options.keywords import PYTEST_FLAGS
 from onnxconform.plugin.tiers import SWEEP, TIERS
@@ -60,12 +60,8 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _worker_count(arguments: argparse.Namespace) -> int:
     without_xdist = any(argument.endswith("no:xdist") for argument in arguments.extra)
-    written = arguments.workers or ("1" if without_xdist or arguments.onnx_no_isolation else "auto")
-    if written in ("auto", "logical"):
-        return usable_cores()
-    if not written.isdecimal():
-        raise UsageError(f"-n takes a number of processes, not {written!r}")
-    return int(written)
+    usual = "1" if without_xdist or arguments.onnx_no_isolation else "auto"
+    return processes_for(arguments.workers or usual)
 
 
 def _xdist_options(arguments: argparse.Namespace, workers: int) -> list[str]:

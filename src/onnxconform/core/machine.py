@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import threading
 
+from onnxconform.core.errors import UsageError
+
 device_has_failed = False
 """After most of CUDA's errors every later call fails too, so this process gets no further check."""
 OWN_THREAD = "onnxconform"
@@ -27,3 +29,12 @@ def share_the_cores(workers: int) -> None:
     """Keep torch and onnxruntime to their worker's share, unless the user has set a limit."""
     if workers > 1:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // workers)))
+
+
+def processes_for(written: str) -> int:
+    """What `-n` asks for."""
+    if written in ("auto", "logical"):
+        return usable_cores()
+    if not written.isdecimal():
+        raise UsageError(f"-n takes a number of processes, not {written!r}")
+    return int(written)

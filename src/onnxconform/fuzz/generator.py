@@ -7,7 +7,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterable, Sequence
 
-from onnxconform.core.verdicts import Verdict
+from onnxconform.core.verdicts import DEATHS
 from onnxconform.fuzz.causes import ANY, PatternStep
 from onnxconform.fuzz.evaluation import Evaluation, Unfair, dtype_name, magnitude
 from onnxconform.fuzz.experience import Fate, Guide, Trap, Tried
@@ -61,7 +61,7 @@ def _is_avoidable(trap: Trap) -> bool:
 
 def _is_hopeless(trap: Trap) -> bool:
     """Whether nothing could be learnt from it again."""
-    is_fatal = trap.symptom in (Verdict.CRASH, Verdict.TIMEOUT)
+    is_fatal = trap.symptom in DEATHS
     return _is_avoidable(trap) and (is_fatal or trap.fate is Fate.REFUSED)
 
 

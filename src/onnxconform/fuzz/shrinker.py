@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from onnxconform.core.failure import Failure
-from onnxconform.core.verdicts import Verdict
+from onnxconform.core.verdicts import DEATHS
 from onnxconform.fuzz import edits
 from onnxconform.fuzz.bench import Bench, Observed
 from onnxconform.fuzz.causes import ANY, Pattern, PatternStep, occurs_in
@@ -185,7 +185,7 @@ def _is_root_of(part: Observed, whole: Observed) -> bool:
     """
     if part.failure is None or whole.failure is None or part.fate is not whole.fate:
         return False
-    is_fatal = whole.failure.verdict in (Verdict.CRASH, Verdict.TIMEOUT)
+    is_fatal = whole.failure.verdict in DEATHS
     roots = ("dtype", "shape", "values") if whole.failure.kind == "shape" else ("dtype", "shape")
     return part.failure.kind in roots and not is_fatal
 
