@@ -29,7 +29,7 @@ import onnxconform as oc
 from onnxconform.backends.onnxruntime import LoadedModel, load
 from onnxconform.baselines.recording import record_baseline
 from onnxconform.core.target import Target
-from onnxconform.diagnosis.blame import diagnose
+from onnxconform.diagnosis.diagnose import diagnose
 from onnxconform.execution import pipeline
 from onnxconform.results.records import Record
 

@@ -14,7 +14,7 @@ def phase_of_silence():
     """atan2(0, 0) is exported as 0 / 0: https://github.com/pytorch/pytorch/issues/162570"""
 
     def wrong(imag, real):
-        return torch.atan2(imag, real)
+        return torch.atan2(imag, real)  # The fault.
 
     def twin(imag, real):
         # The sign of a reciprocal tells -0.0 from 0.0.
@@ -31,7 +31,7 @@ def right_shift_of_negatives():
     """>> becomes a truncating division: https://github.com/pytorch/pytorch/issues/191014"""
 
     def wrong(accumulator):
-        return accumulator >> 4
+        return accumulator >> 4  # The fault.
 
     def twin(accumulator):
         return torch.div(accumulator, 16, rounding_mode="floor")
@@ -44,7 +44,7 @@ def index_add_with_repeated_indices():
     """index_add keeps one update per index: https://github.com/pytorch/pytorch/issues/111159"""
 
     def wrong(nodes, targets, messages):
-        return nodes.index_add(0, targets, messages)
+        return nodes.index_add(0, targets, messages)  # The fault.
 
     def twin(nodes, targets, messages):
         return nodes.scatter_add(0, targets[:, None].expand_as(messages), messages)
@@ -58,8 +58,8 @@ def scatter_mean_keeps_one_member():
     """A scattered mean becomes an overwrite: https://github.com/microsoft/onnxscript/pull/582"""
 
     def wrong(atoms, groups):
-        index = groups[:, None].expand_as(atoms)
-        return torch.zeros_like(atoms).scatter_reduce(0, index, atoms, "mean", include_self=False)
+        index, zeros = groups[:, None].expand_as(atoms), torch.zeros_like(atoms)
+        return zeros.scatter_reduce(0, index, atoms, "mean", include_self=False)  # The fault.
 
     def twin(atoms, groups):
         index, zeros = groups[:, None].expand_as(atoms), torch.zeros_like(atoms)
@@ -81,7 +81,7 @@ def padding_value_of_packed_sequences():
 
         def forward(self, x, lengths):
             packed, _ = self.gru(rnn.pack_padded_sequence(x, lengths))
-            return rnn.pad_packed_sequence(packed, padding_value=-1.0)[0].amax(0)
+            return rnn.pad_packed_sequence(packed, padding_value=-1.0)[0].amax(0)  # The fault.
 
     class Twin(Wrong):
         def forward(self, x, lengths):
@@ -96,7 +96,7 @@ def log_of_a_small_sigmoid():
     """Sigmoid reaches zero too early: https://github.com/pytorch/pytorch/issues/147508"""
 
     def wrong(logits):
-        return logits.sigmoid().log()
+        return logits.sigmoid().log()  # The fault.
 
     def twin(logits):
         return -F.softplus(-logits)
@@ -108,7 +108,7 @@ def roll_past_the_length():
     """A shift beyond the length does not wrap: https://github.com/microsoft/onnxscript/pull/3024"""
 
     def wrong(x):
-        return x - x.roll(4, 1)
+        return x - x.roll(4, 1)  # The fault.
 
     def twin(x):
         return x - x[:, (torch.arange(x.shape[1]) + 4 * x.shape[1] - 4) % x.shape[1]]
@@ -121,7 +121,7 @@ def floor_division_off_by_one():
     """// floors a rounded quotient: https://github.com/microsoft/onnxscript/issues/989"""
 
     def wrong(x):
-        return x // 0.1
+        return x // 0.1  # The fault.
 
     def twin(x):
         rest = x.fmod(0.1)

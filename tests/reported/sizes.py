@@ -22,7 +22,7 @@ def batch_recovered_from_windows():
 
     def wrong(x):
         windows = attend(x)
-        batch = int(windows.shape[0] / 2)
+        batch = int(windows.shape[0] / 2)  # The fault.
         return x + windows.reshape(batch, -1, 3).mean(1, keepdim=True)
 
     def twin(x):
@@ -53,7 +53,7 @@ def grid_cached_by_a_dry_run():
         grid = None
 
         def cells(self, y):
-            if self.grid is None or self.grid.shape[1:] != y.shape[2:]:
+            if self.grid is None or self.grid.shape[1:] != y.shape[2:]:  # The fault.
                 self.grid = super().cells(y)
             return self.grid
 
@@ -68,7 +68,7 @@ def top_k_of_fewer_candidates():
 
     def wrong(scores):
         passing = scores[scores > 0.3]
-        return passing.topk(min(5, passing.shape[0])).values
+        return passing.topk(min(5, passing.shape[0])).values  # The fault.
 
     def twin(scores):
         passing = scores[scores > 0.3]
@@ -86,7 +86,7 @@ def multihead_attention_fixes_the_length():
             self.attention = attention
 
         def forward(self, x):
-            return self.attention(x, x, x, need_weights=False)[0]
+            return self.attention(x, x, x, need_weights=False)[0]  # The fault.
 
     class Twin(Wrong):
         def forward(self, x):
@@ -118,7 +118,7 @@ def positions_not_interpolated():
 
     class Wrong(Twin):
         def positions(self, y):
-            if y.shape[2] * y.shape[3] == 16 and y.shape[2] == y.shape[3]:
+            if y.shape[2] * y.shape[3] == 16 and y.shape[2] == y.shape[3]:  # The fault.
                 return self.table
             return super().positions(y)
 
@@ -135,7 +135,7 @@ def box_scale_as_float():
         return heat @ torch.arange(8.0)
 
     def wrong(x):
-        return centre(x) * (float(x.shape[2]) / 8)
+        return centre(x) * (float(x.shape[2]) / 8)  # The fault.
 
     def twin(x):
         return centre(x) * x.shape[2] / 8
@@ -148,7 +148,7 @@ def pooling_kernel_from_the_size():
     """A kernel made from the input's size is fixed: https://github.com/pytorch/pytorch/issues/74034"""
 
     def wrong(x):
-        return x * F.avg_pool2d(x, [int(size) for size in x.shape[2:]]).sigmoid()
+        return x * F.avg_pool2d(x, [int(size) for size in x.shape[2:]]).sigmoid()  # The fault.
 
     def twin(x):
         return x * x.mean((2, 3), keepdim=True).sigmoid()
@@ -166,7 +166,7 @@ def same_padding_by_math_ceil():
             self.conv = conv
 
         def steps(self, size):
-            return math.ceil(size / 2)
+            return math.ceil(size / 2)  # The fault.
 
         def forward(self, x):
             high, wide = (2 * self.steps(size) + 1 - size for size in x.shape[2:])
@@ -190,7 +190,7 @@ def length_by_len():
         return (x @ x.T + future).softmax(1) @ x
 
     def wrong(x):
-        return attend(x, len(x))
+        return attend(x, len(x))  # The fault.
 
     def twin(x):
         return attend(x, x.shape[0])
@@ -204,7 +204,7 @@ def batch_of_one_is_specialized():
     weight = torch.randn(4, 2)
 
     def wrong(x):
-        return x.transpose(1, 2) @ weight
+        return x.transpose(1, 2) @ weight  # The fault.
 
     def twin(x):
         return (x.unsqueeze(3) * weight.unsqueeze(1)).sum(1)

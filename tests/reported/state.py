@@ -16,7 +16,7 @@ def hidden_state_in_an_attribute():
 
         def forward(self, frame):
             output, hidden = self.gru(frame, self.hidden)
-            self.hidden = hidden.detach()
+            self.hidden = hidden.detach()  # The fault.
             return output
 
     class Twin(nn.Module):
@@ -41,7 +41,7 @@ def counter_in_a_buffer():
             self.register_buffer("step", torch.tensor(0.0))
 
         def forward(self, x):
-            self.step.add_(1)
+            self.step.add_(1)  # The fault.
             return x + self.step.sin()
 
     def twin(x, step):
@@ -59,7 +59,8 @@ def first_chunk_has_no_cache():
         return (chunk @ keys.transpose(1, 2)).softmax(2) @ keys, keys
 
     def wrong(chunk, cache):
-        return attend(chunk, torch.cat([cache, chunk], 1) if cache.size(1) > 0 else chunk)
+        keys = torch.cat([cache, chunk], 1) if cache.size(1) > 0 else chunk  # The fault.
+        return attend(chunk, keys)
 
     def twin(chunk, cache):
         return attend(chunk, torch.cat([cache, chunk], 1))
@@ -78,7 +79,7 @@ def queue_of_samples():
             self.queue = torch.zeros(12)
 
         def forward(self, samples):
-            self.queue = torch.cat([self.queue[4:], samples])
+            self.queue = torch.cat([self.queue[4:], samples])  # The fault.
             return self.queue * 0.5
 
     def twin(samples, queue):

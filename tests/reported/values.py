@@ -12,7 +12,7 @@ def speed_of_one_skips_resampling():
     """A speed of 1 skips the resampling: https://github.com/ailia-ai/ailia-models/issues/1522"""
 
     def wrong(frames, speed):
-        if speed != 1:
+        if speed != 1:  # The fault.
             frames = F.interpolate(frames, size=int(frames.shape[2] / speed) + 1, mode="nearest")
         return frames.tanh()
 
@@ -34,7 +34,7 @@ def predicted_length_as_int():
             self.embed = embed
 
         def frames(self, total):
-            return torch.arange(int(total))
+            return torch.arange(int(total))  # The fault.
 
         def forward(self, ids):
             hidden = self.embed(ids)
@@ -58,7 +58,7 @@ def crop_keeps_the_aspect_ratio():
 
     def restore(masks, image_size, to_bound):
         filled = (image_size * 16 / image_size.max() + 0.5).long().clamp(min=1)
-        masks = masks[:, :, : to_bound(filled[0]), : to_bound(filled[1])]
+        masks = masks[:, :, : to_bound(filled[0]), : to_bound(filled[1])]  # The fault.
         size = image_size.long()
         return F.interpolate(masks, size=(size[0], size[1]), mode="bilinear")
 
@@ -77,7 +77,7 @@ def split_sizes_as_list():
     """tolist() fixes the sizes of a split: https://github.com/pytorch/pytorch/issues/65682"""
 
     def wrong(x, sizes):
-        return torch.stack([part.sum() for part in x.split(sizes.tolist())])
+        return torch.stack([part.sum() for part in x.split(sizes.tolist())])  # The fault.
 
     def twin(x, sizes):
         ends = sizes.cumsum(0)[:, None]
@@ -106,7 +106,7 @@ def decoding_stops_where_the_example_did():
             for _ in range(8):
                 state, attended = self.advance(state, attended)
                 frames.append(state)
-                if attended > 3:
+                if attended > 3:  # The fault.
                     break
             return torch.cat(frames)
 
@@ -142,7 +142,7 @@ def dummy_image_has_no_detections():
     class Wrong(Twin):
         def forward(self, image):
             found = self.detect(image)
-            if found.numel() == 0:
+            if found.numel() == 0:  # The fault.
                 return found, found.new_zeros(0, 4)
             return found, self.head(found).sigmoid()
 
@@ -162,7 +162,7 @@ def statistics_from_numpy():
             self.conv = conv
 
         def forward(self, x):
-            peak = np.abs(x.detach().numpy()).max(axis=2, keepdims=True)
+            peak = np.abs(x.detach().numpy()).max(axis=2, keepdims=True)  # The fault.
             return self.conv(x / (torch.from_numpy(peak) + 1))
 
     class Twin(Wrong):
@@ -182,7 +182,7 @@ def segment_count_rebuilt_as_tensor():
         return members.float() @ values
 
     def wrong(values, segments):
-        return totals(values, segments, torch.as_tensor([segments.max() + 1])[0])
+        return totals(values, segments, torch.as_tensor([segments.max() + 1])[0])  # The fault.
 
     def twin(values, segments):
         return totals(values, segments, segments.max() + 1)

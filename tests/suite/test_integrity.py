@@ -4,8 +4,7 @@ import inspect
 import pkgutil
 
 from onnxconform import suite
-from onnxconform.baselines.entries import FUZZ_CASES, shipped_baselines
-from onnxconform.baselines.recording import UNEXPLAINED
+from onnxconform.baselines.entries import FUZZ_CASES, UNEXPLAINED, shipped_baselines
 
 MODULES = [
     importlib.import_module(f"{suite.__name__}.{module.name}")

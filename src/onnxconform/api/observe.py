@@ -70,8 +70,10 @@ def _result_of(
         result = Result(Verdict.WRONG_STRUCTURE, Blame.EXPORTER, str(error))
     except Exception as error:
         failure = export_failure(error)
-        result = Result(failure.verdict, Blame.EXPORTER, failure.message)
+        result = Result(
+            failure.verdict, Blame.EXPORTER, failure.brief, whole_message=failure.message
+        )
     else:
         return Result(Verdict.PASS)
-    known = first_match(policy.known, result.verdict, result.message, *Scope)
+    known = first_match(policy.known, result.verdict, result.messages, *Scope)
     return result.recognised_as(known) if known else result

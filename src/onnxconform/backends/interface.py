@@ -90,7 +90,7 @@ class Backend:
         except Exception as error:
             failure = _failure(error, self, Stage.LOAD)
             # The scratch folder will be gone, and has another name in every run.
-            failure.message = failure.message.replace(str(model.path), "model.onnx")
+            failure.message = failure.error = failure.error.replace(str(model.path), "model.onnx")
             raise failure from error
 
     def require_working(self) -> None:

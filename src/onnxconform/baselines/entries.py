@@ -24,6 +24,7 @@ from onnxconform.core.verdicts import FOUND_BY_RUNNING, Blame, KnownFailure, Ver
 
 _WILDCARD = re.compile(r"(?<!\\)\*")
 E = TypeVar("E", bound=StrEnum)
+UNEXPLAINED = "Not explained yet: say here what is wrong."
 FUZZ_CASES = "Fuzz::"
 """How the id of a finding starts. No run collects such a case."""
 # The key of an entry that selects by each field of a target.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from onnxconform.baselines.entries import Baseline, Entry, shipped_baselines
+from onnxconform.baselines.entries import UNEXPLAINED, Baseline, Entry, shipped_baselines
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import DEATHS, KnownFailure, Scope, Verdict
 
@@ -39,6 +39,13 @@ class Assessment:
     standing: Standing
     acceptable: bool
     expectation: Expectation | None = None
+
+    @property
+    def reason(self) -> str:
+        """For a known failure, its entry's, once somebody has written one."""
+        if self.standing is not Standing.KNOWN or self.expectation is None:
+            return ""
+        return self.expectation.entry.reason.removeprefix(UNEXPLAINED)
 
 
 def expectations_of(

@@ -18,6 +18,7 @@ from onnxconform.baselines.entries import (
     ENTRY_HEADER,
     FUZZ_CASES,
     TARGET_KEYS,
+    UNEXPLAINED,
     Baseline,
     CaseSet,
     Entry,
@@ -28,12 +29,10 @@ from onnxconform.baselines.patterns import pattern_for
 from onnxconform.core.errors import UsageError
 from onnxconform.core.files import FORMAT, read_text, replace_text, taking_turns
 from onnxconform.core.packages import STACK, installed
-from onnxconform.core.result import message_in
 from onnxconform.core.target import Target, format_opsets
 from onnxconform.core.verdicts import AGAINST_THE_HOME_BACKEND, Blame, KnownFailure, Verdict
 from onnxconform.results.records import Record
 
-UNEXPLAINED = "Not explained yet: say here what is wrong."
 _MOST_DELETIONS = 100
 _NEW_FILE = "# Known failures. Say in each entry's reason what is wrong.\n"
 Box = dict[str, frozenset[Any]]
@@ -157,7 +156,7 @@ def _explains(entry: Entry, record: Record) -> bool:
 def _fails_as(entry: Entry, record: Record) -> bool:
     if entry.is_inherited_by(record.target) and record.message.startswith(AGAINST_THE_HOME_BACKEND):
         return False
-    return entry.failure.matches(record.verdict, message_in(record.message))
+    return any(entry.failure.matches(record.verdict, each) for each in record.messages)
 
 
 def _revised(
@@ -247,7 +246,7 @@ def _grouped(records: Iterable[Record]) -> list[_EntryDraft]:
     groups: dict[tuple[KnownFailure, str], _EntryDraft] = {}
     for record in sorted(records, key=lambda record: (record.case, record.target)):
         failure = KnownFailure(
-            record.verdict, pattern_for(record.message), record.blame or Blame.UNKNOWN
+            record.verdict, pattern_for(record.messages[0]), record.blame or Blame.UNKNOWN
         )
         template = {
             "verdict": failure.verdict.value,

@@ -26,7 +26,7 @@ from onnxconform.bundles.scripts import (
     graph_script,
     rerun_script,
 )
-from onnxconform.core.errors import describe, headline
+from onnxconform.core.errors import describe, headline, printable
 from onnxconform.core.files import taking_turns
 from onnxconform.core.packages import environment
 from onnxconform.core.result import LayerError, Result
@@ -161,7 +161,7 @@ def _meta(
         "title": title,
         "verdict": result.verdict,
         "blame": result.blame,
-        "message": result.message,
+        "message": result.messages[0],
         "command": command,
         **environment(*packages),
     }
@@ -182,6 +182,7 @@ def _report(meta: dict[str, Any], result: Result, replay: str) -> str:
     sections = [
         f"# {result.verdict} (blame: {result.blame})",
         _code_block(f"{headline(meta['title'])}\n\n{result.details}"),
+        *_left_out_of_the_report(result),
         "## Environment",
         _code_block("\n".join(f"{name}: {value}" for name, value in facts.items())),
     ]
@@ -193,6 +194,13 @@ def _report(meta: dict[str, Any], result: Result, replay: str) -> str:
             "that are expected for them."
         )
     return "\n\n".join(sections) + "\n"
+
+
+def _left_out_of_the_report(result: Result) -> Iterator[str]:
+    if result.whole_message:
+        yield from ("## The whole error", _code_block(printable(result.whole_message)))
+    if notes := [note for note in map(printable, result.notes) if note not in result.details]:
+        yield from ("## Further notes", _code_block("\n".join(notes)))
 
 
 def _about(script: ReproScript) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from onnxconform.core.compare import Miss
 from onnxconform.core.errors import NO_SPACE, causes, kind_of
+from onnxconform.core.excerpts import excerpt
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Blame, Verdict
@@ -53,6 +54,10 @@ class Failure(Exception):
     """Set where the failure itself settles the blame, so that no experiment is needed."""
     fed: NamedValues | None = None
     """The sample's inputs as the model got them: in a later step, with its own state."""
+    error: str = ""
+    """The part of `message` that is someone else's words, of which a report shows an excerpt."""
+    advice: str = ""
+    """What to do if the model is not meant for the sample."""
 
     @classmethod
     def of_error(
@@ -62,7 +67,13 @@ class Failure(Exception):
         for cause in causes(error):
             if isinstance(cause, OSError) and cause.errno in NO_SPACE:
                 raise cause
-        return cls(verdict, stage, message, kind_of(error))
+        return cls(verdict, stage, message, kind_of(error), error=message)
+
+    @property
+    def brief(self) -> str:
+        """The message as a report shows it."""
+        cause = excerpt(self.error, of_an_exporter=self.stage is Stage.EXPORT)
+        return self.message.replace(self.error, cause, 1)
 
     @property
     def signature(self) -> Signature:

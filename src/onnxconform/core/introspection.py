@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onnxconform.core.errors import causes, describe
+from onnxconform.core.places import Site
 
 _OWN = str(Path(__file__).parents[1])
 _INSTALLED = (_OWN, "<", sysconfig.get_path("stdlib"), *site.getsitepackages())
@@ -26,6 +27,10 @@ _MACHINERY = frozenset(
 def is_users_code(file: str) -> bool:
     """As opposed to that of Python, of an installed package or of onnxconform."""
     return not file.startswith(_INSTALLED)
+
+
+def is_torchs_code(file: str) -> bool:
+    return "torch" in Path(file).parent.parts and not is_users_code(file)
 
 
 def is_users_module(name: str) -> bool:
@@ -56,6 +61,17 @@ def with_origin(error: BaseException) -> str:
     if users and users[-1] not in shown:
         shown.insert(0, users[-1])
     return "\n".join([describe(error), "".join(traceback.format_list(shown))]).rstrip()
+
+
+def callers_site() -> Site | None:
+    """The line that asked for the present check, unless a command or pytest itself did."""
+    for frame, line in traceback.walk_stack(None):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(("_pytest.", "onnxconform.cli")):
+            break
+        if module.startswith("onnxconform.suite.") or not is_of_the_stack(module):
+            return Site(frame.f_code.co_filename, line)
+    return None
 
 
 def globals_read(code: types.CodeType) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 import re
 import textwrap
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from onnxconform.core.errors import UsageError, printable
 from onnxconform.core.naming import ByOutput
 from onnxconform.core.operators import Operators
+from onnxconform.core.places import Place, describe_places
 from onnxconform.core.verdicts import Blame, KnownFailure, Verdict
 
 if TYPE_CHECKING:
@@ -25,7 +27,11 @@ if TYPE_CHECKING:
 EXAMPLE_PASSED = "the example itself passed"
 """In the message of each failure on another input."""
 _OUTPUTS_SHOWN = 4
-_AFTER_THE_MESSAGE = re.compile(r"\n(?:evidence:\n  |location:\n  |note: |bundle: )")
+# With the verdict, the blame and the ends of its lines, a report then has at most 2,000 characters.
+_SCREEN = 1850
+_AFTER_THE_MESSAGE = re.compile(
+    r"\n(?:(?:evidence|location):\n  |(?:known fault|note|bundle|next): )"
+)
 
 
 class NamedNote(str):
@@ -114,7 +120,6 @@ class Result:
     blame: Blame | None = None
     message: str = ""
     evidence: tuple[str, ...] = ()
-    location: str = ""
     notes: tuple[str, ...] = ()
     bundle: Path | None = None
     known: bool = False
@@ -128,8 +133,17 @@ class Result:
     metrics: ByOutput[Metrics] = field(default_factory=ByOutput, repr=False, compare=False)
     """By output, pooled over the caller's own inputs."""
     shows_metrics: bool = field(default=False, repr=False, compare=False)
+    whole_message: str = field(default="", repr=False, compare=False)
+    """Where `message` is an excerpt, the text that baselines match and a bundle keeps."""
+    places: tuple[Place, ...] = ()
+    """Where it goes wrong. There are several only for an exporter that refuses several things."""
     layers: tuple[LayerError, ...] = field(default=(), repr=False, compare=False)
     """Where the location is a ranking of layers, the whole of it."""
+    ranking: str = field(default="", repr=False)
+    """Its start, in words."""
+    known_fault: str = field(default="", repr=False, compare=False)
+    """The reason of a shipped entry that describes this failure, though not this model."""
+    advice: tuple[str, ...] = field(default=(), repr=False, compare=False)
     operators: Operators = field(default_factory=dict, repr=False, compare=False)
     """Those that the model and its graph use. They are recorded only for the `conform` fixture."""
     is_wrong_before_passes: bool = field(default=False, repr=False, compare=False)
@@ -154,16 +168,31 @@ class Result:
         self.tested.save(Path(path))
 
     @property
+    def messages(self) -> list[str]:
+        """The whole, if there is more, and what is shown."""
+        return [self.whole_message, self.message] if self.whole_message else [self.message]
+
+    @property
+    def location(self) -> str:
+        return "\n".join(filter(None, [describe_places(self.places), self.ranking]))
+
+    @property
     def details(self) -> str:
-        """Everything but the verdict and the blame."""
-        sections = [
+        """Everything but the verdict and the blame: what, where, why, and what to do."""
+        found = [
             self.message,
-            _section("evidence", "\n".join(self.evidence)),
             _section("location", self.location),
-            *(f"note: {note}" for note in self.notes),
-            f"bundle: {self.bundle}" if self.bundle else "",
+            _section("evidence", "\n".join(self.evidence)),
+            self.known_fault and f"known fault: {self.known_fault}",
         ]
-        return printable("\n".join(filter(None, sections)))
+        ending = [
+            self.bundle and f"bundle: {self.bundle}",
+            self.advice and "next: " + "\n  ".join(self.advice),
+        ]
+        notes = [f"note: {note}" for note in self.notes]
+        if not self.ok:
+            notes = _fitted(notes, _SCREEN - sum(len(str(each)) for each in (*found, *ending)))
+        return printable("\n".join(str(each) for each in (*found, *notes, *ending) if each))
 
     @property
     def _measured(self) -> str:
@@ -211,6 +240,12 @@ class ConformanceWarning(UserWarning):
 
 def _section(title: str, body: str) -> str:
     return f"{title}:\n{textwrap.indent(body, '  ')}" if body else ""
+
+
+def _fitted(notes: list[str], room: int) -> list[str]:
+    fitting = sum(end <= room for end in itertools.accumulate(map(len, notes)))
+    rest = len(notes) - fitting
+    return [*notes[:fitting], f"note: {rest} more, in result.notes or a bundle"] if rest else notes
 
 
 def message_in(details: str) -> str:

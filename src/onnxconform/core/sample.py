@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import linecache
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,29 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxconform.core.compare import Output
+from onnxconform.core.places import Site
 from onnxconform.core.tolerance import Array
 
 NamedValues = Mapping[str, Any]
 """A value for each input: an array, or a list of arrays for a sequence."""
 MASKED = -9000.0
 """What an additive mask holds where it hides a position is at most this."""
-
-
-class Site(NamedTuple):
-    """A place in the model's code. The columns tell two expressions on one line apart."""
-
-    file: str
-    line: int
-    columns: tuple[int | None, int | None] = (None, None)
-
-    @property
-    def source(self) -> str:
-        return linecache.getline(self.file, self.line).strip()
-
-    def __str__(self) -> str:
-        if not self.line:  # A node of a graph.
-            return self.file
-        return f"{self.file}:{self.line}" + (f" (`{self.source}`)" if self.source else "")
 
 
 class PathStep(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 
@@ -76,6 +76,8 @@ class KnownFailure:
 
 
 def first_match(
-    known: Iterable[KnownFailure], verdict: Verdict, message: str, *scopes: Scope
+    known: Iterable[KnownFailure], verdict: Verdict, messages: Sequence[str], *scopes: Scope
 ) -> KnownFailure | None:
-    return next((k for k in known if k.scope in scopes and k.matches(verdict, message)), None)
+    """`messages` are the whole and the excerpt: an entry may have been written from either."""
+    in_scope = (each for each in known if each.scope in scopes)
+    return next((k for k in in_scope if any(k.matches(verdict, m) for m in messages)), None)

@@ -11,18 +11,18 @@ import numpy as np
 
 from onnxconform.backends import reference as evaluator
 from onnxconform.backends.interface import Backend
+from onnxconform.baselines.patterns import error_in
 from onnxconform.comparison.comparators import Allclose
 from onnxconform.core.accuracy import MetricSums
 from onnxconform.core.compare import Output, agree
-from onnxconform.core.errors import UsageError, describe, headline
+from onnxconform.core.errors import UsageError
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.result import Result
 from onnxconform.core.sample import Sample
 from onnxconform.core.steps import LaterStep
 from onnxconform.core.tolerance import Array, has_nan, is_inexact
-from onnxconform.core.verdicts import FOUND_BY_RUNNING, RUNTIME_BLAMES, Blame, Verdict
-from onnxconform.diagnosis.location import first_disagreeing_node, first_wrong_place
-from onnxconform.diagnosis.ranking import describe_ranking, has_reduced_precision, ranking_for
+from onnxconform.core.verdicts import FOUND_BY_RUNNING, Blame, Verdict
+from onnxconform.diagnosis.ranking import has_reduced_precision
 from onnxconform.graph.editing import in_order, without_shapes
 from onnxconform.graph.reading import STANDARD_DOMAINS, declared_dtype, nodes
 from onnxconform.graph.storage import StoredModel
@@ -30,7 +30,7 @@ from onnxconform.graph.values import flat_arrays
 from onnxconform.verifier.check import Alteration, Check
 from onnxconform.verifier.inputs import Given
 from onnxconform.verifier.outcome import Outcome
-from onnxconform.verifier.source import Pass
+from onnxconform.verifier.source import Optimized, Pass
 from onnxconform.verifier.verification import Verification
 from onnxconform.verifier.workspace import Activity, Workspace
 
@@ -38,30 +38,7 @@ _WITHOUT_THE_EXPORTERS_OPTIMIZER = "without the exporter's optimizer"
 _LONGEST_FINDING = 140
 # Errors that are within this factor of each other are of one size.
 _ORDER = 10
-_KEEPS_STATE = (
-    "the earlier steps have changed the model itself, but an ONNX model keeps nothing between "
-    "calls; pass that state in as an input, and return the new state"
-)
-
-
-def diagnose(outcome: Outcome, workspace: Workspace) -> Result:
-    """The result with its blame, the evidence for that, and the place where it goes wrong."""
-    # The experiments are not what a bundle should hold.
-    diagnosis = _Diagnosis(outcome, dataclasses.replace(workspace, wants_reproducer=False))
-    blame = diagnosis.blame()
-    diagnosis.try_the_step_alone()
-    result = dataclasses.replace(
-        outcome.result,
-        blame=blame,
-        evidence=tuple(diagnosis.evidence),
-        is_wrong_before_passes=diagnosis.is_wrong_before_passes,
-    )
-    result = result.noting(*diagnosis.advice)
-    workspace.report(result)
-    try:
-        return diagnosis.located(result)
-    except Exception as error:  # A model that cannot be taken apart still has its verdict.
-        return result.noting(f"the search for the location failed: {headline(describe(error))}")
+_KEEPS_STATE = "the earlier steps have changed the model itself, which no ONNX model can do"
 
 
 def suspect_in(activity: Activity, verdict: Verdict) -> Blame:
@@ -102,37 +79,38 @@ def _after(crash: Result, label: str, verdict: Verdict, blame: Blame | None) -> 
     return dataclasses.replace(crash, blame=blame, evidence=(f"{label}: {finding}",))
 
 
-class _Diagnosis:
+class Experiments:
     def __init__(self, outcome: Outcome, workspace: Workspace) -> None:
         assert outcome.failure is not None
         self.evidence: list[str] = []
-        self.advice: list[str] = []
+        self.guilty_pass = ""
         self.is_wrong_before_passes = False
         self._check = outcome.check
-        self._models = outcome.models
+        self.models = outcome.models
         if outcome.failure.verdict in FOUND_BY_RUNNING:  # Only some runtimes sort the nodes.
-            self._models = [in_order(model, workspace.scratch) for model in outcome.models]
+            self.models = [in_order(model, workspace.scratch) for model in outcome.models]
         self._failure = outcome.failure
         self._sample = outcome.failure.sample or outcome.check.example
         self._workspace = workspace
-        self._sound_backend: Backend | None = None
+        self.sound_backend: Backend | None = None
         self._usual_comparator = Allclose()
         self._counts_declarations = outcome.failure.stage is Stage.DECLARATION
 
     def blame(self) -> Blame:
         check, failure = self._check, self._failure
         by_value = failure.verdict is Verdict.MISMATCH and check.comparator.compares_values
+        if failure.blame:
+            return failure.blame
         if by_value and (doubt := check.reference.doubt(self._sample, failure.actual or ())):
             self.evidence.append(doubt.evidence)
-            self.advice += filter(None, [doubt.advice])
             return doubt.blame
         if failure.stage is Stage.PASS:
-            given = self._attempt("the model given to it", self._models[-1], check.backend)
+            given = self._attempt("the model given to it", self.models[-1], check.backend)
             invalid = given is not None and given.verdict is Verdict.INVALID_MODEL
-            return Blame.EXPORTER if invalid and len(self._models) == 1 else Blame.OPTIMIZER
+            return Blame.EXPORTER if invalid and len(self.models) == 1 else Blame.OPTIMIZER
         if failure.verdict not in FOUND_BY_RUNNING or self._graph_declares_the_wrong_dtype():
             return self._author_of_the_graph()
-        model, backend = self._models[-1], check.backend
+        model, backend = self.models[-1], check.backend
         plain: Failure | None = failure
         if backend.obeys_optimize:
             label = f"{backend.name} without optimizations"
@@ -142,7 +120,7 @@ class _Diagnosis:
             return Blame.RUNTIME if standard else Blame.UNKNOWN
         opinions = self._second_opinions(model)
         if plain is None:
-            self._sound_backend = backend
+            self.sound_backend = backend
             doubted = any(_are_alike(failure, opinion) for opinion in opinions.values())
             return Blame.UNKNOWN if doubted else Blame.RUNTIME_OPTIMIZER
         return self._runtime_or_graph(opinions, plain)
@@ -155,32 +133,15 @@ class _Diagnosis:
         alone = dataclasses.replace(self._sample, inputs=dict(step))
         if step.earlier and not check.reference.repeats(alone, seeds=[0]):
             if check.reference.repeats(self._sample, seeds=[1]):
-                self.advice.append(_KEEPS_STATE)
+                self.evidence.append(_KEEPS_STATE)
             return
-        outcome, _ = self._verified(check, self._models[-1], alone)
+        outcome, _ = self._verified(check, self.models[-1], alone)
         finding = "wrong" if outcome else "right, so the error has built up over the steps"
         self.evidence.append(f"this step alone, on {check.reference.name}'s state: {finding}")
 
-    def located(self, result: Result) -> Result:
-        check, failure, scratch = self._check, self._failure, self._workspace.scratch
-        if failure.verdict is not Verdict.MISMATCH or result.blame is Blame.MODEL:
-            return result
-        self._workspace.begin("the search for the location", Blame.UNKNOWN)
-        model = self._models[-1].within(scratch)
-        if result.blame in RUNTIME_BLAMES:
-            sound, fed = self._sound_backend, failure.fed or self._sample.inputs
-            location = first_disagreeing_node(check, model, fed, sound) if sound else ""
-            return dataclasses.replace(result, location=location)
-        try:
-            if layers := ranking_for(check, [*self._models[:-1], model], failure, scratch):
-                return dataclasses.replace(result, location=describe_ranking(layers), layers=layers)
-        except Exception as error:  # The first wrong place may still be found.
-            result = result.noting(f"the layers could not be ranked: {headline(describe(error))}")
-        return dataclasses.replace(result, location=first_wrong_place(check, model, failure))
-
     def _graph_declares_the_wrong_dtype(self) -> bool:
         """Then any runtime has to return it, and none need be asked."""
-        failure, outputs = self._failure, self._models[-1].proto.graph.output
+        failure, outputs = self._failure, self.models[-1].proto.graph.output
         if failure.kind != "dtype" or not failure.actual or len(failure.actual) != len(outputs):
             return False
         output = outputs[failure.position]
@@ -195,7 +156,7 @@ class _Diagnosis:
         alike = any(_are_alike(plain, opinion) for opinion in opinions.values())
         by_specification = self._check.reference.is_specification and not self._check.passes
         if right and (by_specification or not alike):
-            self._sound_backend = Backend.resolve(right[0])
+            self.sound_backend = Backend.resolve(right[0])
             doubtful = right == ["reference"] and not self._evaluator_can_vouch()
             return Blame.UNKNOWN if doubtful else Blame.RUNTIME
         if right or by_specification:
@@ -223,7 +184,7 @@ class _Diagnosis:
         ]
         check = self._check.but(backend=Backend.resolve("reference"), inputs=inputs)
         try:
-            Verification(check, self._models[-1], self._workspace).of_all_inputs()
+            Verification(check, self.models[-1], self._workspace).of_all_inputs()
         except Failure as other:
             if other.stage is not Stage.DECLARATION:
                 self._record("on reference, with the other inputs", other)
@@ -236,12 +197,13 @@ class _Diagnosis:
     def _author_of_the_graph(self) -> Blame:
         """The graph is wrong: find the last step before which it was right."""
         check = self._check
-        for number, onnx_pass in reversed(list(enumerate(check.passes[: len(self._models)]))):
-            before = self._models[number]
+        for number, onnx_pass in reversed(list(enumerate(check.passes[: len(self.models)]))):
+            before = self.models[number]
             if self._attempt(f"before the pass {onnx_pass.name}", before, check.backend):
                 continue
             if not self._has_misled(before, check.passes[number:]):
                 self.evidence.append(f"so the pass {onnx_pass.name} makes it wrong")
+                self.guilty_pass = onnx_pass.name
                 return Blame.OPTIMIZER
         self.is_wrong_before_passes = True
         if (source := check.source.without_optimizer()) is None:
@@ -253,7 +215,27 @@ class _Diagnosis:
             return Blame.EXPORTER
         outcome = self._attempt(label, plain, check.backend)
         # For an exporter that raised, to have returned at all tells where it raised.
-        return Blame.OPTIMIZER if outcome is None or not self._models else Blame.EXPORTER
+        if outcome is not None and self.models:
+            return Blame.EXPORTER
+        self._find_the_optimizers_step(plain)
+        return Blame.OPTIMIZER
+
+    def _find_the_optimizers_step(self, plain: StoredModel) -> None:
+        """The first of its rules and passes that the graph is right without."""
+        source, scratch = self._check.source, self._workspace.scratch
+
+        def is_right(optimized: Optimized | None) -> bool:
+            model = optimized and optimized.outcome
+            if not isinstance(model, StoredModel):
+                return False
+            return self._verified(self._check, model, self._sample)[0] is None
+
+        if (whole := source.optimized(plain, scratch)) is None or is_right(whole):
+            return
+        for step in whole.steps:
+            if is_right(source.optimized(plain, scratch, without=step)):
+                self.evidence.append(f"with only {step} left out of it: right")
+                return
 
     def _has_misled(self, model: StoredModel, passes: Sequence[Pass]) -> bool:
         """Whether passes go wrong only because they trust a shape that the model declares."""
@@ -294,7 +276,7 @@ class _Diagnosis:
         check = self._check.but(backend=backend)
         outcome, error = self._verified(check, model, self._sample)
         is_as_far_off = 1 / _ORDER < error < _ORDER
-        if is_as_far_off and model is self._models[-1] and self._is_coarse:
+        if is_as_far_off and model is self.models[-1] and self._is_coarse:
             # Runtimes round such a graph differently, and a limit may lie between two of them.
             return self._as_far_off(label, outcome)
         disagree = not math.isnan(error) and (outcome is None) != (error <= 1 / _ORDER)
@@ -334,15 +316,17 @@ class _Diagnosis:
 
     @functools.cached_property
     def _is_coarse(self) -> bool:
-        return has_reduced_precision(self._models[-1], self._failure)
+        return has_reduced_precision(self.models[-1], self._failure)
 
     def _record(self, label: str, outcome: Failure | None) -> None:
         if outcome is None:
             finding = "right"
         elif outcome.verdict is Verdict.MISMATCH and _are_alike(self._failure, outcome):
             finding = "wrong in the same way"
+        elif outcome.error and outcome.error == self._failure.error:
+            finding = "the same error"
         else:
-            finding = f"{outcome.verdict}: {headline(outcome.message)}"
+            finding = f"{outcome.verdict}: {error_in(outcome.brief)}"
         if len(finding) > _LONGEST_FINDING:
             finding = finding[:_LONGEST_FINDING] + " ..."
         self.evidence.append(f"{label}: {finding}")

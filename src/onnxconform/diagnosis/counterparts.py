@@ -172,7 +172,7 @@ class Counterparts:
         for value in reversed(self._own.values):
             is_output = value in wrong_outputs
             is_right = not is_output and self.has_counterpart(value)
-            if value.is_data and (value in cleared or (is_right and _is_telling(value))):
+            if value.is_data and (value in cleared or (is_right and is_telling(value))):
                 cleared.update(value.parents)
             if value not in leads_there or not value.is_computed:
                 continue
@@ -199,6 +199,23 @@ class Counterparts:
         if not is_inexact(array):
             return 0.0
         return min(default_rtol(array), max(_noise(array), self._output_error / _AMPLIFICATION))
+
+
+def first_cause(
+    suspects: Sequence[TracedValue],
+    is_near_miss: Callable[[TracedValue], bool],
+    counts: Callable[[TracedValue], bool],
+) -> TracedValue | None:
+    """One that counts, and that no such suspect leads to. A near miss is surer than one absent."""
+    roots: list[TracedValue] = []
+    spoilt: set[TracedValue] = set()
+    for value in suspects:
+        if not spoilt.isdisjoint(value.parents):
+            spoilt.add(value)
+        elif counts(value):
+            spoilt.add(value)
+            roots.append(value)
+    return next(filter(is_near_miss, roots), next(iter(roots), None))
 
 
 def _nearest(array: Array, shortlist: Shortlist[TracedValue]) -> Nearest:
@@ -259,7 +276,7 @@ def _sketch(array: Array) -> Array:
     return np.where(np.isfinite(elements), elements, 0)
 
 
-def _is_telling(value: TracedValue) -> bool:
+def is_telling(value: TracedValue) -> bool:
     """Zeros, masks and indices come out right from many a wrong input."""
     array = value.array
     return array is not None and is_inexact(array) and len(np.unique(_sketch(array))) > 2

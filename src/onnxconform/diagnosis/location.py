@@ -1,250 +1,225 @@
-"""Where a wrong output first goes wrong: in which submodule, or at which node."""
+"""Where in the model's code a failure starts. Each kind of failure has its own way there."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import functools
 import math
-import re
-from collections.abc import Callable, Sequence
-
-import numpy as np
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from onnxconform.backends.interface import Backend
-from onnxconform.core.failure import Failure
-from onnxconform.core.sample import NamedValues
-from onnxconform.core.tolerance import Array, default_rtol, is_inexact
+from onnxconform.core.failure import Failure, Stage
+from onnxconform.core.operators import torch_operators_in
+from onnxconform.core.places import Frozen, Place, Site
+from onnxconform.core.sample import NamedValues, earlier_calls
+from onnxconform.core.tolerance import Array
+from onnxconform.core.verdicts import RUNTIME_BLAMES, Blame, Verdict
+from onnxconform.diagnosis import nodes
 from onnxconform.diagnosis.counterparts import Counterparts, distance
-from onnxconform.graph.editing import ancestors, with_outputs
-from onnxconform.graph.origins import label_of, module_path, source_line
+from onnxconform.diagnosis.freezing import frozen_as_in, frozen_at_one_of, in_words
+from onnxconform.diagnosis.operators import Culprit, OperatorSearch, place_of
+from onnxconform.graph.editing import with_outputs
+from onnxconform.graph.origins import label_of, traced_call
+from onnxconform.graph.reading import values_read
 from onnxconform.graph.storage import StoredModel
 from onnxconform.verifier.check import Check
-from onnxconform.verifier.trace import Submodule, Trace, TracedValue, trace_of_graph
+from onnxconform.verifier.references import Internals
+from onnxconform.verifier.source import OnnxFile
+from onnxconform.verifier.trace import Trace, TracedValue, trace_of_graph
+from onnxconform.verifier.workspace import Workspace
 
-_NODES_SHOWN = 8
-
-
-def first_wrong_place(check: Check, model: StoredModel, failure: Failure) -> str:
-    """Compare every value of the graph with those that the reference has on the same input."""
-    sample = failure.sample
-    if sample is None or not failure.output:
-        return ""
-    if not (right := check.reference.internals.trace(sample.inputs)):
-        return ""
-    graph = trace_of_graph(model, check.backend, check.contract.feeds(model.proto, sample.inputs))
-    assert failure.actual is not None
-    expected, actual = sample.expected[failure.position].value, failure.actual[failure.position]
-    error = distance(expected, actual)
-    in_graph = Counterparts(graph, right, error)
-    wrong = in_graph.suspects(_outputs_like(actual, graph, failure.position))
-    if not any(value.submodule for value in right.values):
-        return _first_wrong_node(in_graph, wrong)
-    in_eager = Counterparts(right, graph, error)
-    unmet = in_eager.suspects(_outputs_like(expected, right, failure.position))
-    return _SubmoduleSearch(right, graph, in_eager, wrong).place(unmet)
+_OTHER_SEEDS = range(1, 9)
+_FEW = 8
+_MENDED = 100
 
 
-def first_disagreeing_node(
-    check: Check, model: StoredModel, inputs: NamedValues, sound_backend: Backend
-) -> str:
-    """Bisect the graph, one output at a time: asking for all would keep nodes from being fused."""
-    graph = model.proto.graph
+@dataclass(frozen=True)
+class Locator:
+    check: Check
+    failure: Failure
+    blame: Blame
+    models: Sequence[StoredModel]
+    """The source's, and what each pass has made of it, as far as they exist."""
+    sound_backend: Backend | None
+    """One that gets the last of them right."""
+    workspace: Workspace
 
-    def disagrees(position: int) -> bool:
-        part = with_outputs(model, list(filter(None, graph.node[position].output)))
-        feeds = check.contract.feeds(part.proto, inputs)
-        sound = sound_backend.unoptimized.load(part).run(feeds)
-        suspect = check.backend.load(part).run(feeds)
-        return len(sound) != len(suspect) or not all(map(_within_rounding, sound, suspect))
-
-    culprit = None
-    suspects = ancestors(graph, [value.name for value in graph.output])
-    while suspects:
-        middle = sorted(suspects)[len(suspects) // 2]
-        upstream = ancestors(graph, graph.node[middle].output)
-        if disagrees(middle):
-            culprit, suspects = middle, (suspects & upstream) - {middle}
+    def outside_the_graph(self) -> list[Culprit]:
+        """What the export has refused, frozen or lost; or what makes the model unrepeatable."""
+        failure, sample = self.failure, self.failure.sample
+        if failure.stage is Stage.EXPORT or failure.kind == "dynamic axes":
+            places = self.check.source.obstacles(failure, self.workspace)
+            return [Culprit(in_words(place)) for place in places] or self._operators_in_the_error()
+        if sample is None or self.blame in RUNTIME_BLAMES:
+            return []
+        if self.blame is Blame.MODEL:
+            place = self._draw()
+        elif sample is self.check.example or failure.stage is Stage.DECLARATION:
+            place = None
         else:
-            suspects -= upstream | {middle}
-    if culprit is None:
-        return ""
-    return _describe("the first node that disagrees", [TracedValue(None, node=graph.node[culprit])])
+            place = self._kept_state() or self._frozen()
+        return [Culprit(place)] if place else []
 
-
-def _first_wrong_node(counterparts: Counterparts, wrong: Sequence[TracedValue]) -> str:
-    # Two graphs may work out sizes and prepare weights in different ways, and both be right.
-    telling = [value for value in wrong if value.is_data or counterparts.is_near_miss(value)]
-    if not (first := _first_cause(telling or wrong, counterparts.is_near_miss)):
-        return ""
-    place = "the first node whose values have no counterpart in the reference"
-    # Where the reference has one node for several of these, its counterpart comes at their end.
-    since = _following(first, wrong)[:_NODES_SHOWN]
-    end = next((value for value in since if counterparts.nearest(value).value), first)
-    return _describe(place, _behind(end, since))
-
-
-class _SubmoduleSearch:
-    """The first submodule that returns, or is given, a value which the graph does not have."""
-
-    def __init__(
-        self, eager: Trace, graph: Trace, in_eager: Counterparts, wrong: list[TracedValue]
-    ) -> None:
-        self._eager = eager
-        self._graph = graph
-        self._in_eager = in_eager
-        self._wrong = wrong
-        """The graph's suspects."""
-        self._is_wrong = set(wrong).__contains__
-
-    def place(self, unmet: list[TracedValue]) -> str:
-        """`unmet` are eager's suspects. The last is the output, even if the graph has its value."""
-        unmet = [value for value in unmet if not self._in_eager.has_counterpart(value)]
-        near_misses = filter(self._in_eager.is_near_miss, unmet)
-        feeding = {parent for value in near_misses for parent in value.parents}
-        unmet = [v for v in unmet if v not in feeding or not self._is_only_rearranged(v)]
-        culprit = _first_cause(unmet, self._in_eager.is_near_miss)
-        if place := self._idle_only_in_eager(culprit.parents if culprit else self._eager.outputs):
-            return place
-        if culprit is None or culprit.submodule is None:
-            return _describe("the model's own forward, after its submodules", self._wrong)
-        owner = culprit.submodule
-        if culprit.passed_to:
-            forward = f"{owner}, in its own forward" if owner.path else "the model's own forward"
-            place = f"{forward}, before submodule {culprit.passed_to.path}"
-        elif not owner.path:
-            place = "the model's own forward"
-            if any(parent.submodule for parent in culprit.parents):
-                place += ", after its submodules"
-        elif self._left_no_node(culprit, owner):
-            place = f"{owner}, which left no node"
-        elif "Conv" in owner.kind and (norm := self._batch_norm_folded_into(culprit, unmet)):
-            place = f"{owner}, or {norm}, which is folded into it"
-        else:
-            place = str(owner)
-        return _describe(place, self._nodes_of(culprit, owner))
-
-    def _idle_only_in_eager(self, values: Sequence[TracedValue]) -> str:
-        """A submodule that returns its input as it is, where the graph goes wrong in its name."""
-        for submodule in (submodule for value in values for submodule in value.returned_by):
-            if wrong := list(filter(self._is_wrong, self._named_after(submodule))):
-                return _describe(str(submodule), wrong)
-        return ""
-
-    def _is_only_rearranged(self, value: TracedValue) -> bool:
-        """An argument that the graph holds in another layout, or a mask that it words otherwise."""
-        array = value.array
-        if not value.passed_to or array is None or self._in_eager.is_near_miss(value):
-            return False
-        ordered = np.sort(array, axis=None)
-        alike = (v.array for v in self._graph.values if v.array is not None)
-        return len(np.unique(ordered)) <= 2 or any(
-            _within_rounding(ordered, np.sort(other, axis=None))
-            for other in alike
-            if (other.dtype, other.size) == (array.dtype, array.size)
-        )
-
-    def _nodes_of(self, culprit: TracedValue, owner: Submodule) -> list[TracedValue]:
-        """The graph's suspects from the last right values up to its own version of the culprit."""
-        twin = self._in_eager.nearest(culprit).value
-        if twin in self._wrong and self._in_eager.is_near_miss(culprit):
-            return _behind(twin, self._wrong)
-        if named := list(filter(self._is_wrong, self._named_after(owner))):
-            return named
-        taken = {self._in_eager.nearest(parent).value for parent in culprit.parents}
-        start = next((value for value in self._wrong if taken.intersection(value.parents)), None)
-        since = _following(start, self._wrong) if start else self._wrong
-        end = next((value for value in since if _same_shape(value, culprit)), None)
-        return _behind(end, self._wrong) if end else since
-
-    def _batch_norm_folded_into(
-        self, culprit: TracedValue, unmet: Sequence[TracedValue]
-    ) -> Submodule | None:
-        """The graph has one value for the two, so nothing can tell which is wrong."""
-        if any(value.node and value.node.op_type == "BatchNormalization" for value in self._wrong):
+    def in_the_graph(self) -> Culprit | None:
+        check, failure, sound = self.check, self.failure, self.sound_backend
+        if not self.models or failure.stage is Stage.CONTRACT or self.blame is Blame.MODEL:
             return None
-        after = (value.submodule for value in unmet if value.parents == (culprit,))
-        return next((each for each in after if each and "BatchNorm" in each.kind), None)
+        if failure.verdict is not Verdict.MISMATCH:
+            position = nodes.named_in(failure.error or failure.message, self._model.proto.graph)
+            if position is None and failure.stage is not Stage.PASS:
+                position = nodes.first_that_raises(check, self._model, self._fed)
+            return self._maker_of(position, "the node at which it fails")
+        if self.blame not in RUNTIME_BLAMES:
+            return self._first_wrong()
+        # Only the operators can tell a slight error from the node that magnifies it.
+        if self.blame is Blame.RUNTIME and self._right and self._right.calls:
+            with contextlib.suppress(Failure):  # It may not take so many outputs.
+                if culprit := self._first_wrong():
+                    return culprit
+        if sound is None:
+            return None
+        position = nodes.first_that_disagrees(check, self._model, self._fed, sound)
+        return self._maker_of(position, "the first node that disagrees")
 
-    def _left_no_node(self, culprit: TracedValue, owner: Submodule) -> bool:
-        """As when tracing takes a branch that returns the input. Only names can tell."""
-        has_names = any(value.node and module_path(value.node) for value in self._graph.values)
-        if not has_names or self._named_after(owner):
-            return False
-        twin = self._in_eager.nearest(culprit).value
-        is_fused = twin in self._wrong and self._in_eager.is_near_miss(culprit)
-        return not is_fused and any(_same_shape(parent, culprit) for parent in culprit.parents)
+    @property
+    def _internals(self) -> Internals:
+        return self.check.reference.internals
 
-    def _named_after(self, owner: Submodule) -> list[TracedValue]:
-        """The values of the nodes that their exporter says are in this submodule."""
-        paths = {value: module_path(value.node) for value in self._graph.values if value.node}
-        own = {value.submodule.path for value in self._eager.values if value.submodule}
-        # Each of our wrappers holds the model as `model`, and TorchScript numbers repeated calls.
-        prefixes = ("", "model.", "model.model.")
-        prefix = max(prefixes, key=lambda p: len({p + path for path in own} & {*paths.values()}))
-        inside = re.compile(rf"{re.escape(prefix + owner.path)}(_\d+)?(\.|$)")
-        return [value for value, path in paths.items() if owner.path and inside.match(path)]
+    @property
+    def _inputs(self) -> NamedValues:
+        return (self.failure.sample or self.check.example).inputs
+
+    @property
+    def _fed(self) -> NamedValues:
+        return self.failure.fed or self._inputs
+
+    @functools.cached_property
+    def _model(self) -> StoredModel:
+        return self.models[-1].within(self.workspace.scratch)
+
+    @functools.cached_property
+    def _right(self) -> Trace | None:
+        return self._internals.trace(self._inputs)
+
+    def _trace(self, model: StoredModel, backend: Backend) -> Trace:
+        return trace_of_graph(model, backend, self.check.contract.feeds(model.proto, self._inputs))
+
+    def _first_wrong(self) -> Culprit | None:
+        failure, right = self.failure, self._right
+        if not (failure.output and failure.sample and failure.actual and right):
+            return None
+        graph, position = self._trace(self._model, self.check.backend), failure.position
+        expected, actual = failure.sample.expected[position].value, failure.actual[position]
+        error = distance(expected, actual)
+        output, wrong = (
+            _output_like(expected, right, position),
+            _output_like(actual, graph, position),
+        )
+        if output is None or wrong is None:
+            return None
+        if wrong.array is not None and distance(expected, wrong.array) < error / _MENDED:
+            return None  # The fault does not show with every value laid open, or in one step.
+        if not right.calls:
+            found = nodes.first_without_counterparts(Counterparts(graph, right, error), wrong)
+            what = "the first node whose values have no counterpart in the reference"
+            return Culprit(Place(what, nodes=list(map(label_of, found)))) if found else None
+        culprit = OperatorSearch(right, graph, error).first_wrong(output, wrong)
+        if isinstance(self.check.source, OnnxFile) and self._may_have_escapes():
+            numbers = _numbers_behind(culprit.twin or wrong)
+            if place := frozen_at_one_of(numbers, self._internals, failure):
+                return Culprit(place)
+        return culprit
+
+    def _may_have_escapes(self) -> bool:
+        seen = self.check.reference.paths.observe(self._inputs)
+        return seen.reads_sizes or bool(seen.decisions)
+
+    def _maker_of(self, position: int | None, what: str) -> Culprit | None:
+        if position is None:
+            return None
+        node = self._model.proto.graph.node[position]
+        found = None
+        if (right := self._right) and right.calls:
+            found = OperatorSearch(right, self._trace_as_far_as(position)).maker_of(node)
+        return found or Culprit(Place(what, nodes=[label_of(node)]))
+
+    def _trace_as_far_as(self, position: int) -> Trace:
+        """Of as much of the graph as will run: all, the nodes before that one, or what it reads."""
+        model, graph = self._model, self._model.proto.graph
+        earlier = [name for node in graph.node[:position] for name in node.output if name]
+        read = list(dict.fromkeys(values_read(graph.node[position])))
+        for names in (None, [*earlier, *(name for name in read if name not in earlier)], read):
+            with contextlib.suppress(Failure):
+                part = model if names is None else with_outputs(model, names)
+                return self._trace(part, self.sound_backend or self.check.backend)
+        return Trace()
+
+    def _operators_in_the_error(self) -> list[Culprit]:
+        named = dict.fromkeys(torch_operators_in(self.failure.brief))
+        values = self._right.values if named and self._right else ()
+        calls = ([v for v in values if v.call and v.call.operator == name] for name in named)
+        return [Culprit(place_of(own[0]), own[0]) for own in calls if own]
+
+    def _frozen(self) -> Place | None:
+        # Dynamo follows a tensor's values into Python, or else refuses the model.
+        by_dynamo = any(map(traced_call, self.models[0].proto.graph.node))
+        kinds = {Frozen.SIZE, Frozen.BRANCH_ON_A_SIZE} if by_dynamo else set(Frozen)
+        return frozen_as_in(self.check.example, self._internals, self.failure, kinds)
+
+    def _kept_state(self) -> Place | None:
+        sample = self.failure.sample
+        assert sample is not None
+        if not (earlier := earlier_calls(sample.inputs)):
+            return None
+        if self.check.reference.repeats(
+            dataclasses.replace(sample, inputs=dict(sample.inputs)), [0]
+        ):
+            return None
+        place = self._internals.line_that_keeps_state(earlier[0]) or Place("")
+        return in_words(dataclasses.replace(place, frozen=Frozen.STATE))
+
+    def _draw(self) -> Place | None:
+        failure, right = self.failure, self._right
+        if not (right and failure.sample and failure.output):
+            return None
+        expected = failure.sample.expected[failure.position].value
+        if (output := _output_like(expected, right, failure.position)) is None:
+            return None
+        if not right.calls:
+            node = nodes.first_that_draws(right, output)
+            what = "the reference's first node that draws random numbers"
+            return Place(what, nodes=[label_of(node)]) if node else None
+        first = next(self._changed_by_a_seed(right, output), None)
+        lines = {place.site: place for place in self._internals.lines_that_draw(self._inputs)}
+        site = first and first.call and first.call.site
+        if first and not (lines and site and Site(site.file, site.line) not in lines):
+            return place_of(first, remark="it is the first to give other values each time")
+        return next(iter(lines.values()), None)
+
+    def _changed_by_a_seed(self, right: Trace, output: TracedValue) -> Iterator[TracedValue]:
+        counting = set(nodes.leading_to([output], right.values))
+        for seed in _OTHER_SEEDS:
+            other = self._internals.trace(self._inputs, seed) or Trace()
+            for value, again in zip(right.values, other.values, strict=False):
+                one, two = value.array, again.array
+                if value in counting and one is not None and two is not None and distance(one, two):
+                    yield value
 
 
-def _first_cause(
-    suspects: Sequence[TracedValue], is_near_miss: Callable[[TracedValue], bool]
-) -> TracedValue | None:
-    """One that no other suspect leads to. A near miss is surer than a value that is absent."""
-    among = set(suspects)
-    roots = [value for value in suspects if among.isdisjoint(value.parents)]
-    return next(filter(is_near_miss, roots), next(iter(roots), None))
-
-
-def _following(first: TracedValue, among: Sequence[TracedValue]) -> list[TracedValue]:
-    found = {first: None}
-    for value in among:
-        if not found.keys().isdisjoint(value.parents):
-            found[value] = None
-    return list(found)
-
-
-def _behind(value: TracedValue, among: Sequence[TracedValue]) -> list[TracedValue]:
-    """Those of `among`, which is in order, that lead to `value` by way of each other."""
-    wanted, found = {value}, []
-    for candidate in reversed(among):
-        if candidate in wanted:
-            found.append(candidate)
-            wanted.update(candidate.parents)
-    return found[::-1]
-
-
-def _outputs_like(array: Array, trace: Trace, position: int) -> list[TracedValue]:
+def _output_like(array: Array, trace: Trace, position: int) -> TracedValue | None:
     """The output with these values. Sequences, and outputs left out, shift the positions."""
 
     def apart(value: TracedValue) -> float:
         return math.inf if value.array is None else distance(array, value.array)
 
-    by_position = [*trace.outputs[position:], *trace.outputs[:position]]
-    return sorted(by_position, key=apart)[:1]
+    return min([*trace.outputs[position:], *trace.outputs[:position]], key=apart, default=None)
 
 
-def _same_shape(first: TracedValue, second: TracedValue) -> bool:
-    if first.array is None or second.array is None:
-        return False
-    return (first.array.dtype, first.array.shape) == (second.array.dtype, second.array.shape)
-
-
-def _within_rounding(sound: Array, other: Array) -> bool:
-    """Of the largest element, which is all that layers deep in allow."""
-    return distance(sound, other) <= (default_rtol(sound) if is_inexact(sound) else 0)
-
-
-def _describe(place: str, values: Sequence[TracedValue]) -> str:
-    made = {id(value.node): value for value in values if value.node}.values()
-    # If there are too many to list, those that read a weight are the likeliest to be at fault.
-    shown = set(sorted(made, key=lambda value: not _reads_a_weight(value))[:_NODES_SHOWN])
-    nodes = [value.node for value in made if value in shown and value.node]
-    listed = list(map(label_of, nodes))
-    if len(made) > len(shown):
-        listed.append(f"and {len(made) - len(shown)} more")
-    lines = [place, f"nodes: {', '.join(listed)}"] if listed else [place]
-    if source := next(filter(None, map(source_line, reversed(nodes))), None):
-        lines.append(f"source: {source}")
-    return "\n".join(lines)
-
-
-def _reads_a_weight(value: TracedValue) -> bool:
-    arrays = (parent.array for parent in value.parents if not parent.is_data)
-    return any(array is not None and array.size > 1 and is_inexact(array) for array in arrays)
+def _numbers_behind(value: TracedValue) -> list[float]:
+    """Those in the small constants that it, or an operand of it, is computed from."""
+    operands = [each for parent in (value, *value.parents) for each in parent.parents]
+    arrays = (each.array for each in (value, *operands) if not each.is_data)
+    small = (x for x in arrays if x is not None and x.size <= _FEW and x.dtype.kind in "fiu")
+    return list(dict.fromkeys(number for x in small for number in x.ravel().tolist()))

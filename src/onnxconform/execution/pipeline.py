@@ -27,7 +27,7 @@ from onnxconform.core.verdicts import (
     Verdict,
     first_match,
 )
-from onnxconform.diagnosis.blame import diagnose
+from onnxconform.diagnosis.diagnose import advised, diagnose
 from onnxconform.execution.task import RunPolicy
 from onnxconform.graph.inventory import operators_in
 from onnxconform.graph.storage import StoredModel
@@ -67,8 +67,8 @@ def run_check(check: Check, policy: RunPolicy, workspace: Workspace) -> tuple[Re
     if outcome.failure is None:
         return outcome.result, outcome
     _publish(outcome, workspace)
-    is_settled = outcome.failure.blame is not None or not policy.diagnose
-    return outcome.result if is_settled else diagnose(outcome, workspace), outcome
+    result = diagnose(outcome, workspace) if policy.diagnose else advised(outcome.result, outcome)
+    return result, outcome
 
 
 def _is_the_same_model(first: ExportOutcome, second: ExportOutcome) -> bool:
@@ -186,4 +186,6 @@ def _match(known: Sequence[KnownFailure], outcome: Outcome, scope: Scope) -> Kno
 def _matcher(
     known: Sequence[KnownFailure], scope: Scope
 ) -> Callable[[Failure], KnownFailure | None]:
-    return lambda failure: first_match(known, failure.verdict, failure.message, scope)
+    return lambda failure: first_match(
+        known, failure.verdict, [failure.message, failure.brief], scope
+    )

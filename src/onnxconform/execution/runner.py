@@ -13,10 +13,13 @@ from functools import partial
 from pathlib import Path
 
 from onnxconform.core.errors import NO_SPACE, DiskFull, UsageError, describe
+from onnxconform.core.introspection import callers_site
 from onnxconform.core.operators import Operators, merged
+from onnxconform.core.places import Place
 from onnxconform.core.quiet import quiet
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Blame, Scope, Verdict, first_match
+from onnxconform.diagnosis.advice import after_a_death
 from onnxconform.diagnosis.blame import diagnose_crash, stray_crash, suspect_in
 from onnxconform.execution.pipeline import run_check
 from onnxconform.execution.progress import ProgressBar
@@ -112,8 +115,10 @@ def _after_loss(lost: WorkerLost, policy: RunPolicy, latest: _Latest) -> Result:
     message = lost.during(activity.name)
     result = Result(lost.verdict, suspect_in(activity, lost.verdict), message)
     scopes = [Scope.TARGET] if activity.suspect is Blame.OPTIMIZER else [Scope.TARGET, Scope.EXPORT]
-    known = first_match(policy.known, result.verdict, message, *scopes)
-    return result.recognised_as(known) if known else result
+    known = first_match(policy.known, result.verdict, [message], *scopes)
+    if known:
+        return result.recognised_as(known)
+    return dataclasses.replace(result, advice=after_a_death(lost.verdict))
 
 
 def _concluded(
@@ -124,13 +129,23 @@ def _concluded(
         _require_room(scratch)
     if policy.failed_assertion is not None:
         result = policy.failed_assertion
-    result = dataclasses.replace(result, operators=latest.operators)
+    result = dataclasses.replace(
+        result, operators=latest.operators, places=tuple(map(_with_a_line, result.places))
+    )
     has_a_failing_input = not result.ok and result.verdict is not Verdict.INCONCLUSIVE
     if has_a_failing_input and not result.known and policy.artifacts and task.leave_bundle:
         result = task.leave_bundle(result, latest.reproducer, policy)
     if result.tested:
         result.tested.move_out_of(scratch)
     return result
+
+
+def _with_a_line(place: Place) -> Place:
+    """A model that is all torch's has no line of the caller's but the one that hands it over."""
+    if place.site or place.submodule is None or not (site := callers_site()):
+        return place
+    remark = "; ".join(filter(None, [place.remark, "that line only passes in torch's own code"]))
+    return dataclasses.replace(place, site=site, remark=remark)
 
 
 def _require_room(scratch: Path) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ import torch
 from onnxconform.core.errors import describe, kind_of
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.introspection import with_origin
+from onnxconform.core.places import Place
 from onnxconform.core.sample import NamedValues
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.exporters import dynamo, torchscript
@@ -26,6 +28,8 @@ from onnxconform.exporters.cache.sharing import SharedWork, SharingCapture
 from onnxconform.exporters.cache.warm import WarmPath
 from onnxconform.exporters.dynamo import DynamoExporter
 from onnxconform.exporters.interface import Exporter, ExportRequest, is_refusal
+from onnxconform.exporters.obstacles import ObstacleFinder
+from onnxconform.exporters.optimizer import optimized
 from onnxconform.exporters.torchscript import TorchScriptExporter
 from onnxconform.graph.storage import ModelSource, StoredModel
 from onnxconform.pytorch.annotations import return_extra_outputs
@@ -33,8 +37,10 @@ from onnxconform.pytorch.calls.arguments import Call, is_scripted
 from onnxconform.pytorch.dynamic_shapes import axes_from_shapes, shapes_from_axes
 from onnxconform.pytorch.eager import Eager
 from onnxconform.pytorch.wrappers import FlatModule
-from onnxconform.verifier.source import ExportOutcome, Source
+from onnxconform.verifier.source import ExportOutcome, Optimized, Source
 from onnxconform.verifier.workspace import Recipe, Workspace
+
+_STATIC_SIZE = re.compile("inferred a static shape|specialized it to be a constant")
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,23 @@ class TorchExport(Source):
         if isinstance(new.outcome, Failure) or not new.outcome.data_files:
             shared.last_export = target, new
         return new
+
+    def obstacles(self, failure: Failure, workspace: Workspace) -> list[Place]:
+        with (
+            self._request(workspace.scratch) as request,
+            exporting(self.exporter, warm=False),
+            ObstacleFinder(request.model) as finder,
+        ):
+            _exported(self.exporter, request)
+        if failure.stage is Stage.CONTRACT:
+            return finder.fixed_sizes[:1]
+        has_fixed_a_size = _STATIC_SIZE.search(failure.message)
+        fixed = finder.fixed_sizes[:1] if has_fixed_a_size else []
+        return finder.refused or fixed or list(filter(None, [finder.raised]))
+
+    def optimized(self, model: StoredModel, scratch: Path, without: str = "") -> Optimized | None:
+        is_dynamo = isinstance(self.exporter, DynamoExporter)
+        return optimized(model, scratch, without) if is_dynamo else None
 
     @functools.cached_property
     def _plain_keywords(self) -> dict[str, Any] | None:
@@ -175,7 +198,9 @@ def _in_both_forms(request: ExportRequest) -> ExportRequest:
 def export_failure(error: BaseException) -> Failure:
     if is_refusal(error):
         message, kind = describe(error), kind_of(error)
-        return Failure(Verdict.UNSUPPORTED, Stage.EXPORT, message, kind, blame=Blame.EXPORTER)
+        return Failure(
+            Verdict.UNSUPPORTED, Stage.EXPORT, message, kind, blame=Blame.EXPORTER, error=message
+        )
     return Failure.of_error(Verdict.EXPORT_ERROR, Stage.EXPORT, with_origin(error), error)
 
 

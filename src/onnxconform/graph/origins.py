@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterable
 
 import onnx
 
+from onnxconform.core.places import Site
 from onnxconform.graph.reading import operator_of
 
-_FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in \S+(?:\n +(?P<code>\S.*))?')
-_LIBRARY_FILE = re.compile(r"[/\\](torch|onnxconform[/\\]pytorch)[/\\]|^<")
+_FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+)')
 
 
 def module_path(node: onnx.NodeProto) -> str:
@@ -21,20 +22,20 @@ def module_path(node: onnx.NodeProto) -> str:
         except (ValueError, SyntaxError, TypeError):
             return ""
         return str(innermost)
-    return _path_in_name(node.name)
+    return joined_scopes(node.name.split("/")[1:-1]) if node.name.startswith("/") else ""
 
 
 def label_of(node: onnx.NodeProto) -> str:
     return f"{node.name or node.output[0]} ({operator_of(node)})"
 
 
-def source_line(node: onnx.NodeProto) -> str:
-    """The innermost line of the user's own code on the way to the node, else an empty string."""
-    frames = _FRAME.finditer(_metadata(node, "pkg.torch.onnx.stack_trace"))
-    own = [frame for frame in frames if not _LIBRARY_FILE.search(frame["file"])]
-    if not own:
-        return ""
-    return f"{own[-1]['file']}:{own[-1]['line']}: {own[-1]['code'] or ''}".rstrip(": ")
+def stack_of(node: onnx.NodeProto) -> list[Site]:
+    """The frames that led to the node, the outermost first. Only dynamo records them."""
+    return frames_in(_metadata(node, "pkg.torch.onnx.stack_trace"))
+
+
+def frames_in(text: str) -> list[Site]:
+    return [Site(frame["file"], int(frame["line"])) for frame in _FRAME.finditer(text)]
 
 
 def traced_call(node: onnx.NodeProto) -> str:
@@ -47,13 +48,11 @@ def _metadata(node: onnx.NodeProto, key: str) -> str:
     return next((entry.value for entry in node.metadata_props if entry.key == key), "")
 
 
-def _path_in_name(name: str) -> str:
+def joined_scopes(scopes: Iterable[str]) -> str:
     """TorchScript names a node `/blocks/blocks.0/fc/Gemm`, repeating a container's name."""
-    if not name.startswith("/"):
-        return ""
     path: list[str] = []
     previous = ""
-    for scope in name.split("/")[1:-1]:
+    for scope in filter(None, scopes):
         path.append(scope.removeprefix(f"{previous}.") if previous else scope)
         previous = scope
     return ".".join(path)

@@ -52,13 +52,13 @@ def checked(
     rejection = doubt and _objection(model, strict=False)
     if rejection and may_be_unsorted and (own := onnxruntimes_own(model.proto)):
         if rejection := _objection_apart_from(own, model):
-            raise Failure(Verdict.INVALID_MODEL, Stage.CHECKER, f"onnx.checker: {rejection}")
+            raise _invalid(f"onnx.checker: {rejection}")
         notes.append(f"ONNX does not define {', '.join(own)}, which other runtimes may refuse")
         doubt = None
     elif rejection:
         doubt = f"onnx.checker: {rejection}"
         if not (may_be_unsorted and _is_valid_once_sorted(model)):
-            raise Failure(Verdict.INVALID_MODEL, Stage.CHECKER, doubt)
+            raise _invalid(doubt)
         note = "the nodes are not topologically sorted, which other runtimes may refuse"
     elif doubt:
         doubt = f"strict shape inference objects: {doubt}"
@@ -71,12 +71,17 @@ def checked(
         yield
     except Failure as failure:
         if doubt and failure.verdict in confirmed_by:
-            message, doubt = f"{doubt}\n{failure.message}", None
-            raise Failure(Verdict.INVALID_MODEL, Stage.CHECKER, message) from failure
+            invalid, doubt = _invalid(f"{doubt}\n{failure.message}"), None
+            invalid.sample, invalid.fed = failure.sample, failure.fed
+            raise invalid from failure
         raise
     finally:
         if doubt:
             notes.append(note or headline(doubt))
+
+
+def _invalid(message: str) -> Failure:
+    return Failure(Verdict.INVALID_MODEL, Stage.CHECKER, message, error=message)
 
 
 def _objection(model: StoredModel, *, strict: bool) -> str | None:

@@ -15,7 +15,7 @@ import pytest
 from onnxconform.api.marks import reason_to_skip
 from onnxconform.baselines.matching import Expectation, expectations_of
 from onnxconform.core.machine import share_the_cores
-from onnxconform.core.result import ConformanceError, Result, message_in
+from onnxconform.core.result import ConformanceError, Result
 from onnxconform.core.verdicts import Scope, Verdict, first_match
 from onnxconform.corpus.writing import new_draft
 from onnxconform.execution.task import RunPolicy
@@ -159,7 +159,7 @@ def _exporting_fixture(
 def _as_it_was(earlier: Record, expectations: list[Expectation]) -> Result:
     result = Result(earlier.verdict, earlier.blame, earlier.message)
     known = [expectation.known for expectation in expectations] if earlier.known else []
-    match = first_match(known, earlier.verdict, message_in(earlier.message), *Scope)
+    match = first_match(known, earlier.verdict, earlier.messages, *Scope)
     # A wrong graph may have shown itself otherwise on this backend than where it was recorded.
     match = match or next((each for each in known if each.scope is Scope.GRAPH), None)
     return result.recognised_as(match) if match else result

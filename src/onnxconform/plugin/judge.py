@@ -57,7 +57,7 @@ class RunningTest:
         else:
             return None
         known = (expectation.known for expectation in self.expectations)
-        match = first_match(known, result.verdict, result.message, *Scope)
+        match = first_match(known, result.verdict, result.messages, *Scope)
         return result.recognised_as(match) if match else result
 
     def worst_of(self, error: BaseException | None) -> BaseException | None:
@@ -171,6 +171,8 @@ class Judge:
             repeat="" if result.ok else repeat,
             stale=result.ok and not is_accepted,
             operators=operators,
+            whole_message=result.whole_message,
+            reason=assessment.reason if is_accepted else "",
         )
         attachment = self._attach(report, record)
         if stored := test.conform.store(record, cell):

@@ -7,7 +7,8 @@ import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from onnxconform.core.sample import Observation, Sample, Site, fork, line_before_the_fork
+from onnxconform.core.places import Site
+from onnxconform.core.sample import Observation, Sample, fork, line_before_the_fork
 from onnxconform.graph.dataflow import Dataflow
 from onnxconform.probes.dimensions import Values
 from onnxconform.probes.sizes import Direction, SizeProbes

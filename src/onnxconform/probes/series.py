@@ -10,12 +10,12 @@ import numpy as np
 
 from onnxconform.comparison.judgements import Dropped, Reason, Showing
 from onnxconform.comparison.noise import Nudge, thresholds_of
+from onnxconform.core.places import Site
 from onnxconform.core.result import EXAMPLE_PASSED
 from onnxconform.core.sample import (
     LaterCall,
     NamedValues,
     Sample,
-    Site,
     first_changed,
     fork,
     line_before_the_fork,
@@ -138,7 +138,7 @@ class Probes(_GeneratedInputs):
         if Showing.NOISE in tracker.doubts().values():
             yield from values.wider()
 
-    def describe(self, sample: Sample, tracker: CoverageTracker) -> str:
+    def advise(self, sample: Sample, tracker: CoverageTracker) -> str:
         inputs, example = sample.inputs, tracker.example.inputs
         resized = [a for a in tracker.axes if a.size_in(inputs) != a.size_in(example)]
         remedies = [f"sizes={{{a.formula.names[0]!r}: (least, most)}}" for a in resized[:1]]
@@ -148,8 +148,7 @@ class Probes(_GeneratedInputs):
         if len(sample.expected) > 1:
             remedies.append("outputs=[...]")
         what = "this size" if resized else "it"
-        advice = f"if the model is not meant for {what}, narrow the check"
-        return f"{super().describe(sample, tracker)}\n{advice}: {', '.join(remedies)}"
+        return f"if the model is not meant for {what}, narrow the check: {', '.join(remedies)}"
 
 
 def _with_other_values(inputs: NamedValues, example: NamedValues) -> list[str]:
@@ -220,6 +219,6 @@ class LaterCalls(Inputs):
                 f"this was {sample.label}; {EXAMPLE_PASSED}",
                 *listed(sample.inputs),
                 f"a call changes the model ({changed}), but an ONNX model keeps nothing between "
-                "calls; pass that state in as an input, and return the new state",
+                "calls",
             ]
         )

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,17 +17,20 @@ from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError
 from onnxconform.core.introspection import with_origin
 from onnxconform.core.operators import Operators
-from onnxconform.core.sample import NamedValues, Observation, Sample, Site
+from onnxconform.core.places import Place, Site
+from onnxconform.core.sample import NamedValues, Observation, Occurrence, Sample
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Blame
 from onnxconform.pytorch.calls.arguments import Call, is_scripted
 from onnxconform.pytorch.calls.outputs import from_numpy, to_numpy
+from onnxconform.pytorch.lines import line_that_keeps_state, lines_that_draw
 from onnxconform.pytorch.modes.numbers import filled_like
+from onnxconform.pytorch.modes.operators import OperatorTracer
 from onnxconform.pytorch.modes.orders import Choices, OpenOrders
 from onnxconform.pytorch.modes.outline import Outliner, outline_of
 from onnxconform.pytorch.modes.repeats import RepeatedTests
 from onnxconform.pytorch.modes.rounding import Perturber, Unrounded, in_float32
-from onnxconform.pytorch.modes.submodules import SubmoduleTracer, tap_layers
+from onnxconform.pytorch.modes.submodules import tap_layers
 from onnxconform.pytorch.modes.undefined import (
     ATTEMPTS,
     Irregularities,
@@ -39,8 +42,16 @@ from onnxconform.pytorch.modes.watcher import AtTheDispatcher, Watcher
 from onnxconform.pytorch.observer import ObservationCache, Observer, operators_called
 from onnxconform.pytorch.state.copies import Copies, Tensors, call_model
 from onnxconform.pytorch.state.process import default_dtype, fast_paths, insist_on_seeds, may_seed
+from onnxconform.pytorch.tracer import under_the_tracer
 from onnxconform.verifier.ports import OutputSelection
-from onnxconform.verifier.references import Doubt, Internals, LayerVisitor, Paths, Reference
+from onnxconform.verifier.references import (
+    Doubt,
+    Internals,
+    LayerVisitor,
+    Paths,
+    Reference,
+    TracedRun,
+)
 from onnxconform.verifier.trace import Trace
 from onnxconform.verifier.workspace import Activity
 
@@ -48,10 +59,6 @@ _OTHER_SEEDS = range(1, 9)
 _ROW_ATTEMPTS = 3
 # Nudging a larger weight is slow, and adds next to nothing to the rounding of its long sums.
 _LARGEST_NUDGED = 1 << 20
-_ADVICE = (
-    "eager gives other outputs each time it runs, so nothing can be compared with it; "
-    "leave training=False so that dropout is off, and pass random numbers in as inputs"
-)
 
 
 def rejection(label: str, error: Exception) -> UsageError:
@@ -121,7 +128,7 @@ class Eager(Reference):
 
     @property
     def internals(self) -> Internals:
-        return _EagerInternals(self.copies)
+        return _EagerInternals(self)
 
     def operators(self, inputs: NamedValues, notes: list[str]) -> Operators:
         kept = self.remembered or ObservationCache()
@@ -134,7 +141,7 @@ class Eager(Reference):
     def doubt(self, sample: Sample, actual: Sequence[Array]) -> Doubt | None:
         if self.repeats(sample, _OTHER_SEEDS):
             return None
-        return Doubt(Blame.MODEL, "eager, run again on the same input: other outputs", _ADVICE)
+        return Doubt(Blame.MODEL, "eager, run again on the same input: other outputs")
 
     def initialize_lazy_buffers(self) -> None:
         """An exporter needs their sizes, which the first call settles. It updates no statistics."""
@@ -284,16 +291,29 @@ class _EagerReruns(Reruns):
 
 
 class _EagerInternals(Internals):
-    def __init__(self, copies: Copies) -> None:
-        self._copies = copies
+    def __init__(self, eager: Eager) -> None:
+        self._copies, self._compared = eager.copies, eager.compared
 
-    def trace(self, inputs: NamedValues) -> Trace | None:
+    def trace(self, inputs: NamedValues, seed: int = 0) -> Trace | None:
         if is_scripted(self._copies.model):
             return None
         with self._copies.fresh(inputs) as (model, call):
-            tracer = SubmoduleTracer(model)
-            call_model(model, call, watchers=[tracer])
-        return tracer.trace if tracer.saw_a_submodule else None
+            tracer = OperatorTracer(model, call.tensors)
+            call_model(model, call, seed, watchers=[tracer])
+        return tracer.trace
+
+    def traced(self, inputs: NamedValues, kept: Mapping[Occurrence, Any]) -> TracedRun:
+        if is_scripted(self._copies.model):
+            return TracedRun({}, None)
+        with self._copies.fresh(inputs) as (model, call):
+            escapes, outputs = under_the_tracer(model, call, kept)
+        return TracedRun(escapes, outputs and self._compared(list(outputs)))
+
+    def lines_that_draw(self, inputs: NamedValues) -> list[Place]:
+        return lines_that_draw(self._copies, inputs)
+
+    def line_that_keeps_state(self, inputs: NamedValues) -> Place | None:
+        return line_that_keeps_state(self._copies, inputs)
 
     def run_by_layer(self, inputs: NamedValues, visit: LayerVisitor) -> None:
         if not is_scripted(self._copies.model):

@@ -15,7 +15,7 @@ from onnxconform.results.records import Record
 
 @dataclass(frozen=True)
 class FailureGroup:
-    """Failures with one verdict and blame, and with one error or one wrong operator."""
+    """Failures with one verdict and blame, and with one known reason, error or wrong operator."""
 
     records: list[Record]
 
@@ -27,6 +27,8 @@ class FailureGroup:
     def text(self) -> str:
         """The example's."""
         example = self.example
+        if example.reason:
+            return example.reason
         if example.verdict is not Verdict.MISMATCH:
             return error_in(example.message)
         charged = ", ".join(charged_operators(example))
@@ -56,6 +58,8 @@ def foremost(
 
 
 def _signature(record: Record) -> tuple[object, ...]:
+    if record.reason:
+        return (record.reason,)
     if record.verdict is Verdict.MISMATCH:
         # Wrong values all read alike. With no operator to go by, only a test's variants are one.
         where = tuple(charged_operators(record)) or record.case.partition("[")[0]

@@ -139,7 +139,7 @@ def _kind(old: Record | None, new: Record | None, same_wording: bool) -> ChangeK
     is_grave = new.verdict in (Verdict.MISMATCH, *DEATHS)
     if not old.failed or (is_grave and old.verdict is not new.verdict):
         return ChangeKind.REGRESSION
-    reworded = same_wording and pattern_for(old.message) != pattern_for(new.message)
+    reworded = same_wording and pattern_for(old.messages[0]) != pattern_for(new.messages[0])
     return ChangeKind.CHANGED if reworded or old.verdict is not new.verdict else None
 
 

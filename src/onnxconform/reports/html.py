@@ -87,7 +87,8 @@ def _compact(
         return numbers.setdefault(text, len(numbers))
 
     def cell(record: Record) -> list[int]:
-        texts = (record.verdict, record.blame or "", record.message, record.repeat)
+        reason = record.reason and f"known: {record.reason}\n\n"
+        texts = (record.verdict, record.blame or "", reason + record.message, record.repeat)
         place = (columns[record.target], int(record.known), cause_of.get(record.key, 0))
         return [*place, *map(number_of, (*texts, " ".join(record.operators)))]
 

@@ -10,6 +10,7 @@ from typing import Any
 from onnxconform.core.errors import shortened
 from onnxconform.core.limits import LONGEST_MESSAGE
 from onnxconform.core.operators import Operators
+from onnxconform.core.result import message_in
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Blame, Verdict
 
@@ -32,6 +33,15 @@ class Record:
     stale: bool = False
     """Whether it is a pass that failed the run, since a baseline expects a failure."""
     operators: Operators = field(default_factory=dict, hash=False)
+    whole_message: str = ""
+    """Where `message` has only an excerpt of an error."""
+    reason: str = ""
+    """For a known failure, that of its entry."""
+
+    @property
+    def messages(self) -> list[str]:
+        """What a baseline's pattern is held against, the whole first."""
+        return [*filter(None, [self.whole_message]), message_in(self.message)]
 
     @property
     def key(self) -> Key:
@@ -59,6 +69,8 @@ class Record:
             "known": self.known,
             "seconds": round(self.seconds, 4),
             "message": shortened(self.message, LONGEST_MESSAGE),
+            **({"whole_message": self.whole_message} if self.whole_message else {}),
+            **({"reason": self.reason} if self.reason else {}),
             **({"repeat": self.repeat} if self.repeat else {}),
             **({"stale": True} if self.stale else {}),
             **({"operators": self.operators} if self.operators else {}),
@@ -66,7 +78,8 @@ class Record:
 
     @classmethod
     def from_json(cls, line: Mapping[str, Any]) -> Record:
-        _require_texts(line["case"], line["message"], line.get("repeat", ""))
+        optional = {key: line.get(key, "") for key in ("repeat", "whole_message", "reason")}
+        _require_texts(line["case"], line["message"], *optional.values())
         return cls(
             case=line["case"],
             target=target_from(line),
@@ -75,9 +88,9 @@ class Record:
             known=line["known"] is True,
             seconds=line["seconds"],
             message=line["message"],
-            repeat=line.get("repeat", ""),
             stale=line.get("stale") is True,
             operators=operators_from(line.get("operators", {})),
+            **optional,
         )
 
 

@@ -29,6 +29,7 @@ from onnxconform.comparison.run import Run
 from onnxconform.core.compare import Output
 from onnxconform.core.failure import Failure
 from onnxconform.core.limits import resident_bytes
+from onnxconform.core.places import Site
 from onnxconform.core.result import Coverage
 from onnxconform.core.sample import (
     LaterCall,
@@ -37,7 +38,6 @@ from onnxconform.core.sample import (
     Occurrence,
     PathStep,
     Sample,
-    Site,
     earlier_calls,
     first_changed,
     fork,

@@ -13,8 +13,11 @@ from onnxconform.comparison.judgements import Reason
 from onnxconform.core.result import EXAMPLE_PASSED
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.steps import LaterStep, step_label
+from onnxconform.core.tolerance import Array, has_nan
 from onnxconform.verifier.coverage import CoverageTracker
 
+_INPUTS_SHOWN = 4
+_TINY = 6
 LaterSteps = Callable[[Sample, list[str]], Iterator[Sample]]
 """The steps that follow a sample. It may add to the notes."""
 
@@ -27,6 +30,10 @@ class Inputs(ABC):
     @abstractmethod
     def describe(self, sample: Sample, tracker: CoverageTracker) -> str:
         """What a failure's message should say about the input."""
+
+    def advise(self, sample: Sample, tracker: CoverageTracker) -> str:
+        """What to do if the model is not meant for it."""
+        return ""
 
     def disowns(
         self, sample: Sample, tracker: CoverageTracker, *, has_raised: bool
@@ -89,9 +96,27 @@ def generated_heading(sample: Sample) -> str:
     return f"the input was generated ({sample.label}); {EXAMPLE_PASSED}"
 
 
-def listed(inputs: NamedValues) -> Iterator[str]:
-    """A line for each input, with its shape and a few of its values."""
-    for name, x in inputs.items():
-        if isinstance(x, np.ndarray):
-            values = np.array2string(x, threshold=24, edgeitems=2, separator=", ")
-            yield f"  {name}: {x.shape} = {' '.join(values.split())}"
+def listed(inputs: NamedValues) -> list[str]:
+    """A line for each input. Its values are in the bundle."""
+    arrays = {name: x for name, x in inputs.items() if isinstance(x, np.ndarray)}
+    lines = [f"  {name}: {_outline(x)}" for name, x in list(arrays.items())[:_INPUTS_SHOWN]]
+    rest = len(arrays) - len(lines)
+    return [*lines, f"  and {rest} more"] if rest else lines
+
+
+def _outline(x: Array) -> str:
+    form = f"{x.dtype}{list(x.shape)}"
+    if not x.size or x.dtype == object:
+        return form
+    if x.size <= _TINY:
+        values = np.array2string(x, separator=", ", formatter={"all": str})
+        return f"{form} = {' '.join(values.split())}"
+    if x.dtype == bool:
+        return f"{form}, {np.count_nonzero(x)} of {x.size} true"
+    if x.dtype.kind == "c":
+        return f"{form}, of magnitudes up to {np.abs(x).max():.3g}"
+    numbers = x if x.dtype.kind in "fiu" else x.astype(np.float32)
+    least, most = np.fmin.reduce(numbers, axis=None), np.fmax.reduce(numbers, axis=None)
+    digits = "" if x.dtype.kind in "iu" else ".3g"
+    span = f"all {least:{digits}}" if least == most else f"from {least:{digits}} to {most:{digits}}"
+    return f"{form}, {span}{', with NaN' if has_nan([x]) else ''}"

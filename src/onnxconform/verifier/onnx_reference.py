@@ -19,6 +19,7 @@ from onnxconform.comparison.noise import Nudge
 from onnxconform.comparison.run import Reruns, observed
 from onnxconform.core.compare import Output, compare
 from onnxconform.core.failure import Failure
+from onnxconform.core.places import Site
 from onnxconform.core.sample import (
     Decision,
     IntegerUses,
@@ -26,7 +27,6 @@ from onnxconform.core.sample import (
     Observation,
     PathStep,
     Sample,
-    Site,
     converted,
 )
 from onnxconform.core.tolerance import Array, Tolerance, is_inexact
@@ -44,10 +44,6 @@ from onnxconform.verifier.references import Doubt, Internals, LayerVisitor, Path
 from onnxconform.verifier.trace import Trace, trace_of_graph
 
 _ROW_ATTEMPTS = 2
-_ADVICE = (
-    "the reference gives other outputs each time it runs, so nothing can be compared with it; "
-    "take dropout out of both models, and pass random numbers in as inputs"
-)
 
 
 @dataclass(frozen=True)
@@ -84,7 +80,7 @@ class OnnxModel(Reference):
     def doubt(self, sample: Sample, actual: Sequence[Array]) -> Doubt | None:
         if not self.repeats(sample, seeds=range(3)):
             evidence = "the reference, run again on the same input: other outputs"
-            return Doubt(Blame.MODEL, evidence, _ADVICE)
+            return Doubt(Blame.MODEL, evidence)
         if self.backend.obeys_optimize and self._agrees_unoptimized(sample, actual):
             evidence = f"with the reference on {self.backend.name} without optimizations: right"
             return Doubt(Blame.RUNTIME_OPTIMIZER, evidence)
@@ -267,7 +263,7 @@ class _GraphInternals(Internals):
     def __init__(self, graph: OnnxModel) -> None:
         self._graph = graph
 
-    def trace(self, inputs: NamedValues) -> Trace:
+    def trace(self, inputs: NamedValues, seed: int = 0) -> Trace:
         graph = self._graph
         model = in_order(graph.model, graph.scratch).within(graph.scratch)
         return trace_of_graph(model, graph.backend, graph.feeds(inputs))

@@ -53,8 +53,13 @@ class Outcome:
         )
         if (failure := self.failure) is None:
             return replace(passed, outputs=tuple(flat_arrays(self.outputs)))
-        blame = failure.blame or Blame.UNKNOWN
-        return replace(passed, verdict=failure.verdict, blame=blame, message=failure.message)
+        return replace(
+            passed,
+            verdict=failure.verdict,
+            blame=failure.blame or Blame.UNKNOWN,
+            message=failure.brief,
+            whole_message="" if failure.brief == failure.message else failure.message,
+        )
 
 
 def outcome_of(

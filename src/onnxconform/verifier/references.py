@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxconform.comparison.run import Reordered, Reruns, RunFunction, observed
 from onnxconform.core.compare import Output, compare
 from onnxconform.core.operators import Operators
-from onnxconform.core.sample import NamedValues, Observation, Sample, Site
+from onnxconform.core.places import Place, Site
+from onnxconform.core.sample import NamedValues, Observation, Occurrence, Sample
 from onnxconform.core.tolerance import Array, Tolerance
 from onnxconform.core.verdicts import Blame
 from onnxconform.verifier.trace import Trace
@@ -27,7 +28,6 @@ class Doubt(NamedTuple):
 
     blame: Blame
     evidence: str
-    advice: str = ""
 
 
 class Layer(NamedTuple):
@@ -127,11 +127,35 @@ class Paths:
         return set()
 
 
+class Escape(NamedTuple):
+    """A value or a size that Python code takes out of a tensor."""
+
+    place: Place
+    value: Any
+
+
+class TracedRun(NamedTuple):
+    escapes: Mapping[Occurrence, Escape]
+    outputs: Sequence[Output] | None
+    """None if it raised."""
+
+
 class Internals:
     """The values between inputs and outputs, by which a diagnosis finds the place of a fault."""
 
-    def trace(self, inputs: NamedValues) -> Trace | None:
+    def trace(self, inputs: NamedValues, seed: int = 0) -> Trace | None:
         """None if the reference cannot show them."""
+        return None
+
+    def traced(self, inputs: NamedValues, kept: Mapping[Occurrence, Any]) -> TracedRun:
+        """A run as a tracer sees it, in which Python gets the `kept` values in place of its own."""
+        return TracedRun({}, None)
+
+    def lines_that_draw(self, inputs: NamedValues) -> list[Place]:
+        """Or that change a variable outside the model, which makes it as unrepeatable."""
+        return []
+
+    def line_that_keeps_state(self, inputs: NamedValues) -> Place | None:
         return None
 
     def run_by_layer(self, inputs: NamedValues, visit: LayerVisitor) -> None:

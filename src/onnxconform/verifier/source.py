@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -17,6 +17,7 @@ from onnxconform.core.errors import Unsupported, UsageError, describe
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.introspection import with_origin
 from onnxconform.core.loading import load_object, name_of
+from onnxconform.core.places import Place
 from onnxconform.core.sample import NamedValues
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Verdict
@@ -42,6 +43,12 @@ class ExportOutcome:
         return self.outcome
 
 
+class Optimized(NamedTuple):
+    outcome: StoredModel | Failure
+    steps: Sequence[str]
+    """The rules that were applied, and then the passes that were run."""
+
+
 class Source(ABC):
     @abstractmethod
     def produce(self, workspace: Workspace) -> ExportOutcome: ...
@@ -60,6 +67,14 @@ class Source(ABC):
 
     def without_optimizer(self) -> Source | None:
         """None if it has no optimizer that is on."""
+        return None
+
+    def obstacles(self, failure: Failure, workspace: Workspace) -> list[Place]:
+        """What in the model's code keeps it from giving the model that was asked for."""
+        return []
+
+    def optimized(self, model: StoredModel, scratch: Path, without: str = "") -> Optimized | None:
+        """What its optimizer makes of the plain model, if that can be run with a step left out."""
         return None
 
 

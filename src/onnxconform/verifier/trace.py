@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import onnx
 
 from onnxconform.backends.interface import Backend
 from onnxconform.backends.request import Feeds
+from onnxconform.core.places import Site, Submodule
 from onnxconform.core.spilling import LARGEST_IN_MEMORY, Kept
 from onnxconform.core.tolerance import Array
 from onnxconform.graph.editing import with_outputs
@@ -22,35 +24,37 @@ _READ_ONLY_THE_SHAPE = ("Shape", "Size")
 _MOST_BYTES_AT_ONCE = 1 << 27
 
 
-@dataclass(frozen=True)
-class Submodule:
-    path: str
-    """Empty for the model itself."""
-    kind: str = ""
+@dataclass(frozen=True, eq=False)
+class OperatorCall:
+    """One call that a PyTorch model makes, with a `TracedValue` for each tensor."""
 
-    def __str__(self) -> str:
-        return f"submodule {self.path} ({self.kind})"
+    operator: str
+    site: Site | None
+    """None if no code of the model's own led to it."""
+    submodule: Submodule
+    arguments: Callable[[], Mapping[str, Any]] = dict
+    """Those that were given, by name."""
+
+
+Replay = Callable[[Mapping["TracedValue", Array]], Array | None]
+"""Computes a value again, with these in place of its operands. None if that raises."""
 
 
 @dataclass(frozen=True, eq=False)
 class TracedValue:
     kept: Kept | None
-    """None for a sequence."""
+    """None for a sequence, or a large weight."""
     parents: tuple[TracedValue, ...] = ()
-    """The nearest traced values that it depends on."""
+    """The values that it is computed from."""
     node: onnx.NodeProto | None = None
     """In a graph, the node that computed it. Inputs and constants have none."""
-    submodule: Submodule | None = None
-    """In a PyTorch model, the submodule whose `forward` computed it. Inputs have none."""
-    passed_to: Submodule | None = None
-    """The submodule that it was first seen going into, if it was not first seen being returned."""
+    call: OperatorCall | None = None
+    """The same, in a PyTorch model."""
     is_data: bool = True
     """False if it follows from weights and shapes alone."""
     operands: Sequence[TracedValue | None] = ()
     """In a graph, one for each input of its node."""
-
-    returned_by: list[Submodule] = field(default_factory=list)
-    """The submodules that were given it and returned it as it was."""
+    replay: Replay = lambda _: None
 
     @property
     def array(self) -> Array | None:
@@ -58,7 +62,7 @@ class TracedValue:
 
     @property
     def is_computed(self) -> bool:
-        return self.node is not None or self.submodule is not None
+        return self.node is not None or self.call is not None
 
 
 @dataclass
@@ -66,6 +70,12 @@ class Trace:
     values: list[TracedValue] = field(default_factory=list)
     """In the order in which they were computed."""
     outputs: list[TracedValue] = field(default_factory=list)
+    by_name: Mapping[str, TracedValue] = field(default_factory=dict)
+    """In a graph."""
+
+    @property
+    def calls(self) -> list[OperatorCall]:
+        return list(dict.fromkeys(value.call for value in self.values if value.call))
 
 
 def trace_of_graph(model: StoredModel, backend: Backend, feeds: Feeds) -> Trace:
@@ -90,7 +100,8 @@ def trace_of_graph(model: StoredModel, backend: Backend, feeds: Feeds) -> Trace:
             values[name] = TracedValue(
                 arrays[name], read, maker, is_data=is_data, operands=operands
             )
-    return Trace(list(values.values()), [values[o.name] for o in graph.output if o.name in values])
+    outputs = [values[output.name] for output in graph.output if output.name in values]
+    return Trace(list(values.values()), outputs, values)
 
 
 def _portions(model: onnx.ModelProto, feeds: Feeds) -> Iterator[list[str]]:
@@ -106,7 +117,7 @@ def _portions(model: onnx.ModelProto, feeds: Feeds) -> Iterator[list[str]]:
                 portion, held = [], 0
             held += size
         portion.append(name)
-    yield portion
+    yield from filter(None, [portion])
 
 
 def _inferred_bytes(model: onnx.ModelProto) -> dict[str, int]:

@@ -177,6 +177,7 @@ class Verification:
         tracker.record(sample, judgement, () if isinstance(judgement, Failed) else expected)
         if failure:
             failure.message += f"\n{inputs.describe(sample, tracker)}".rstrip()
+            failure.advice = inputs.advise(sample, tracker)
         if isinstance(judgement, Failed):
             raise judgement.failure
 

@@ -6,14 +6,14 @@ import contextlib
 import copy
 import functools
 import math
-import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from onnxconform.core.sample import Decision, Observation, PathStep, Site
+from onnxconform.core.places import Site
+from onnxconform.core.sample import Decision, Observation, PathStep
 from onnxconform.pytorch.modes.numbers import plain_arguments, rounded, watched
 from onnxconform.pytorch.modes.orders import WITH_OPEN_ORDERS
 from onnxconform.pytorch.modes.provenance import Provenance, note_uses
@@ -21,14 +21,14 @@ from onnxconform.pytorch.modes.rounding import is_requantized
 from onnxconform.pytorch.modes.watcher import (
     Watcher,
     calling_frame,
-    is_called_by_the_model,
+    following_lines,
     operands,
     site_of,
 )
 
 _PROPERTIES = frozenset({"dtype", "device", "ndim", "dim", "is_floating_point", "requires_grad"})
-_SIZE_READS = frozenset({"shape", "size", "numel", "nelement", "__len__"})
-_SPLITS = frozenset({"split", "chunk", "unbind", "__iter__", "split_with_sizes", "tensor_split"})
+SIZE_READS = frozenset({"shape", "size", "numel", "nelement", "__len__"})
+SPLITS = frozenset({"split", "chunk", "unbind", "__iter__", "split_with_sizes", "tensor_split"})
 ESCAPES = frozenset(
     {"__bool__", "is_nonzero", "equal", "allclose", "__contains__", "item", "tolist", "numpy"}
     | {"__int__", "__index__", "__float__", "__complex__", "__array__"}
@@ -106,12 +106,12 @@ class PathRecorder(Watcher):
         except Exception as error:
             self.operator_error = error
             raise
-        if name in _SIZE_READS:
+        if name in SIZE_READS:
             return self._sizes(name, read[0], result, frame) if frame and is_direct else result
         if name in ESCAPES:
             # Exporters know the decisions in torch's own layers.
             return self._escaped(name, read, result, frame) if frame and is_direct else result
-        if name in _SPLITS and is_direct:
+        if name in SPLITS and is_direct:
             self.seen.reads_sizes = True
         note_uses(name, args, kwargs, self._provenance, self.seen.uses)
         self.seen.has_data_dependent_shapes |= self._provenance.follow(name, args, read, result)
@@ -119,25 +119,9 @@ class PathRecorder(Watcher):
         self._count_work(name, read, operands([result]))
         return result
 
-    @contextlib.contextmanager
-    def following_lines(self) -> Iterator[None]:
+    def following_lines(self) -> contextlib.AbstractContextManager[None]:
         """A test of a size calls no operator, so only the lines that run can show where it is."""
-
-        def on_event(frame: types.FrameType, event: str, _argument: object) -> Any:
-            if event == "line":
-                self.seen.path.append(
-                    PathStep(Site(frame.f_code.co_filename, frame.f_lineno), "line")
-                )
-            elif event == "call" and not is_called_by_the_model(frame):
-                return None
-            return on_event
-
-        earlier = sys.gettrace()
-        sys.settrace(on_event)
-        try:
-            yield
-        finally:
-            sys.settrace(earlier)
+        return following_lines(lambda site: self.seen.path.append(PathStep(site, "line")))
 
     def _asks_for_too_much(self, name: str, arguments: Sequence[Any]) -> bool:
         """A number that has left a tensor may be used as a size, and a probe may have scaled it."""

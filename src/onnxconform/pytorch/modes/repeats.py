@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from onnxconform.core.sample import Site
+from onnxconform.core.places import Site
 from onnxconform.pytorch.modes.watcher import Watcher, calling_frame, site_of
 
 

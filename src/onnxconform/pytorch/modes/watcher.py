@@ -7,7 +7,7 @@ import functools
 import itertools
 import sys
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from onnxconform.core.sample import Site
+from onnxconform.core.places import Site
 from onnxconform.pytorch.calls.arguments import Call, is_scripted
 from onnxconform.pytorch.reachability import slots_of
 
@@ -149,17 +149,22 @@ def calling_frame() -> tuple[types.FrameType | None, bool]:
     is_direct = True
     while frame is not None and not _begins_the_run(frame):
         file = frame.f_code.co_filename
-        if _is_models_code(file):
+        if is_models_code(file):
             return frame, is_direct
         is_direct &= not file.startswith(_TORCH) or file in _TENSOR_METHODS
         frame = frame.f_back
     return None, False
 
 
-def is_called_by_the_model(frame: types.FrameType) -> bool:
+def calling_site() -> Site | None:
+    frame, _ = calling_frame()
+    return site_of(frame) if frame else None
+
+
+def _is_called_by_the_model(frame: types.FrameType) -> bool:
     """Under `sys.settrace`. Not torch's code, nor a helper that torch or a watcher has called."""
     caller = frame.f_back
-    if caller is None or not _is_models_code(frame.f_code.co_filename):
+    if caller is None or not is_models_code(frame.f_code.co_filename):
         return False
     is_followed = caller.f_trace is not None
     return is_followed or _begins_the_run(caller) or caller.f_code.co_filename == _MODULE
@@ -169,8 +174,27 @@ def _begins_the_run(frame: types.FrameType) -> bool:
     return frame.f_code is call_watched.__code__
 
 
-def _is_models_code(file: str) -> bool:
+def is_models_code(file: str) -> bool:
     return not file.startswith((_OWN, *_LIBRARIES))
+
+
+@contextlib.contextmanager
+def following_lines(on_line: Callable[[Site], object]) -> Iterator[None]:
+    """`on_line` is told of each line of the model's own code, before it runs."""
+
+    def on_event(frame: types.FrameType, event: str, _argument: object) -> Any:
+        if event == "line":
+            on_line(Site(frame.f_code.co_filename, frame.f_lineno))
+        elif event == "call" and not _is_called_by_the_model(frame):
+            return None
+        return on_event
+
+    earlier = sys.gettrace()
+    sys.settrace(on_event)
+    try:
+        yield
+    finally:
+        sys.settrace(earlier)
 
 
 def site_of(frame: types.FrameType | None) -> Site:

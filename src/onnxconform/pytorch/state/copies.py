@@ -218,6 +218,11 @@ class Copies:
         args, kwargs = private_copy((example.args, example.kwargs), convert, self._shared)
         return self._with_inputs(Call(args, kwargs, example.names), inputs, convert)
 
+    @property
+    def shared_state(self) -> list[object]:
+        """It compares equal until a variable outside the model is written to."""
+        return self._shared.stamps()
+
     def restore_shared_state(self) -> None:
         self._shared.restore()
 

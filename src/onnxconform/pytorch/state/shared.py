@@ -84,6 +84,13 @@ class SharedState:
             shared |= {name for name in slots if name not in cells and name in holder.__globals__}
         return {n: x for n, x in slots.items() if n not in shared and id(x) not in self.holders}
 
+    def stamps(self) -> list[object]:
+        return [
+            *(list(map(id, contents_of(holder))) for holder, _ in self._contents),
+            *(id(variable.get()) for variable, _ in self._values),
+            *(tensor._version for tensor, _ in self._tensors.values() if not tensor.is_inference()),
+        ]
+
     def restore(self) -> bool:
         """Undo what a run did with tensors, and say whether there was anything to undo.
 

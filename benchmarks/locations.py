@@ -1,0 +1,94 @@
+"""How often a failure of a real exporter or runtime gets a line, and the right one.
+
+    python benchmarks/locations.py [known] [reported] [--results FOLDER]
+
+`known` runs the suite's known failures without their baselines. It leaves `wrong_structure` and
+scripted models out of the share that has a line. `reported` runs the models in tests/reported,
+whose faulty lines are model-labelled.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import onnxconform as oc
+from onnxconform.baselines.entries import shipped_baselines
+from onnxconform.core.target import USUAL_OPSET, Target
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from reported import builders, faulty_line
+
+COMMAND = (sys.executable, "-m", "onnxconform")
+LINE = re.compile(r"\nlocation:\n  .+?:\d+")
+ONLY_PASSES_IT_IN = "that line only passes in"
+
+
+def failures_without_baselines(folder: Path) -> Iterator[dict[str, Any]]:
+    entries = [entry for baseline in shipped_baselines() for entry in baseline.entries]
+    cases = subprocess.check_output([*COMMAND, "list"], text=True).splitlines()
+    for exporter in ("torchscript", "dynamo"):
+        target, chosen = Target(exporter, USUAL_OPSET), folder / f"{exporter}.txt"
+        failing = (case for case in cases if any(e.applies_to(case, target) for e in entries))
+        chosen.write_text("\n".join(failing))
+        results = folder / f"{exporter}.jsonl"
+        options = ["--exporter", exporter, "--cases", str(chosen), "--results", str(results)]
+        subprocess.run([*COMMAND, "run", "--no-baseline", *options], stdout=subprocess.DEVNULL)
+        records = map(json.loads, results.read_text().splitlines())
+        yield from (r for r in records if r.get("verdict") not in (None, "pass", "skipped"))
+
+
+def known(folder: Path) -> None:
+    counts: Counter[str] = Counter()
+    longest = 0
+    for record in failures_without_baselines(folder):
+        report = f"{record['verdict']} (blame: {record['blame']}): {record['message']}"
+        longest = max(longest, len(report))
+        if record["verdict"] == "wrong_structure" or "script" in record["case"].lower():
+            counts["left out"] += 1
+        elif not LINE.search(report):
+            counts["no line"] += 1
+            print(f"  no line: {record['case']} under {record['exporter']}: {record['verdict']}")
+        else:
+            counts["the test's line" if ONLY_PASSES_IT_IN in report else "a line in the model"] += 1
+        counts["named as a known fault"] += "\nknown fault: " in report
+    lined = counts["the test's line"] + counts["a line in the model"]
+    print(f"known failures: {dict(counts)}")
+    print(f"  {lined / (lined + counts['no line']):.1%} have a line; longest report {longest:,}")
+
+
+def reported(_: Path) -> None:
+    counts: Counter[str] = Counter()
+    longest = 0
+    for build in builders():
+        torch.manual_seed(0)
+        pair = build()
+        result = oc.check(pair.wrong, pair.args, **{"exporter": "torchscript", **pair.options})
+        longest = max(longest, len(str(result)))
+        if result.location.startswith(faulty_line(build)):
+            counts["right"] += 1
+        else:
+            counts["wrong" if LINE.search(str(result)) else "no line"] += 1
+            print(f"  {build.__name__}: {result.location!r}")
+    print(f"reported faults: {dict(counts)}; longest report {longest:,}")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (known, reported)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="|".join(parts))
+    parser.add_argument("--results", type=Path, help="keep the results files in this folder")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in arguments.parts or parts:
+            parts[name](arguments.results or Path(scratch))

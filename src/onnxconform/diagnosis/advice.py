@@ -1,0 +1,115 @@
+"""The next step after a failure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from onnxconform.core.failure import Failure, Stage
+from onnxconform.core.places import Frozen
+from onnxconform.core.result import Result
+from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.diagnosis.ranking import has_reduced_precision
+from onnxconform.verifier.outcome import Outcome
+
+_FOR_WHAT_IS_FROZEN = {
+    Frozen.BRANCH: "choose with torch.where, or under dynamo with torch.cond, in place of Python",
+    Frozen.BRANCH_ON_A_SIZE: "do without the test, or choose with torch.where or torch.cond",
+    Frozen.NUMBER: "keep the value as a tensor, without item, tolist, int, float or torch.tensor",
+    Frozen.SIZE: "keep the size as a tensor: use x.shape[n] without len, int, range or math",
+    Frozen.LOOP: "work on the whole axis at once, or keep its size as a tensor and index with that",
+    Frozen.ARRAY: "compute it with torch's operators, without NumPy or torch.tensor",
+    Frozen.STATE: "pass that state in as an input, and return the new state",
+}
+_BY_VERDICT = {
+    Verdict.UNSUPPORTED: "write it with other operators, or try a newer opset or another exporter",
+    Verdict.IGNORED_REQUEST: "ask for what the graph has, or try another opset or exporter",
+    Verdict.NO_KERNEL: "cast to a dtype that the backend has a kernel for, or change the backend",
+    Verdict.INCONCLUSIVE: "add an input that shows that output, or leave it out with outputs=[...]",
+    Verdict.CRASH: "report it with its bundle, which artifacts=DIR writes",
+    Verdict.TIMEOUT: "raise timeout, or look for an endless Loop",
+}
+_BY_BLAME = {
+    Blame.MODEL: "turn dropout off with training=False, and pass random numbers in as inputs",
+    Blame.RUNTIME: "the file is right; avoid that operator on this backend, and report it there",
+    Blame.RUNTIME_OPTIMIZER: "the file is right; lower the runtime's level of optimization, "
+    "in onnxruntime down to ORT_DISABLE_ALL",
+    Blame.UNKNOWN: "read the evidence, and try another backend or exporter",
+}
+_OPTIMIZERS = {"dynamo": "optimize=False", "torchscript": "do_constant_folding=False"}
+_LOSSY = "the graph has less precision, so judge it by a metric: accept=oc.Accuracy(cosine=0.99)"
+_TOO_LOSSY = "keep the worst layers' nodes in float, with nodes_to_exclude or node_block_list"
+
+
+def after_a_death(verdict: Verdict) -> tuple[str, ...]:
+    return (_BY_VERDICT[verdict],)
+
+
+def advice_for(result: Result, outcome: Outcome, guilty_pass: str) -> Iterator[str]:
+    """How to mend the model or its export, and then how to ask less of it."""
+    failure = outcome.failure
+    assert failure is not None
+    frozen = next((place.frozen for place in result.places if place.frozen), None)
+    if frozen:
+        yield _FOR_WHAT_IS_FROZEN[frozen]
+    elif mask := _mask_that_hides(failure):
+        yield f'only padding differs; if nobody reads it: where=lambda inputs: inputs["{mask}"]'
+    else:
+        yield _for_lost_precision(result, outcome) or _remedy(result, outcome, guilty_pass)
+    yield from filter(None, [failure.advice])
+
+
+def _remedy(result: Result, outcome: Outcome, guilty_pass: str) -> str:
+    failure, check = outcome.failure, outcome.check
+    assert failure is not None
+    exporter = check.target.get("exporter")
+    if guilty_pass or failure.stage is Stage.PASS:
+        return f"leave out the pass {guilty_pass}".strip() + ", or report it with its bundle"
+    if result.blame is Blame.OPTIMIZER:
+        return f"export with {_OPTIMIZERS.get(exporter or '', 'the optimizer off')}"
+    if result.verdict in _BY_VERDICT:
+        return _BY_VERDICT[result.verdict]
+    if failure.blame is Blame.MODEL:
+        return "give that axis of the output a name of its own in dynamic_axes"
+    if failure.blame is Blame.UNKNOWN and failure.kind == "values":
+        return "rounding alone is above your tolerance; loosen it, or leave it out"
+    if result.blame is Blame.UNKNOWN and not result.evidence:
+        return "check with diagnose=True, for the blame and the line"
+    if result.blame in _BY_BLAME:
+        return _BY_BLAME[result.blame]
+    if exporter is None:
+        return "do not ship this file; make it again, and check what comes out"
+    other = {"dynamo": "exporter='torchscript'", "torchscript": "exporter='dynamo'"}
+    return f"write that part with other operators, or try {other.get(exporter, 'another exporter')}"
+
+
+def _for_lost_precision(result: Result, outcome: Outcome) -> str:
+    failure, model = outcome.failure, outcome.model
+    assert failure is not None
+    if failure.kind == "range":
+        return "keep that node in float32, with node_block_list"
+    if failure.kind != "values" or not (model and failure.sample) or result.blame is Blame.MODEL:
+        return ""
+    if not has_reduced_precision(model, failure):
+        return ""
+    if outcome.check.comparator.criteria:
+        return _TOO_LOSSY if result.layers else ""
+    return _LOSSY if result.layers or not result.evidence else ""
+
+
+def _mask_that_hides(failure: Failure) -> str:
+    """An input of zeros and ones, which is zero wherever an output differs."""
+    if not (failure.misses and failure.sample):
+        return ""
+    expected = failure.sample.expected
+    for name, x in failure.sample.inputs.items():
+        if not isinstance(x, np.ndarray) or x.ndim < 2 or set(np.unique(x).tolist()) != {0, 1}:
+            continue
+        outputs = ((expected[miss.output_index].value, miss.where) for miss in failure.misses)
+        if all(
+            y.shape[: x.ndim] == x.shape and not x.flat[where // (y.size // x.size)].any()
+            for y, where in outputs
+        ):
+            return name
+    return ""

@@ -1,0 +1,304 @@
+"""Which of eager's operators a graph gets wrong, or has made a node for, told by their values.
+
+The graph may rightly lack a value: a view, a mask, or one that it has fused away. So where the
+search ends at an operator, that is run again on the graph's version of each operand. If it then
+gives what the graph has, it is innocent, and the search goes on with that operand.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import PureWindowsPath
+
+import numpy as np
+import onnx
+
+from onnxconform.core.places import Place, Site
+from onnxconform.core.tolerance import Array, default_rtol, in_blocks, is_inexact, widen
+from onnxconform.diagnosis.counterparts import Counterparts, first_cause, is_telling, sketch
+from onnxconform.graph.origins import label_of, module_path, stack_of, traced_call
+from onnxconform.graph.reading import values_read
+from onnxconform.verifier.trace import Trace, TracedValue
+
+# So many of the graph's values are taken for an operator's result, and for each of its operands.
+_RESULTS, _OPERANDS = 4, 8
+_NEIGHBOURS = 64
+_ROUNDING = 1e-5
+# An operand explains a wrong result if it leaves no more than this share of the squared error.
+_LEFT_OVER = 0.01
+
+
+@dataclass(frozen=True)
+class Culprit:
+    place: Place
+    value: TracedValue | None = None
+    """The operator's result in eager."""
+    twin: TracedValue | None = None
+    """What the graph has in its place, if that is known."""
+
+
+def place_of(value: TracedValue, nodes: Sequence[onnx.NodeProto] = (), remark: str = "") -> Place:
+    call, labels = value.call, list(dict.fromkeys(map(label_of, nodes)))
+    if call is None:
+        return Place("an input or a weight that is returned as it is", nodes=labels)
+    if not call.operator:
+        inside = f", in {call.submodule}" if call.submodule.path else ""
+        return Place(f"a script, NumPy or compiled code{inside}", nodes=labels)
+    return Place(call.operator, call.site, call.submodule, labels, remark)
+
+
+class OperatorSearch:
+    def __init__(self, eager: Trace, graph: Trace, output_error: float = 1) -> None:
+        self._eager, self._graph = eager, graph
+        self._in_graph = Counterparts(eager, graph, output_error)
+        self._in_eager = Counterparts(graph, eager, output_error)
+        self._readers: defaultdict[TracedValue, list[TracedValue]] = defaultdict(list)
+        for value in (*eager.values, *graph.values):
+            for parent in value.parents:
+                self._readers[parent].append(value)
+        self._wrong: list[TracedValue] = []
+        """The graph's suspects."""
+
+    def first_wrong(self, output: TracedValue, in_the_graph: TracedValue) -> Culprit:
+        """Of the operators that lead to this output."""
+        self._wrong = self._in_eager.suspects([in_the_graph])
+        unmet = self._in_graph.suspects([output])
+        value = first_cause(unmet, self._in_graph.is_near_miss, self._should_be_there) or output
+        twin = in_the_graph if value is output else self._twin_of(value)
+        while earlier := self._wrong_operand(value, twin):
+            value, twin = earlier
+        nodes = self._nodes_for(value, twin)
+        if twin and not nodes:
+            remark = "the graph has no node for it"
+        elif norm := self._batch_norm_folded_into(value, nodes):
+            remark = f"or {norm}, which is folded into it"
+        else:
+            remark = ""
+        return Culprit(place_of(value, nodes, remark), value, twin)
+
+    def maker_of(self, node: onnx.NodeProto) -> Culprit | None:
+        """If the graph fails at the node, its trace ends before it."""
+        named = self._graph.by_name
+        own, operands = (
+            [named[name] for name in names if name in named]
+            for names in (node.output, values_read(node))
+        )
+        likely = list(self._met_after(own) if own else self._unmet_after(node, operands))
+        if (value := _as_recorded(node, likely, self._eager.values)) is None:
+            return None
+        return Culprit(place_of(value, [node]), value)
+
+    def _should_be_there(self, value: TracedValue) -> bool:
+        """Exporters work out masks and constants in their own way, and merge rearrangements."""
+        if self._in_graph.is_near_miss(value):
+            return True
+        is_substantial = value.is_data and is_telling(value)
+        is_new = not any(_holds_the_same(value, parent) for parent in value.parents)
+        return is_substantial and is_new and not (self._is_met(value) or self._is_moved(value))
+
+    def _is_moved(self, value: TracedValue) -> bool:
+        """Whether the graph has it in another layout, perhaps padded with zeros."""
+        own = _moments(value)
+        return any(
+            np.allclose(own, moments, rtol=_ROUNDING, atol=0) and _shape(other) != _shape(value)
+            for other, moments in self._wrong_moments
+        )
+
+    @functools.cached_property
+    def _wrong_moments(self) -> list[tuple[TracedValue, Array]]:
+        first = itertools.islice(filter(is_telling, self._wrong), _NEIGHBOURS)
+        return [(value, _moments(value)) for value in first]
+
+    def _twin_of(self, value: TracedValue) -> TracedValue | None:
+        if self._in_graph.is_near_miss(value):
+            return self._in_graph.nearest(value).value
+        readers = self._readers[value][:_RESULTS]
+        found = (self._wrong_operand(reader, None, [value]) for reader in readers)
+        return next((each[1] for each in found if each), None)
+
+    def _wrong_operand(
+        self, value: TracedValue, twin: TracedValue | None, among: Sequence[TracedValue] = ()
+    ) -> tuple[TracedValue, TracedValue] | None:
+        """The one whose version in the graph explains the graph's result; and that version."""
+        for result in [twin] if twin else self._possible_twins(value):
+            if not (error := _error(value.array, result.array)):
+                continue
+            before = _nearest([result], lambda each: each.parents)
+            for operand in (each for each in among or value.parents if each.call):
+                is_idle = _is_equal(operand, value) and not _is_named_after(result, value)
+                for version in _like(operand, before if is_idle else before[1:]):
+                    assert version.array is not None
+                    again = value.replay({operand: version.array})
+                    if _error(again, result.array) < _LEFT_OVER * error:
+                        return operand, version
+        return None
+
+    def _possible_twins(self, value: TracedValue) -> list[TracedValue]:
+        return _like(value, [each for each in self._wrong if each.is_data or not value.is_data])[
+            :_RESULTS
+        ]
+
+    def _nodes_for(self, value: TracedValue, twin: TracedValue | None) -> list[onnx.NodeProto]:
+        """Those between the graph's last right values and its version of this one."""
+        earlier = itertools.takewhile(lambda each: each is not value, self._eager.values)
+        right = {self._in_graph.nearest(each).value for each in filter(self._is_met, earlier)}
+        if (end := twin or next(iter(self._possible_twins(value)), None)) is None:
+            return []
+
+        def is_own(each: TracedValue) -> bool:
+            return each not in right and (each.is_data or not end.is_data)
+
+        own = set(_nearest(filter(is_own, [end]), lambda each: filter(is_own, each.parents)))
+        return [each.node for each in self._graph.values if each in own and each.node]
+
+    def _batch_norm_folded_into(self, value: TracedValue, nodes: Sequence[onnx.NodeProto]) -> str:
+        """The graph has one value for the two, so nothing can tell which is wrong."""
+        calls = (reader.call for reader in self._readers[value] if reader.call)
+        norm = next((call for call in calls if call.operator == "aten.batch_norm"), None)
+        kinds = {each.node.op_type for each in self._wrong if each.node}
+        if norm is None or "BatchNormalization" in kinds:
+            return ""
+        return str(norm.submodule) if norm.submodule.path else norm.operator
+
+    def _is_met(self, value: TracedValue) -> bool:
+        return self._in_graph.has_counterpart(value)
+
+    def _met_after(self, values: Sequence[TracedValue]) -> Iterator[TracedValue]:
+        """Eager's counterparts of the first values that follow from these."""
+        for value in _nearest(values, self._readers.__getitem__):
+            counterpart = self._in_eager.nearest(value).value
+            is_new = self._in_eager.has_counterpart(value) and not _is_idle(value)
+            if counterpart and counterpart.call and is_new:
+                yield counterpart
+
+    def _unmet_after(
+        self, node: onnx.NodeProto, operands: Sequence[TracedValue]
+    ) -> Iterator[TracedValue]:
+        """Eager's values that the graph has not come to, those from the node's operands first."""
+        is_known = self._in_eager.has_counterpart
+        behind = _nearest(operands, lambda each: () if is_known(each) else each.parents)
+        known = [each for each in behind if is_known(each) and each.is_data]
+        reached = {self._in_eager.nearest(each).value for each in known}
+        unmet = self._in_graph.suspects(self._eager.outputs)
+        is_unmet = set(unmet).__contains__
+        for value in self._eager.values:
+            if reached.isdisjoint(value.parents):
+                continue
+            is_idle = _is_idle(value)
+            if _is_named_after_node(node, value) if is_idle else is_unmet(value):
+                yield value
+            if is_idle or is_unmet(value):
+                reached.add(value)
+        yield from unmet
+
+
+def _as_recorded(
+    node: onnx.NodeProto, likely: Sequence[TracedValue], values: Sequence[TracedValue]
+) -> TracedValue | None:
+    """The likeliest, unless the exporter has recorded another line or submodule."""
+    candidates = [value for value in (*likely, *values) if value.call]
+    lines = {value: _line(value.call.site) for value in candidates if value.call}
+    recorded = next(filter({*lines.values()}.__contains__, map(_line, stack_of(node)[::-1])), None)
+    if recorded:
+        candidates = [value for value in candidates if lines[value] == recorded]
+    else:
+        candidates = candidates[: len(likely)]
+    path, operator = module_path(node), traced_call(node)
+
+    def fit(value: TracedValue) -> tuple[bool, bool]:
+        assert value.call is not None
+        return bool(
+            path
+        ) and value.call.submodule.path == path, f"{value.call.operator}." in operator
+
+    return max(candidates, key=fit, default=None)
+
+
+def _line(site: Site | None) -> tuple[str, int] | None:
+    """The file may have been exported on another machine."""
+    return (PureWindowsPath(site.file).name, site.line) if site else None
+
+
+def _is_named_after(result: TracedValue, value: TracedValue) -> bool:
+    return result.node is not None and _is_named_after_node(result.node, value)
+
+
+def _is_named_after_node(node: onnx.NodeProto, value: TracedValue) -> bool:
+    operator = value.call.operator.replace("_", "") if value.call else ""
+    return node.op_type.lower().removeprefix("reduce") in operator
+
+
+def _nearest(
+    start: Iterable[TracedValue], next_to: Callable[[TracedValue], Iterable[TracedValue]]
+) -> list[TracedValue]:
+    """These and their neighbours, by their distance."""
+    found = dict.fromkeys(start)
+    pending = deque(found)
+    while pending and len(found) < _NEIGHBOURS:
+        new = [each for each in next_to(pending.popleft()) if each not in found]
+        found |= dict.fromkeys(new)
+        pending += new
+    return list(found)
+
+
+def _like(value: TracedValue, others: Iterable[TracedValue]) -> list[TracedValue]:
+    """The first few that could be a wrong version of it, those of its shape and dtype first."""
+    if (array := value.array) is None:
+        return []
+    ranked = [
+        ((other.shape != array.shape, other.dtype != array.dtype, other.ndim != array.ndim), each)
+        for each in others
+        if (other := each.array) is not None and (each.is_data or not value.is_data)
+    ]
+    ranked.sort(key=lambda pair: pair[0])
+    return [each for _, each in ranked[:_OPERANDS]]
+
+
+def _is_idle(value: TracedValue) -> bool:
+    return any(_is_equal(value, parent) for parent in value.parents)
+
+
+def _is_equal(first: TracedValue, second: TracedValue) -> bool:
+    one, other = first.array, second.array
+    if one is None or other is None or (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    return all(x.tobytes() == y.tobytes() for x, y in in_blocks(one, other))
+
+
+def _holds_the_same(value: TracedValue, parent: TracedValue) -> bool:
+    """As a view or a cast of it does, going by a few elements."""
+    part, whole = value.array, parent.array
+    if part is None or whole is None or not parent.is_data:
+        return False
+    few = sketch(part, _OPERANDS)
+    return all(any((widen(x) == element).any() for [x] in in_blocks(whole)) for element in few)
+
+
+def _moments(value: TracedValue) -> Array:
+    assert value.array is not None
+    with np.errstate(all="ignore"):
+        blocks = (np.abs(widen(x)) for [x] in in_blocks(value.array))
+        return np.asarray(np.sum([(x.sum(), (x**2).sum()) for x in blocks], axis=0))
+
+
+def _shape(value: TracedValue) -> object:
+    return getattr(value.array, "shape", None)
+
+
+def _error(right: Array | None, other: Array | None) -> float:
+    """Each element counts by its relative error, since a tiny one may be what matters later."""
+    if right is None or other is None or (right.dtype, right.shape) != (other.dtype, other.shape):
+        return float(max(getattr(other, "size", 1), 1))
+    if not is_inexact(right):
+        return float(np.count_nonzero(right != other))
+    noise, total = default_rtol(right) / 10, 0.0
+    for x, y in (map(widen, pair) for pair in in_blocks(right, other)):
+        with np.errstate(all="ignore"):
+            gaps = np.nan_to_num(np.abs(x - y) / (np.abs(x) + np.abs(y)), nan=1)
+        counts = (gaps > noise) & (x != y) & ~(np.isnan(x) & np.isnan(y))
+        total += float(np.sum(gaps**2, where=counts))
+    return total

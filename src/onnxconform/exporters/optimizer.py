@@ -1,0 +1,63 @@
+"""The dynamo exporter's optimizer on its own, with one of its rules or passes left out."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from onnxconform.core.errors import describe
+from onnxconform.core.failure import Failure, Stage
+from onnxconform.core.verdicts import Verdict
+from onnxconform.graph.storage import StoredModel
+from onnxconform.verifier.source import Optimized
+
+
+def optimized(model: StoredModel, scratch: Path, without: str) -> Optimized:
+    import onnx_ir as ir  # These are slow to import.
+    from onnxscript.rewriter import RewritePass
+    from onnxscript.rewriter.pattern import RewriteRule
+
+    rules: dict[str, None] = {}
+    passes: dict[str, None] = {}
+    rewrite, run = RewriteRule.try_rewrite, ir.passes.PassBase.__call__
+
+    def try_rewrite(rule: Any, *args: Any, **kwargs: Any) -> Any:
+        name = f"the rule {rule.name or _variables().get(id(rule), 'without a name')}"
+        if name == without or (replacement := rewrite(rule, *args, **kwargs)) is None:
+            return None
+        rules[name] = None
+        return replacement
+
+    def run_pass(onnx_pass: Any, given: Any) -> Any:
+        if isinstance(onnx_pass, ir.passes.Sequential | RewritePass):
+            return run(onnx_pass, given)
+        if (name := f"the pass {type(onnx_pass).__name__}") == without:
+            return ir.passes.PassResult(getattr(given, "model", given), modified=False)
+        passes[name] = None
+        return run(onnx_pass, given)
+
+    optimize = importlib.import_module("torch.onnx._internal._lazy_import").onnxscript_apis.optimize
+    outcome: StoredModel | Failure
+    with (
+        mock.patch.object(RewriteRule, "try_rewrite", try_rewrite),
+        mock.patch.object(ir.passes.PassBase, "__call__", run_pass),
+    ):
+        try:
+            editable = optimize(ir.from_proto(model.whole_copy()))
+            outcome = StoredModel.of(ir.to_proto(editable), scratch)
+        except Exception as error:
+            outcome = Failure.of_error(Verdict.EXPORT_ERROR, Stage.EXPORT, describe(error), error)
+    return Optimized(outcome, [*rules, *passes])
+
+
+@functools.cache
+def _variables() -> dict[int, str]:
+    """Many a rule has no name but that of the variable which holds it."""
+    modules = (
+        m for name, m in list(sys.modules.items()) if name.startswith("onnxscript.rewriter.")
+    )
+    return {id(value): name for module in modules for name, value in vars(module).items()}

@@ -1,0 +1,108 @@
+"""A run under TorchScript's tracer, where sizes are tensors too, to see all that leaves one."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from onnxconform.core.compare import Output
+from onnxconform.core.places import Frozen, Place, Site
+from onnxconform.core.sample import Occurrence
+from onnxconform.pytorch.calls.arguments import Call
+from onnxconform.pytorch.calls.outputs import to_numpy
+from onnxconform.pytorch.modes.paths import ESCAPES, SIZE_READS, SPLITS, CutShort
+from onnxconform.pytorch.modes.submodules import SubmoduleStack
+from onnxconform.pytorch.modes.watcher import Watcher, calling_frame, operands, site_of
+from onnxconform.pytorch.state.copies import call_model
+from onnxconform.verifier.references import Escape, TracedRun
+
+# These copy the numbers out of any tensors that they are given.
+_CONSTRUCTORS = frozenset({"tensor", "as_tensor", "new_tensor"})
+_MOST_VISITS = 1 << 16
+
+
+def under_the_tracer(
+    model: torch.nn.Module, call: Call, kept: Mapping[Occurrence, Any]
+) -> TracedRun:
+    """Python gets the `kept` values in place of its own, as an export made on other inputs does."""
+    recorder = _Recorder(model, kept)
+    traced = _Traced(model, call, recorder)
+    mode = torch.onnx.TrainingMode.PRESERVE
+    with contextlib.suppress(CutShort):
+        torch.onnx.export(traced, tuple(call.tensors), os.devnull, dynamo=False, training=mode)
+    return TracedRun(recorder.escapes, traced.outputs)
+
+
+class _Traced(torch.nn.Module):
+    """It ends its own export once the model has returned."""
+
+    def __init__(self, model: torch.nn.Module, call: Call, recorder: _Recorder) -> None:
+        super().__init__()
+        self.model, self._call, self._recorder = model, call, recorder
+        self.outputs: list[Output] | None = None
+
+    def forward(self, *tensors: torch.Tensor) -> None:
+        # With values that were meant for other inputs, the model may well raise.
+        with contextlib.suppress(Exception):
+            call = self._call.with_tensors(tensors)
+            self.outputs = call_model(self.model, call, watchers=[self._recorder])
+        raise CutShort
+
+
+class _Recorder(Watcher):
+    def __init__(self, model: torch.nn.Module, kept: Mapping[Occurrence, Any]) -> None:
+        super().__init__()
+        self.escapes: dict[Occurrence, Escape] = {}
+        self._kept = kept
+        self._visits: Counter[Site] = Counter()
+        self._sizes = WeakIdKeyDictionary()
+        """The tensors that are computed from sizes alone."""
+        self._submodules = SubmoduleStack(model)
+
+    def call(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        read = operands(args[1:] if name == "new_tensor" else args)
+        is_of_sizes = bool(read) and all(x in self._sizes for x in read)
+        if is_of_sizes or name in SIZE_READS:
+            self._sizes.update(dict.fromkeys(operands([result])))
+        is_copied = name in _CONSTRUCTORS and read and result is not read[0]
+        if not (name in ESCAPES or name in SPLITS or is_copied):
+            return result
+        frame, is_direct = calling_frame()
+        if frame is None or not is_direct:  # Exporters know the decisions in torch's own layers.
+            return result
+        frozen = _kind(name, result, is_of_sizes)
+        place = Place("", site_of(frame), self._submodules.current, frozen=frozen)
+        if name in SPLITS:  # The tracer keeps the number of parts.
+            count = self._escape(place, len(result))
+            return tuple(result[n] for n in range(count))
+        if is_copied:
+            return result.new_tensor(self._escape(place, to_numpy(result)))
+        return self._escape(place, result)
+
+    def _escape(self, place: Place, value: Any) -> Any:
+        assert place.site is not None
+        occurrence = place.site, self._visits[place.site]
+        self._visits[place.site] += 1
+        if len(self.escapes) > _MOST_VISITS:  # A kept value may make a loop endless.
+            raise CutShort
+        self.escapes[occurrence] = Escape(place, copy.deepcopy(value))
+        return copy.deepcopy(self._kept.get(occurrence, value))
+
+
+def _kind(name: str, result: Any, is_of_sizes: bool) -> Frozen:
+    if name in SPLITS:
+        return Frozen.LOOP
+    if isinstance(result, bool):
+        return Frozen.BRANCH_ON_A_SIZE if is_of_sizes else Frozen.BRANCH
+    if is_of_sizes:
+        return Frozen.SIZE
+    return Frozen.ARRAY if isinstance(result, np.ndarray) else Frozen.NUMBER
