@@ -25,13 +25,13 @@ import torch
 import onnxconform as oc
 from onnxconform.baselines.entries import shipped_baselines
 from onnxconform.core.target import USUAL_OPSET, Target
+from onnxconform.execution.runner import LINE_OF_THE_CHECK
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from reported import builders, faulty_line
 
 COMMAND = (sys.executable, "-m", "onnxconform")
-LINE = re.compile(r"\nlocation:\n  .+?:\d+")
-ONLY_PASSES_IT_IN = "that line only passes in"
+LINE = re.compile(r"\nlocation:\n  [^<\n]+?:\d+: ")
 
 
 def failures_without_baselines(folder: Path) -> Iterator[dict[str, Any]]:
@@ -60,7 +60,7 @@ def known(folder: Path) -> None:
             counts["no line"] += 1
             print(f"  no line: {record['case']} under {record['exporter']}: {record['verdict']}")
         else:
-            counts["the test's line" if ONLY_PASSES_IT_IN in report else "a line in the model"] += 1
+            counts["the test's line" if LINE_OF_THE_CHECK in report else "a line in the model"] += 1
         counts["named as a known fault"] += "\nknown fault: " in report
     lined = counts["the test's line"] + counts["a line in the model"]
     print(f"known failures: {dict(counts)}")

@@ -65,7 +65,7 @@ def with_origin(error: BaseException) -> str:
 
 def callers_site() -> Site | None:
     """The line that asked for the present check, unless a command or pytest itself did."""
-    for frame, line in traceback.walk_stack(None):
+    for frame, line in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__", "")
         if module.startswith(("_pytest.", "onnxconform.cli")):
             break

@@ -30,6 +30,7 @@ _NEIGHBOURS = 64
 _ROUNDING = 1e-5
 # An operand explains a wrong result if it leaves no more than this share of the squared error.
 _LEFT_OVER = 0.01
+NO_NODE = "the graph has no node for it"
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,8 @@ class OperatorSearch:
             value, twin = earlier
         nodes = self._nodes_for(value, twin)
         if twin and not nodes:
-            remark = "the graph has no node for it"
+            is_folded = not twin.is_data and not twin.parents
+            remark = "the graph has it as a constant" if is_folded else NO_NODE
         elif norm := self._batch_norm_folded_into(value, nodes):
             remark = f"or {norm}, which is folded into it"
         else:
@@ -104,7 +106,7 @@ class OperatorSearch:
         """Whether the graph has it in another layout, perhaps padded with zeros."""
         own = _moments(value)
         return any(
-            np.allclose(own, moments, rtol=_ROUNDING, atol=0) and _shape(other) != _shape(value)
+            np.allclose(own, moments, rtol=_ROUNDING, atol=0) and _form(other) != _form(value)
             for other, moments in self._wrong_moments
         )
 
@@ -132,6 +134,8 @@ class OperatorSearch:
                 is_idle = _is_equal(operand, value) and not _is_named_after(result, value)
                 for version in _like(operand, before if is_idle else before[1:]):
                     assert version.array is not None
+                    if self._is_met(operand) and _form(version) != _form(operand):
+                        continue  # The graph has it right, and this is part of the translation.
                     again = value.replay({operand: version.array})
                     if _error(again, result.array) < _LEFT_OVER * error:
                         return operand, version
@@ -201,10 +205,10 @@ def _as_recorded(
 ) -> TracedValue | None:
     """The likeliest, unless the exporter has recorded another line or submodule."""
     candidates = [value for value in (*likely, *values) if value.call]
-    lines = {value: _line(value.call.site) for value in candidates if value.call}
-    recorded = next(filter({*lines.values()}.__contains__, map(_line, stack_of(node)[::-1])), None)
-    if recorded:
-        candidates = [value for value in candidates if lines[value] == recorded]
+    lines = {value: {*map(_line, value.call.stack)} for value in candidates if value.call}
+    is_known = set().union(*lines.values()).__contains__
+    if recorded := next(filter(is_known, map(_line, reversed(stack_of(node)))), None):
+        candidates = [value for value in candidates if recorded in lines[value]]
     else:
         candidates = candidates[: len(likely)]
     path, operator = module_path(node), traced_call(node)
@@ -218,9 +222,9 @@ def _as_recorded(
     return max(candidates, key=fit, default=None)
 
 
-def _line(site: Site | None) -> tuple[str, int] | None:
+def _line(site: Site) -> tuple[str, int]:
     """The file may have been exported on another machine."""
-    return (PureWindowsPath(site.file).name, site.line) if site else None
+    return PureWindowsPath(site.file).name, site.line
 
 
 def _is_named_after(result: TracedValue, value: TracedValue) -> bool:
@@ -285,8 +289,9 @@ def _moments(value: TracedValue) -> Array:
         return np.asarray(np.sum([(x.sum(), (x**2).sum()) for x in blocks], axis=0))
 
 
-def _shape(value: TracedValue) -> object:
-    return getattr(value.array, "shape", None)
+def _form(value: TracedValue) -> object:
+    array = value.array
+    return None if array is None else (array.dtype, array.shape)
 
 
 def _error(right: Array | None, other: Array | None) -> float:

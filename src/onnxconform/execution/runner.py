@@ -31,6 +31,7 @@ from onnxconform.verifier.workspace import Activity, Advance, Progress, Reproduc
 _one_at_a_time = threading.RLock()
 _STARTING = Activity("starting up", Blame.UNKNOWN)
 _FEWEST_FREE_BYTES = 1 << 16
+LINE_OF_THE_CHECK = "no line of the model leads there, so this is the line of the check"
 
 
 @dataclass
@@ -144,7 +145,7 @@ def _with_a_line(place: Place) -> Place:
     """A model that is all torch's has no line of the caller's but the one that hands it over."""
     if place.site or place.submodule is None or not (site := callers_site()):
         return place
-    remark = "; ".join(filter(None, [place.remark, "that line only passes in torch's own code"]))
+    remark = "; ".join(filter(None, [place.remark, LINE_OF_THE_CHECK]))
     return dataclasses.replace(place, site=site, remark=remark)
 
 

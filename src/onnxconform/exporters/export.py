@@ -90,7 +90,7 @@ class TorchExport(Source):
     def obstacles(self, failure: Failure, workspace: Workspace) -> list[Place]:
         with (
             self._request(workspace.scratch) as request,
-            exporting(self.exporter, warm=False),
+            exporting(self.exporter, warm=self.warm),
             ObstacleFinder(request.model) as finder,
         ):
             _exported(self.exporter, request)

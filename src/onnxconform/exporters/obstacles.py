@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import re
 import sys
 import traceback
@@ -28,7 +29,7 @@ from onnxconform.graph.origins import frames_in, joined_scopes
 from onnxconform.pytorch.modes.operators import operator_name
 from onnxconform.pytorch.modes.paths import ESCAPES, CutShort
 from onnxconform.pytorch.modes.submodules import hookable_submodules
-from onnxconform.pytorch.modes.watcher import is_models_code
+from onnxconform.pytorch.modes.watcher import TENSOR_METHODS, is_models_code
 
 _TORCHSCRIPT = "torch.onnx._internal.torchscript_exporter.utils"
 _DYNAMO = "torch.onnx._internal.exporter._core"
@@ -64,6 +65,8 @@ class ObstacleFinder(contextlib.ExitStack):
         )
         self._wrap(sys.modules.get(_DYNAMO), "_exported_program_to_onnx_program", self._translate)
         self._wrap(sys.modules.get(_TORCHSCRIPT), "_run_symbolic_function", self._run_symbolic)
+        # By default, a node records only the frames of functions that are called `forward`.
+        self._wrap(torch.fx.proxy.TracerBase, "_filter_traceback_frames", _from_the_model_on)
         self._wrap(torch._C, "_jit_pass_onnx", self._translate)
         return self
 
@@ -121,34 +124,38 @@ class ObstacleFinder(contextlib.ExitStack):
     def _replace_size(
         self, real: Callable[..., Any], shapes: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        symbol, size = args[:2]
+        (symbol, size), stack = args[:2], traceback.walk_stack(sys._getframe())
         is_new = symbol not in shapes.replacements and not shapes.is_unbacked_symint(symbol)
-        if is_new and size.is_Integer and (place := self._innermost(traceback.walk_stack(None))):
+        if is_new and size.is_Integer and (place := self._innermost(stack)):
             remark = "it makes a dynamic size the example's"
             self.fixed_sizes.append(dataclasses.replace(place, remark=remark, frozen=Frozen.SIZE))
         return real(shapes, *args, **kwargs)
 
     def _innermost(self, stack: Iterable[tuple[types.FrameType, int]]) -> Place | None:
         """From the model's own frames, or else from the node that the exporter was working on."""
-        function, site, submodule = "", None, None
+        function, site, submodule, is_direct = None, None, None, False
         for frame, line in stack:
             variables, file = frame.f_locals, frame.f_code.co_filename
             if submodule is None and _is_a_call(node := variables.get("node")):
                 return self._of_node(node)
             if site is None and frame.f_code.co_name == "__torch_function__":
-                function = getattr(variables.get("func"), "__name__", function)
+                function, is_direct = variables.get("func"), True
             elif site is None and _is_in_the_model(file):
                 site = Site(file, line)
+            elif site is None:
+                is_direct &= file in TENSOR_METHODS
             if (own := self._submodules.get(id(variables.get("self")))) is not None:
                 submodule = submodule or own
                 if site or not own.path:
                     break
         if submodule is None:  # These are the frames of the exporter and its caller.
             return None
-        if function in ESCAPES:
-            frozen = Frozen.BRANCH if function == "__bool__" else Frozen.NUMBER
-            return Place("", site, submodule, frozen=frozen)
-        return Place(operator_name(function) if function else "", site, submodule)
+        if (name := getattr(function, "__name__", "")) not in ESCAPES:
+            return Place(operator_name(name, function), site, submodule)
+        if not is_direct:
+            return Place("code of torch's own that reads a tensor's values", site, submodule)
+        frozen = Frozen.BRANCH if name == "__bool__" else Frozen.NUMBER
+        return Place("", site, submodule, frozen=frozen)
 
     def _of_node(self, node: Any) -> Place:
         if isinstance(node, torch.fx.Node):
@@ -158,6 +165,7 @@ class ObstacleFinder(contextlib.ExitStack):
             path, _ = next(reversed((node.meta.get("nn_module_stack") or {}).values()), ("", ""))
         else:
             name, text = node.kind().replace("::", "."), node.sourceRange()
+            name = f"aten.{node.s('name')}" if name == "onnx.Placeholder" else name
             sites = [Site(m["file"], int(m["line"])) for m in _SOURCE_RANGE.finditer(text)]
             sites = sites or frames_in(text)[::-1]  # Those of a script.
             path = joined_scopes(scope.partition("::")[2] for scope in node.scopeName().split("/"))
@@ -165,6 +173,11 @@ class ObstacleFinder(contextlib.ExitStack):
         site = next((s for s in sites[: next(ends, None)] if _is_in_the_model(s.file)), None)
         name = torch_operator(*name.split(".", 1)) if "." in name else name
         return Place(name, site, self._by_path.get(path, Submodule(path)))
+
+
+def _from_the_model_on(_real: Any, _tracer: Any, frames: traceback.StackSummary) -> Any:
+    inside = list(itertools.dropwhile(lambda frame: frame.name != "_call_impl", frames))
+    return traceback.StackSummary.from_list([f for f in inside if _is_in_the_model(f.filename)])
 
 
 def _is_a_call(node: Any) -> bool:

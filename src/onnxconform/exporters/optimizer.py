@@ -26,7 +26,7 @@ def optimized(model: StoredModel, scratch: Path, without: str) -> Optimized:
     rewrite, run = RewriteRule.try_rewrite, ir.passes.PassBase.__call__
 
     def try_rewrite(rule: Any, *args: Any, **kwargs: Any) -> Any:
-        name = f"the rule {rule.name or _variables().get(id(rule), 'without a name')}"
+        name = f"the rule {rule.name or _variable_of(rule)}"
         if name == without or (replacement := rewrite(rule, *args, **kwargs)) is None:
             return None
         rules[name] = None
@@ -54,10 +54,19 @@ def optimized(model: StoredModel, scratch: Path, without: str) -> Optimized:
     return Optimized(outcome, [*rules, *passes])
 
 
+def _variable_of(rule: Any) -> str:
+    """Many a rule has no name of its own. A commuted copy shares its original's replacement."""
+    return _variables().get(id(rule._replacement_pattern), "without a name")
+
+
 @functools.cache
 def _variables() -> dict[int, str]:
-    """Many a rule has no name but that of the variable which holds it."""
-    modules = (
-        m for name, m in list(sys.modules.items()) if name.startswith("onnxscript.rewriter.")
-    )
-    return {id(value): name for module in modules for name, value in vars(module).items()}
+    from onnxscript.rewriter.pattern import RewriteRule
+
+    modules = [each for name, each in sys.modules.items() if name.startswith("onnxscript.rewriter")]
+    return {
+        id(rule._replacement_pattern): name
+        for module in modules
+        for name, rule in vars(module).items()
+        if isinstance(rule, RewriteRule)
+    }

@@ -62,7 +62,7 @@ def with_outputs(model: StoredModel, names: Sequence[str]) -> StoredModel:
     for index in reversed(range(len(proto.graph.node))):
         if index not in needed:
             del proto.graph.node[index]
-    inferred = onnx.shape_inference.infer_shapes(proto).graph
+    inferred = with_inferred_types(proto).graph
     known = {value.name: value for value in (*inferred.value_info, *inferred.output)}
     del proto.graph.output[:]
     proto.graph.output.extend(known.get(name, onnx.ValueInfoProto(name=name)) for name in names)
@@ -70,6 +70,14 @@ def with_outputs(model: StoredModel, names: Sequence[str]) -> StoredModel:
     path = model.path.with_name(f"{uuid.uuid4().hex}.onnx")
     onnx.save(proto, path)
     return StoredModel(proto, path)
+
+
+def with_inferred_types(model: onnx.ModelProto) -> onnx.ModelProto:
+    """As it is, if its weights contradict its declarations. A runtime may run it all the same."""
+    try:
+        return onnx.shape_inference.infer_shapes(model)
+    except onnx.shape_inference.InferenceError:
+        return model
 
 
 def ancestors(graph: onnx.GraphProto, names: Sequence[str]) -> set[int]:

@@ -41,6 +41,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Stream):
             self.streams.append(value)
             return RemoteStream, (_channel, len(self.streams) - 1, value.option, value.count)
+        if isinstance(value, types.CodeType):
+            return _with_its_file(value, *self.dispatch_table[types.CodeType](value))
         if type(value) is object and (home := self._home_of_sentinel(value)):
             return getattr, home
         if isinstance(value, types.FunctionType | type):
@@ -102,6 +104,11 @@ class NamespaceOf:
 
     def __reduce__(self) -> Any:
         return vars, (self._module,)
+
+
+def _with_its_file(code: types.CodeType, make: Any, arguments: tuple[Any, ...]) -> Any:
+    """cloudpickle puts a placeholder in its place, and a failure could then name no line."""
+    return make, tuple(code.co_filename if each == "<dynamic-code>" else each for each in arguments)
 
 
 def _cached(function: Any, parameters: dict[str, Any], pickles: list[bytes]) -> Any:

@@ -15,7 +15,7 @@ from onnxconform.backends.request import Feeds
 from onnxconform.core.places import Site, Submodule
 from onnxconform.core.spilling import LARGEST_IN_MEMORY, Kept
 from onnxconform.core.tolerance import Array
-from onnxconform.graph.editing import with_outputs
+from onnxconform.graph.editing import with_inferred_types, with_outputs
 from onnxconform.graph.reading import declared_dtype, operator_of, values_read
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import flat_arrays
@@ -29,11 +29,15 @@ class OperatorCall:
     """One call that a PyTorch model makes, with a `TracedValue` for each tensor."""
 
     operator: str
-    site: Site | None
-    """None if no code of the model's own led to it."""
+    stack: Sequence[Site]
+    """The lines of the model's own code that led to it, the innermost first."""
     submodule: Submodule
     arguments: Callable[[], Mapping[str, Any]] = dict
     """Those that were given, by name."""
+
+    @property
+    def site(self) -> Site | None:
+        return self.stack[0] if self.stack else None
 
 
 Replay = Callable[[Mapping["TracedValue", Array]], Array | None]
@@ -122,7 +126,7 @@ def _portions(model: onnx.ModelProto, feeds: Feeds) -> Iterator[list[str]]:
 
 def _inferred_bytes(model: onnx.ModelProto) -> dict[str, int]:
     """Of the computed values whose dtype and sizes follow from the graph alone."""
-    graph = onnx.shape_inference.infer_shapes(model).graph
+    graph = with_inferred_types(model).graph
     found = {}
     for value in (*graph.value_info, *graph.output):
         axes, dtype = value.type.tensor_type.shape.dim, declared_dtype(value)

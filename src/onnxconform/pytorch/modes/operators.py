@@ -20,7 +20,7 @@ from onnxconform.core.tolerance import Array
 from onnxconform.pytorch.calls.outputs import from_numpy, to_numpy
 from onnxconform.pytorch.calls.tree import tensors_in
 from onnxconform.pytorch.modes.submodules import SubmoduleStack
-from onnxconform.pytorch.modes.watcher import Watcher, calling_site, operands, storage_of
+from onnxconform.pytorch.modes.watcher import Watcher, calling_sites, operands, storage_of
 from onnxconform.pytorch.reachability import reachable
 from onnxconform.verifier.trace import OperatorCall, Trace, TracedValue
 
@@ -35,11 +35,13 @@ _OTHER_NAMES = {
 }
 
 
-def operator_name(function: str) -> str:
+def operator_name(name: str, function: Any) -> str:
     """As `aten.add`. A function that is written in Python may have only its own name."""
-    names = (each for each in (function.strip("_"), function) if hasattr(torch.ops.aten, each))
-    name = next(names, None)
-    return _OTHER_NAMES.get(function) or (torch_operator("aten", name) if name else function)
+    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return torch_operator(*str(function).split(".")[:2])
+    in_aten = (each for each in (name.strip("_"), name) if each and hasattr(torch.ops.aten, each))
+    own = next(in_aten, None)
+    return _OTHER_NAMES.get(name) or (torch_operator("aten", own) if own else name)
 
 
 class OperatorTracer(Watcher):
@@ -67,7 +69,9 @@ class OperatorTracer(Watcher):
         result = func(*args, **kwargs)
         written = [x for x, before in zip(read, versions, strict=True) if _version(x) != before]
         named = functools.partial(_by_name, func, given)
-        call = OperatorCall(operator_name(name), calling_site(), self._submodules.current, named)
+        call = OperatorCall(
+            operator_name(name, func), calling_sites(), self._submodules.current, named
+        )
         is_data = any(parent.is_data for parent in parents)
         for position, tensor in enumerate(_results(name, args, result)):
             is_idle = any(tensor is x for x in read) and not any(tensor is x for x in written)
@@ -108,7 +112,7 @@ class OperatorTracer(Watcher):
             return TracedValue(None if is_large else _copy_of(tensor), is_data=False)
         # It comes from NumPy, a script or compiled code, which was presumably given the last value.
         last = next((value for value in reversed(self.trace.values) if value.is_data), None)
-        unseen = OperatorCall("", None, self._submodules.current)
+        unseen = OperatorCall("", (), self._submodules.current)
         return TracedValue(_copy_of(tensor), (last,) if last else (), call=unseen)
 
     def _record(self, tensor: torch.Tensor, value: TracedValue) -> TracedValue:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -24,7 +25,7 @@ _OWN = str(Path(__file__).parents[1])
 _TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 _LIBRARIES = (_TORCH, str(Path(np.__file__).parent / "_")[:-1])
 # These only pass on what their caller asked of a tensor.
-_TENSOR_METHODS = (f"{_TORCH}_tensor.py", f"{_TORCH}overrides.py")
+TENSOR_METHODS = (f"{_TORCH}_tensor.py", f"{_TORCH}overrides.py")
 # This calls a module's `forward` and its hooks.
 _MODULE = torch.nn.modules.module.__file__
 
@@ -151,14 +152,16 @@ def calling_frame() -> tuple[types.FrameType | None, bool]:
         file = frame.f_code.co_filename
         if is_models_code(file):
             return frame, is_direct
-        is_direct &= not file.startswith(_TORCH) or file in _TENSOR_METHODS
+        is_direct &= not file.startswith(_TORCH) or file in TENSOR_METHODS
         frame = frame.f_back
     return None, False
 
 
-def calling_site() -> Site | None:
-    frame, _ = calling_frame()
-    return site_of(frame) if frame else None
+def calling_sites() -> tuple[Site, ...]:
+    """In the model's own code, the innermost first."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    own = itertools.takewhile(lambda frame: not _begins_the_run(frame), frames)
+    return tuple(site_of(frame) for frame in own if is_models_code(frame.f_code.co_filename))
 
 
 def _is_called_by_the_model(frame: types.FrameType) -> bool:
