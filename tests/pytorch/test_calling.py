@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 import onnxconform as oc
 from onnxconform.pytorch.calls.arguments import Call
-from onnxconform.pytorch.wrappers import FlatModule
+from onnxconform.pytorch.wrappers import flattened
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -179,7 +179,7 @@ def test_the_wrapper_does_not_stop_the_exporter_from_falling_back_on_strict_trac
             return {"sum": Pair(pair.first + batch["k"][0].values, None)}
 
     call = Call.of(Model(), (Pair(randn(2), 1), {"k": [holder(randn(2))]}))
-    flat = FlatModule.around(Model(), call, ["a", "b"])
+    flat = flattened(Model(), call, ["a", "b"])
     program = torch.export.export(flat, tuple(call.tensors), strict=True)
     assert torch.equal(program.module()(*call.tensors)[0], sum(call.tensors))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import re
 import sys
 from collections.abc import Iterator
@@ -15,9 +16,9 @@ from onnxconform.bundles.scripts import ReproScript, ScriptDraft, bounds_in, is_
 from onnxconform.core.loading import load_named
 from onnxconform.core.result import Result
 from onnxconform.exporters.interface import BUILT_IN as BUILT_IN_EXPORTERS
-from onnxconform.pytorch.calls.arguments import Call
+from onnxconform.pytorch.calls.arguments import Call, parameters_of
 from onnxconform.pytorch.pickling import TorchPickler
-from onnxconform.pytorch.wrappers import FunctionModule, as_module
+from onnxconform.pytorch.wrappers import FunctionModule, as_module, parameter_names
 from onnxconform.verifier.workspace import Recipe, Reproducer
 
 # Their code goes into the pickle, so that whoever gets the report needs no onnxconform.
@@ -50,17 +51,23 @@ def export_script(
 def _export(
     draft: ScriptDraft, module: torch.nn.Module, example: Call, recipe: Recipe
 ) -> dict[str, Any]:
-    model, owned = module, []
-    if isinstance(module, FunctionModule):
-        model = module.forward  # type: ignore[assignment]
-        owned = [*module.children(), *module.parameters(recurse=False)]
+    model: Any = module
+    if is_function := isinstance(module, FunctionModule):
+        owned = [*module.named_children(), *module.named_parameters(recurse=False)]
+        model = module.forward, dict(owned)
     failing = tuple(torch.tensor(array) for array in recipe.inputs)
-    contents = (model, owned, tuple(example.tensors), failing)
+    parameters = parameter_names(recipe.keywords["input_names"])
     return {
-        "stored": draft.pickled("model", contents, TorchPickler()),
-        "parameters": ", ".join(f"x{position}" for position in range(len(failing))),
+        "stored": draft.pickled("model", (model, tuple(example.tensors), failing), TorchPickler()),
+        "is_function": is_function,
+        "parameters": ", ".join(parameters),
+        "has_other_parameters": list(map(_as_declared, parameters_of(module))) != parameters,
         "keywords": {name: x for name, x in recipe.keywords.items() if x not in (None, {})},
     }
+
+
+def _as_declared(parameter: inspect.Parameter) -> str:
+    return str(parameter.replace(annotation=parameter.empty, default=parameter.empty))
 
 
 def _tools(draft: ScriptDraft) -> Iterator[str]:

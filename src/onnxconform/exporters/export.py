@@ -32,7 +32,7 @@ from onnxconform.pytorch.annotations import return_extra_outputs
 from onnxconform.pytorch.calls.arguments import Call, is_scripted
 from onnxconform.pytorch.dynamic_shapes import axes_from_shapes, shapes_from_axes
 from onnxconform.pytorch.eager import Eager
-from onnxconform.pytorch.wrappers import FlatModule
+from onnxconform.pytorch.wrappers import flattened
 from onnxconform.verifier.source import ExportOutcome, Source
 from onnxconform.verifier.workspace import Recipe, Workspace
 
@@ -89,7 +89,7 @@ class TorchExport(Source):
         unusual = (settings[name] for name in ("export_options", "dynamic_shapes", "training"))
         if not is_flat or self.has_extra_outputs or any(unusual):
             return None
-        model = FlatModule.around(eager.copies.model, call, eager.input_names)
+        model = flattened(eager.copies.model, call, eager.input_names)
         request = ExportRequest(model, call.args, {}, scratch=Path(), **settings)
         if type(self.exporter) is TorchScriptExporter:
             return torchscript.keywords(request, Call.of(model, call.args))
@@ -132,7 +132,7 @@ class TorchExport(Source):
         inputs = eager.inputs_of(eager.example.tensors) if self.flatten else None
         with eager.copies.fresh(inputs) as (model, call):
             if self.flatten:
-                model = FlatModule.around(model, call, names)
+                model = flattened(model, call, names)
                 call = Call(tuple(call.tensors), {}, tuple(names))
             elif is_scripted(model):
                 call = call.by_position()

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from onnxconform.core.errors import UsageError
+from onnxconform.pytorch.wrappers import Facade
 
 Arguments = dict[str, Any]
 CACHE = "past_key_values"
 
 
-class DecodingStep(torch.nn.Module):
+class DecodingStep(Facade):
     """`arguments` has the model's own keyword arguments, and the cache as (key, value) pairs."""
 
     def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
+        super().__init__(model)
         self.is_encoder_decoder = bool(model.config.is_encoder_decoder)
         self.tokens = "decoder_input_ids" if self.is_encoder_decoder else "input_ids"
         """The name of the argument that takes the new tokens."""
@@ -32,6 +32,10 @@ class DecodingStep(torch.nn.Module):
         self._cache_parameter = "cache" if "cache" in parameters else CACHE
         if self._cache_parameter not in parameters or _has_other_state(model):
             raise UsageError(no_plain_cache(model))
+
+    @property
+    def model(self) -> Any:
+        return self._model
 
     def forward(self, **arguments: Any) -> Arguments:
         from transformers import DynamicCache, EncoderDecoderCache

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -14,6 +15,9 @@ from onnxconform.pytorch.calls.outputs import flat_tensors
 from onnxconform.pytorch.reachability import owned_state
 from onnxconform.pytorch.state.copies import private_copy
 from onnxconform.pytorch.state.shared import SharedState
+
+PATH_BEHIND_A_FACADE = "_behind_facade"
+_REGISTRIES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 
 
 class FunctionModule(torch.nn.Module):
@@ -28,31 +32,119 @@ class FunctionModule(torch.nn.Module):
             setattr(self, name, state)
 
 
-class FlatModule(torch.nn.Module):
+class Facade(torch.nn.Module):
+    """Another `forward` for a model, which leaves no trace in the names of an export.
+
+    The model is no submodule. The two share their weights and submodules, and tracers, which name
+    what `named_modules` lists, find the model at the root.
+    """
+
+    # As it is before a tracer patches it to record each call of a module.
+    __call__ = torch.nn.Module.__call__
+    _behind_facade: Any
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        vars(self)[PATH_BEHIND_A_FACADE] = torch.nn.Module()  # So that it is not registered.
+        # Where modules are shared, torch.export takes each one's path from the attributes that
+        # led to it, and this is its name for the root.
+        self._behind_facade._export_root = model
+        self._share_state()
+
+    @property
+    def _model(self) -> Any:
+        return self._behind_facade._export_root
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._share_state()  # A model that copies itself in its own way has new registries.
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        return self._model.named_modules(*args, **kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._model.state_dict(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> Self:
+        self._model.train(mode)
+        self.training = mode
+        return self
+
+    def _share_state(self) -> None:
+        model = self._model
+        self.training = model.training
+        for name, value in vars(model).items():
+            if name in _REGISTRIES or torch.is_tensor(value):
+                vars(self)[name] = value
+
+
+class FlatModule(Facade):
     """Takes one positional parameter per input tensor and returns a flat tuple."""
 
     def __init__(self, model: torch.nn.Module, example: Call) -> None:
-        super().__init__()
-        self.model = model
-        self.example = example
-        self.training = model.training
+        super().__init__(model)
+        self._example_call = example
 
-    @staticmethod
-    def around(model: torch.nn.Module, example: Call, names: Sequence[str]) -> FlatModule:
-        return _with_parameters(tuple(identifiers(names, taken=["self"])))(model, example)
 
-    def call_with(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        call = self.example.with_tensors(tensors)
-        return flat_tensors(self.model(*call.args, **call.kwargs))
+def flattened(model: torch.nn.Module, example: Call, names: Sequence[str]) -> FlatModule:
+    kind = type(model)
+    parameters = tuple(parameter_names(names))
+    return _flat_class(kind.__module__, kind.__qualname__, parameters)(model, example)
+
+
+def parameter_names(input_names: Sequence[str]) -> list[str]:
+    return identifiers(input_names, taken=["self"])
 
 
 @functools.lru_cache(maxsize=256)
-def _with_parameters(names: tuple[str, ...]) -> type[FlatModule]:
+def _flat_class(module: str, name: str, parameters: tuple[str, ...]) -> type[FlatModule]:
+    """It is called what the model's class is, since exporters quote that."""
     # Exporters read parameters off the code object, so `*args` and `__signature__` will not do.
-    listed = "".join(f"{name}, " for name in names)
-    namespace: dict[str, Any] = {"__name__": __name__}
-    exec(f"def forward(self, {listed}): return self.call_with(({listed}))", namespace)
-    return type("Flat", (FlatModule,), {"forward": namespace["forward"]})
+    listed = "".join(f"{each}, " for each in parameters)
+    source = f"def forward(self, {listed}): return _forward(self, ({listed}))"
+    made: dict[str, Any] = {}
+    exec(source, globals(), made)
+    members = {"forward": made["forward"], "__module__": module, "__qualname__": name}
+    return type(name.rpartition(".")[2], (FlatModule,), members)
+
+
+def _forward(self: FlatModule, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    call = self._example_call.with_tensors(tensors)
+    model = self._model
+    if (arguments := _for_the_interpreter(model, call)) is None:
+        return flat_tensors(model(*call.args, **call.kwargs))
+    with torch.fx.traceback.preserve_node_meta():
+        return flat_tensors(torch.fx.Interpreter(model).run(*arguments))
+
+
+def _for_the_interpreter(model: Any, call: Call) -> tuple[Any, ...] | None:
+    """`torch.export` interprets a graph module, whose nodes then keep the modules they came from.
+
+    None where that might differ from a call: it runs no hooks, and reads a dict by position.
+    """
+    is_exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    if not is_exporting or not isinstance(model, torch.fx.GraphModule):
+        return None
+    hooks = (*model._forward_pre_hooks.values(), *model._forward_hooks.values())
+    if not all(getattr(hook, "__module__", "").startswith("torch.export") for hook in hooks):
+        return None
+    if any(len(leaf.steps) > 1 for leaf in call.leaves):
+        return None
+    bound = inspect.signature(model.forward).bind(*call.args, **call.kwargs)
+    return None if bound.kwargs else bound.args
+
+
+def weight_names(model: Any) -> set[str]:
+    """What an exporter may call the model's tensors, whether they are registered or not."""
+    if not isinstance(model, torch.nn.Module):
+        return set()
+    return {
+        f"{path}.{name}" if path else name
+        for path, module in model.named_modules(remove_duplicate=False)
+        for held in (module._parameters, module._buffers, vars(module))
+        for name, value in held.items()
+        if isinstance(value, torch.Tensor)
+    }
 
 
 def as_module(model: Any, state_dict: Mapping[str, Any] | None = None) -> Any:

@@ -64,7 +64,7 @@ def _visited(layer: Layer, value: Any, visit: LayerVisitor) -> Any:
 
 def _name(node: onnx.NodeProto) -> str:
     path = module_path(node)
-    inside = "" if path in ("", "model") else f" of {path}"  # That is the flat wrapper's name.
+    inside = f" of {path}" if path else ""
     return f"node {label_of(node)}{inside}"
 
 
