@@ -13,6 +13,7 @@ from lossy import to_int8
 
 import onnxconform as oc
 from onnxconform.cli import main
+from onnxconform.graph.origins import module_path
 
 pytestmark = pytest.mark.extended
 generate = functools.partial(oc.check_generation, exporter="torchscript")
@@ -298,3 +299,21 @@ def test_pretrained(transformers, name, exporter):
     print(result)
     assert result.ok
     assert result.coverage.inputs == 2 * 16 + 1
+
+
+def test_nodes_and_weights_have_the_models_own_names(tiny, exporter):
+    result = generate(tiny(), prompt(4), steps=2, exporter=exporter, do_constant_folding=False)
+    assert result.ok, str(result)
+    graph = result.model.graph
+    assert {"lm_head.weight", "model.layers.0.mlp.up_proj.weight"} <= set(names(graph.initializer))
+    if exporter == "torchscript":
+        assert {"/lm_head/MatMul", "/model/layers.0/mlp/up_proj/MatMul"} <= set(names(graph.node))
+    else:
+        assert {"lm_head", "model.layers.0.mlp.up_proj"} <= set(map(module_path, graph.node))
+
+
+def test_a_model_output_and_its_cache_name_the_outputs(tiny, exporter):
+    model, ids = tiny(), prompt(4)
+    result = oc.check(model, ids, exporter=exporter, probe=False)
+    assert names(result.model.graph.output) == ["logits", "present.0.key", "present.0.value"]
+    assert oc.verify(result.model, model, ids, probe=False).ok

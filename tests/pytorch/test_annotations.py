@@ -188,7 +188,7 @@ class WithExtras(nn.Module):
 def test_extra_outputs_follow_the_models_own(exporter, flatten):
     x = randn(3)
     result = oc.run_model_test(WithExtras(), x, exporter=exporter, flatten=flatten)
-    assert [value.name for value in result.model.graph.output] == ["output_0", "unused", "hidden"]
+    assert [value.name for value in result.model.graph.output] == ["y", "unused", "hidden"]
     for actual, expected in zip(result.outputs, (x.sin() + 1, x.cos(), x.sin()), strict=True):
         torch.testing.assert_close(torch.from_numpy(actual), expected)
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Unpack
 
@@ -18,6 +19,7 @@ from onnxconform.bundles.export_script import export_script
 from onnxconform.bundles.scripts import ReproScript, ScriptDraft, graph_script, rerun_script
 from onnxconform.bundles.writing import Bundler
 from onnxconform.comparison.comparators import Allclose, Comparator
+from onnxconform.core import naming
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Result, about
@@ -28,19 +30,19 @@ from onnxconform.execution.task import RunPolicy, Task
 from onnxconform.exporters.cache.sharing import SharedWork, SharingGroup, shared_work
 from onnxconform.exporters.cache.warm import modules_for, start_up
 from onnxconform.exporters.dynamo import DynamoExporter
-from onnxconform.exporters.export import TorchExport
 from onnxconform.exporters.interface import (
     Exporter,
     default_opset_of,
     packages_of,
     resolve_exporter,
 )
+from onnxconform.exporters.names import NamedExport
 from onnxconform.exporters.torchscript import TorchScriptExporter
 from onnxconform.isolation.supervisor import Requirements
 from onnxconform.options.keywords import EXPORT_ONLY, CheckOptions
 from onnxconform.options.parsed import Options, chosen_comparator, chosen_probes
 from onnxconform.probes.domain import as_far_as_needed, domain_for
-from onnxconform.pytorch.calls.arguments import Call, identifiers, is_scripted
+from onnxconform.pytorch.calls.arguments import Call, is_scripted
 from onnxconform.pytorch.dynamic_shapes import (
     dynamic_axes_of,
     dynamic_numbers,
@@ -51,7 +53,7 @@ from onnxconform.pytorch.eager import Eager
 from onnxconform.pytorch.pickling import fingerprint
 from onnxconform.pytorch.state.process import as_for_a_check
 from onnxconform.pytorch.state.settings import TorchSettings
-from onnxconform.pytorch.wrappers import as_module
+from onnxconform.pytorch.wrappers import as_module, weight_names
 from onnxconform.verifier.axes import DynamicAxis
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.contract import Interface
@@ -59,6 +61,7 @@ from onnxconform.verifier.ports import OutputSelection, chosen_outputs
 from onnxconform.verifier.workspace import Reproducer, Workspace
 
 _OF_THE_TARGET = ("opset_version", "keep_initializers_as_inputs")
+_NUMBERED = re.compile(r"output_\d")
 
 
 def check(
@@ -144,14 +147,17 @@ def export_check(
     model = as_module(subject.model, options.state_dict)
     flatten = options.flatten and not is_scripted(model)
     call = Call.of(model, subject.args, subject.kwargs, options.input_names if flatten else ())
-    weights: Iterable[str] = () if flatten else getattr(model, "state_dict", dict)()
-    input_names = call.input_names(options.input_names, {*options.output_names, *weights})
+    weights = weight_names(model)
+    taken = {*options.output_names, *(() if flatten else weights)}
+    input_names = call.input_names(options.input_names, taken)
 
     workspace.report(Eager.activity)
     eager = Eager(model, call, input_names, training=options.training)
     example = eager.given_sample("the example", call.tensors)
     eager.initialize_lazy_buffers()
-    output_names = _output_names(options, input_names, example.expected, is_scripted(model))
+    fixed_inputs = {} if flatten else call.traced_extras(model)
+    others = {*weights, *fixed_inputs}
+    output_names = _output_names(options, input_names, others, example.expected, is_scripted(model))
     paths = [output.path for output in example.expected]
     ignored = set(range(len(paths))) - chosen_outputs(options.outputs, paths, output_names)
     if ignored:
@@ -185,7 +191,10 @@ def export_check(
     named = dynamic_settings["dynamic_axes"] or {}
     shared = _shared_work(subject, exporter, example, group, warm)
     eager.remembered = shared.runs if shared else None
-    source = TorchExport(eager, exporter, settings, flatten, bool(extras), warm, shared)
+    # The caller's own names are the exporter's to get right, unless they are a weight's too.
+    guarded = {name for name in output_names if name not in chosen and not _NUMBERED.match(name)}
+    guarded |= weights.intersection([*input_names, *output_names]) if flatten else set()
+    source = NamedExport(eager, exporter, settings, flatten, bool(extras), warm, shared, guarded)
     # To confirm a failure without shortcuts, a stream or calibration data would be read again.
     reads_data_once = subject.is_streamed or (passes and options.accept is not None)
     return Check(
@@ -195,7 +204,7 @@ def export_check(
         contract=Interface(
             opset=opset,
             example=example,
-            fixed_inputs={} if flatten else call.traced_extras(model),
+            fixed_inputs=fixed_inputs,
             output_names={n: name for n, name in enumerate(output_names) if name in chosen},
             dynamic_axes=as_far_as_needed(axes, domain),
             all_outputs=output_names if ignored else (),
@@ -260,7 +269,11 @@ def _digest(subject: TorchModel, exporter: Exporter, example: Sample) -> str | N
 
 
 def _output_names(
-    options: Options, input_names: Sequence[str], outputs: Sequence[Output], scripted: bool
+    options: Options,
+    input_names: Sequence[str],
+    others: Collection[str],
+    outputs: Sequence[Output],
+    scripted: bool,
 ) -> list[str]:
     """Dynamo names an unnamed output after an input that it equals, which is invalid."""
     names = list(options.output_names)
@@ -273,8 +286,8 @@ def _output_names(
         raise UsageError(f"as_output({min(taken)!r}): an input or output has that name already")
     if scripted:  # A list that it returns is one output, so the count is not known.
         return names
-    unnamed = (f"output_{n}" for n in range(len(names), own))
-    return [*names, *identifiers(unnamed, {*names, *extras, *input_names}), *extras]
+    paths = {n: outputs[n].path for n in range(len(names), own)}
+    return [*names, *naming.output_names(paths, {*names, *extras, *input_names, *others}), *extras]
 
 
 def _notes_on_dynamic_numbers(options: Options, model: Any, call: Call, flatten: bool) -> list[str]:

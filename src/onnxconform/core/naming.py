@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import string
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from onnxconform.core.errors import UsageError
@@ -25,6 +25,30 @@ def aliases(path: str) -> tuple[str, ...]:
     if all(map(str.isdecimal, parts)):
         return ()
     return ".".join(parts), "_".join(parts), *(parts[-1:] if not parts[-1].isdecimal() else ())
+
+
+def output_names(paths: Mapping[int, str], taken: Collection[str]) -> list[str]:
+    """A distinct name for the path at each position: one of its `aliases` if that is free."""
+    wanted = {n: _key_name(path.removeprefix("out")) for n, path in paths.items()}
+    wanted = dict(sorted(wanted.items(), key=lambda item: not item[1]))  # Keys choose first.
+    names: dict[int, str] = {}
+    used = set(taken)
+    for may_differ in (False, True):
+        for position, key in wanted.items():
+            name = key or f"output_{position}"
+            while may_differ and name in used:
+                name += "_"
+            if position not in names and name not in used:
+                names[position] = name
+                used.add(name)
+    return [names[position] for position in paths]
+
+
+def _key_name(path: str) -> str:
+    """Empty if the path has only positions, or keys that would make no name."""
+    known = aliases(path)
+    name = known[-1] if _CACHE_TENSOR.search(path) else next(iter(known), "")
+    return name if name.isprintable() and name.strip(string.digits + ". ") else ""
 
 
 def require_own_names(
