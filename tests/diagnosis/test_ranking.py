@@ -14,6 +14,8 @@ from onnxruntime.quantization import QuantFormat, QuantType
 from torch import nn
 
 import onnxconform as oc
+from onnxconform.core.result import LayerError
+from onnxconform.diagnosis.ranking import describe_ranking
 
 check = functools.partial(oc.check, exporter="torchscript", probe=False)
 TIGHT = oc.Accuracy(sqnr_db=80)
@@ -66,7 +68,83 @@ def test_the_worst_few_are_printed_and_the_bundle_has_them_all(tmp_path):
     decibels = [float(row["sqnr_db"]) for row in rows]
     assert decibels == sorted(decibels)
     printed = [line.split(maxsplit=2) for line in result.location.splitlines()[3:]]
-    assert printed == [[f"{float(r['sqnr_db']):.1f}", "dB", r["layer"]] for r in rows[:5]]
+    assert printed == [
+        [f"{float(r['sqnr_db']):.1f}", "dB", f"{r['layer']}  {r['node']}"] for r in rows[:5]
+    ]
+
+
+def excluding(quantizer, x, nodes):
+    feeds = [{"input": x.numpy()}]
+    if quantizer == "dynamic":
+        return functools.partial(lossy.to_int8, nodes_to_exclude=nodes)
+    if quantizer == "float16":
+        return functools.partial(lossy.to_float16, node_block_list=nodes)
+    return lossy.calibrated_on(
+        feeds,
+        quant_format=QuantFormat[quantizer],
+        activation_type=QuantType.QUInt8,
+        nodes_to_exclude=nodes,
+    )
+
+
+def float_weights(model):
+    """By their largest values."""
+    read = {name for node in model.graph.node for name in node.input}
+    weights = (numpy_helper.to_array(x) for x in model.graph.initializer if x.name in read)
+    return [x.max() for x in weights if x.dtype == np.float32 and x.ndim > 1]
+
+
+@pytest.mark.parametrize("quantizer", ["dynamic", "QDQ", "QOperator"])
+@pytest.mark.parametrize("kind", ["Gemm", "MatMul", "Conv"])
+def test_excluding_the_named_node_keeps_the_layer_in_float(exporter, quantizer, kind):
+    model, x = with_outlier("second")
+    if kind == "Conv":
+        for name in LAYERS:
+            setattr(model, name, nn.Conv1d(16, 16, 3))
+        model.second.weight.data[3, 5, 0] = 30
+    x = x if kind == "Gemm" else x[None]
+    options = {"exporter": exporter, "accept": TIGHT}
+    first = check(model, x, passes=[excluding(quantizer, x, [])], **options)
+    worst = first.layers[0]
+    assert "submodule second" in worst.layer
+    assert f"nodes: {worst.node}\n" in first.location
+    assert float_weights(first.model) == []
+    second = check(
+        model, x, passes=[excluding(quantizer, x, [worst.node])], diagnose=False, **options
+    )
+    assert float_weights(second.model) == [30]
+
+
+def test_blocking_the_named_node_keeps_it_in_float32(exporter):
+    model, x = with_outlier("second", size=9000)
+    x = x[None] * 100
+    first = check(model, x, passes=[lossy.to_float16], exporter=exporter, accept=TIGHT)
+    blocked = excluding("float16", x, [first.layers[0].node])
+    second = check(model, x, passes=[blocked], exporter=exporter, diagnose=False)
+    assert float_weights(second.model) == [9000]
+
+
+@pytest.mark.parametrize("quantizer", ["dynamic", "QDQ", "QOperator"])
+def test_files_are_ranked_with_the_nodes_before_the_quantizer(quantizer):
+    model, x = with_outlier("second")
+    x = x[None]
+    wide = exported(model, x, input_names=["input"])
+    narrow = check(model, x, passes=[excluding(quantizer, x, [])], diagnose=False).model
+    assert oc.verify(narrow, model, x, accept=TIGHT).layers[0].node == "/second/MatMul"
+    compared = oc.compare(wide, narrow, {"input": x.numpy()}, accept=TIGHT)
+    assert compared.layers[0].node == "/second/MatMul"
+
+
+def test_long_names_are_listed_whole_and_fewer():
+    path = "model.vision_tower.vision_model.encoder.layers.{}.self_attn.out_proj"
+    layers = [
+        LayerError(f"submodule {path.format(n)} (Linear)", n, 1, f"/{path.format(n)}/MatMul")
+        for n in range(9)
+    ]
+    text = describe_ranking(layers)
+    assert len(text) <= 900
+    assert "the worst 3 of 9" in text
+    assert text.endswith(layers[2].node)
 
 
 def test_a_layers_figure_is_its_error_on_the_same_input():
@@ -120,7 +198,7 @@ def test_a_function_is_ranked_by_the_nodes_of_its_export():
     first, second, third = (nn.Parameter(torch.randn(16, 16)) for _ in range(3))
     second.data[0, 0] = 500
     result = check(lambda x: x @ first @ second @ third, torch.randn(4, 16), passes=[lossy.to_int8])
-    assert result.location.startswith("node /model/MatMul_1 (MatMul)"), str(result)
+    assert result.location.startswith("node /MatMul_1 (MatMul)"), str(result)
 
 
 def test_an_overflow_of_float16_is_ranked_where_it_happens():

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -24,7 +25,6 @@ from onnxconform.core.sample import NamedValues
 from onnxconform.core.spilling import Kept
 from onnxconform.core.tolerance import Array, is_inexact, widen
 from onnxconform.diagnosis.counterparts import MASKED, Shortlist, shortlists, sketch
-from onnxconform.graph.origins import label_of
 from onnxconform.graph.reading import has_16_bit_floats, is_quantized
 from onnxconform.graph.storage import StoredModel
 from onnxconform.verifier.check import Check
@@ -34,6 +34,7 @@ from onnxconform.verifier.source import OnnxFile
 from onnxconform.verifier.trace import Trace, TracedValue, trace_of_graph
 
 _LAYERS_SHOWN = 5
+_LONGEST_TEXT = 900
 # With fewer layers that lose accuracy, a graph in full precision simply has a fault.
 _MANY = 3
 # Behind a layer that is far off, values can be paired only once its result has been replaced.
@@ -44,6 +45,10 @@ _SKETCH_LENGTH = 4096
 _UNRELATED = 0.9
 _MOST_MEASURED = 1 << 22
 _LARGEST_BESIDE_THE_MEDIAN = 4
+_APPLIES_WEIGHTS = re.compile(r"MatMul|Gemm|Conv|LSTM|GRU|RNN|Attention|Gather|Einsum")
+_IS_QUANTIZED = re.compile(r"^Q|Quantize|Integer|NBits|Bnb4")
+_QUANTIZERS_SUFFIX = re.compile(r"_(quant|Q\d|Bnb4)$")
+_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast")
 
 
 class _LayerResult(NamedTuple):
@@ -101,11 +106,21 @@ def ranking_for(
 
 
 def describe_ranking(layers: Sequence[LayerError]) -> str:
-    shown = [row for row in layers[:_LAYERS_SHOWN] if row.sqnr_db < math.inf]
-    lines = [f"{layers[0].layer} adds the most error"]
-    lines += [f"nodes: {layers[0].node}"] if layers[0].node else []
-    lines.append(f"the worst {len(shown)} of {len(layers)} layers, by the SQNR of each alone:")
-    return "\n".join(lines + [f"{row.sqnr_db:7.1f} dB  {row.layer}" for row in shown])
+    """Names are there to be copied, so where they are long, fewer layers are listed."""
+    head = [f"{layers[0].layer} adds the most error"]
+    head += [f"nodes: {layers[0].node}"] if layers[0].node else []
+    rows = [_row(layer) for layer in layers[:_LAYERS_SHOWN] if layer.sqnr_db < math.inf]
+    while True:
+        title = f"the worst {len(rows)} of {len(layers)} layers, by the SQNR of each alone:"
+        text = "\n".join([*head, title, *rows])
+        if len(text) <= _LONGEST_TEXT or len(rows) <= 1:
+            return text
+        rows.pop()
+
+
+def _row(layer: LayerError) -> str:
+    is_said = not layer.node or layer.layer.startswith(f"node {layer.node} ")
+    return f"{layer.sqnr_db:7.1f} dB  {layer.layer}" + ("" if is_said else f"  {layer.node}")
 
 
 def _rank_layers(
@@ -114,14 +129,16 @@ def _rank_layers(
     """The worst first. `mask` has the positions that count, in values with those leading axes."""
     results, pairs = _resynchronised(reference, inputs, list(_twins_in(graph)))
     rows: dict[str, LayerError] = {}
-    makers: dict[TracedValue | None, str] = {}
+    makers: dict[TracedValue | None, Layer] = {}
+    paired = {twin.value for number, twin in pairs.items() if number in results}
     for number, twin in sorted(pairs.items()):
         if number in results:
             # Where a ReLU is folded into a layer's quantization, the error is that layer's.
-            layer = makers.get(twin.requantizes) or _fused_layer(number, results, pairs).name
+            layer = makers.get(twin.requantizes) or _fused_layer(number, results, pairs)
             makers[twin.value] = layer
-            row = LayerError(layer, *_error(results[number].array, twin.array, mask), _node(twin))
-            rows[layer] = min(row, rows.get(layer, row), key=lambda each: each.sqnr_db)
+            error = _error(results[number].array, twin.array, mask)
+            row = LayerError(layer.name, *error, _node(layer, twin, paired))
+            rows[row.layer] = min(row, rows.get(row.layer, row), key=lambda each: each.sqnr_db)
     return sorted(rows.values(), key=lambda row: row.sqnr_db)
 
 
@@ -308,6 +325,30 @@ def _digest(array: Array) -> bytes:
     return hashlib.sha1(array.ravel().view(np.uint8).data, usedforsecurity=False).digest()
 
 
-def _node(twin: _Twin) -> str:
-    node = (twin.requantizes or twin.value).node
-    return label_of(node) if node else ""
+def _node(layer: Layer, twin: _Twin, paired: Container[TracedValue]) -> str:
+    """The name by which a quantizer is told to leave the layer as it is."""
+    result = twin.requantizes or twin.value
+    value = (layer.has_weights and _product_behind(result, paired)) or _unconverted(result)
+    if (node := value.node) is None:
+        return ""
+    # The rest of the name is what onnxruntime looks for, with any `_MatMul` that it gave a Gemm.
+    return (
+        _QUANTIZERS_SUFFIX.sub("", node.name) if _IS_QUANTIZED.search(node.op_type) else node.name
+    )
+
+
+def _product_behind(result: TracedValue, paired: Container[TracedValue]) -> TracedValue | None:
+    """The nearest value to which weights were applied, short of the results of other layers."""
+    pending = [result]
+    for value in pending:
+        has_weights = any(each is None or not each.is_data for each in value.operands[:2])
+        if value.node and has_weights and _APPLIES_WEIGHTS.search(value.node.op_type):
+            return value
+        pending += [x for x in value.parents if x.is_data and x not in paired and x not in pending]
+    return None
+
+
+def _unconverted(value: TracedValue) -> TracedValue:
+    while value.node and value.node.op_type in _CONVERSIONS and value.parents:
+        value = value.parents[0]
+    return value
