@@ -100,7 +100,7 @@ def partly_wrong(x):
     return {"right": x * 2, "frozen": x * x.max().item(), "random": torch.rand_like(x)}
 
 
-@pytest.mark.parametrize("outputs", [["right"], [0], "output_0", ['out["right"]']])
+@pytest.mark.parametrize("outputs", [["right"], [0], "right", ['out["right"]']])
 def test_only_the_chosen_outputs_are_compared(outputs):
     result = traced(partly_wrong, randn(3), outputs=outputs)
     assert (result.ok, list(result.metrics), len(result.outputs)) == (True, ['out["right"]'], 3)

@@ -19,7 +19,7 @@ from onnxconform.core.sample import NamedValues
 from onnxconform.exporters.export import TorchExport
 from onnxconform.graph.reading import nodes, subgraphs, with_nested
 from onnxconform.graph.storage import StoredModel
-from onnxconform.pytorch.wrappers import PATH_BEHIND_A_FACADE
+from onnxconform.pytorch.facade import PATH_BEHIND_A_FACADE
 from onnxconform.verifier.source import ExportOutcome
 from onnxconform.verifier.workspace import Recipe, Workspace
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from onnxconform.core.errors import UsageError
-from onnxconform.pytorch.wrappers import Facade
+from onnxconform.pytorch.facade import Facade
 
 Arguments = dict[str, Any]
 CACHE = "past_key_values"
