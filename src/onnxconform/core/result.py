@@ -174,7 +174,7 @@ class Result:
 
     @property
     def location(self) -> str:
-        return "\n".join(filter(None, [describe_places(self.places), self.ranking]))
+        return "\n".join(filter(None, [self.ranking, describe_places(self.places)]))
 
     @property
     def details(self) -> str:

@@ -10,7 +10,7 @@ from onnxconform.core.verdicts import RUNTIME_BLAMES, Blame, Verdict
 from onnxconform.diagnosis.advice import advice_for
 from onnxconform.diagnosis.blame import Experiments
 from onnxconform.diagnosis.location import Locator
-from onnxconform.diagnosis.ranking import describe_ranking, ranking_for
+from onnxconform.diagnosis.ranking import describe_ranking, has_reduced_precision, ranking_for
 from onnxconform.verifier.outcome import Outcome
 from onnxconform.verifier.workspace import Workspace
 
@@ -48,7 +48,9 @@ def advised(result: Result, outcome: Outcome, guilty_pass: str = "") -> Result:
 def _located(result: Result, locator: Locator) -> Result:
     if not (culprits := locator.outside_the_graph()):
         result = _ranked(result, locator)
-        culprits = [] if result.layers else list(filter(None, [locator.in_the_graph()]))
+        # Where each layer rounds, the first to differ says nothing.
+        is_coarse = result.layers and has_reduced_precision(locator.models[-1], locator.failure)
+        culprits = [] if is_coarse else list(filter(None, [locator.in_the_graph()]))
     return replace(result, places=tuple(culprit.place for culprit in culprits))
 
 

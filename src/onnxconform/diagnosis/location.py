@@ -80,7 +80,7 @@ class Locator:
                     return culprit
         if sound is None:
             return None
-        position = nodes.first_that_disagrees(check, self._model, self._fed, sound)
+        position = nodes.first_that_disagrees(check, self._model, self._fed, sound, self._error)
         return self._maker_of(position, "the first node that disagrees")
 
     @property
@@ -94,6 +94,14 @@ class Locator:
     @property
     def _fed(self) -> NamedValues:
         return self.failure.fed or self._inputs
+
+    @property
+    def _error(self) -> float:
+        failure = self.failure
+        if not (failure.output and failure.sample and failure.actual):
+            return math.inf
+        position = failure.position
+        return distance(failure.sample.expected[position].value, failure.actual[position])
 
     @functools.cached_property
     def _model(self) -> StoredModel:
@@ -112,7 +120,7 @@ class Locator:
             return None
         graph, position = self._trace(self._model, self.check.backend), failure.position
         expected, actual = failure.sample.expected[position].value, failure.actual[position]
-        error = distance(expected, actual)
+        error = self._error
         output, wrong = (
             _output_like(expected, right, position),
             _output_like(actual, graph, position),

@@ -55,12 +55,19 @@ def first_that_raises(check: Check, model: StoredModel, inputs: NamedValues) -> 
 
 
 def first_that_disagrees(
-    check: Check, model: StoredModel, inputs: NamedValues, sound_backend: Backend
+    check: Check, model: StoredModel, inputs: NamedValues, sound_backend: Backend, error: float
 ) -> int | None:
+    """`error` is the `distance` of the wrong output from the right one."""
+
+    def agree(sound: Array, other: Array) -> bool:
+        # Rounding by the largest element is all that layers deep in allow.
+        rounding = min(default_rtol(sound), error / 2) if is_inexact(sound) else 0
+        return distance(sound, other) <= rounding
+
     def disagrees(names: Sequence[str]) -> bool:
         sound = _run(check, sound_backend.unoptimized, model, names, inputs)
         suspect = _run(check, check.backend, model, names, inputs)
-        return len(sound) != len(suspect) or not all(map(_within_rounding, sound, suspect))
+        return len(sound) != len(suspect) or not all(map(agree, sound, suspect))
 
     return _bisect(model.proto.graph, disagrees)
 
@@ -85,11 +92,6 @@ def _run(
 ) -> list[Array]:
     part = with_outputs(model, names)
     return backend.load(part).run(check.contract.feeds(part.proto, inputs))
-
-
-def _within_rounding(sound: Array, other: Array) -> bool:
-    """Of the largest element, which is all that layers deep in allow."""
-    return distance(sound, other) <= (default_rtol(sound) if is_inexact(sound) else 0)
 
 
 def first_without_counterparts(pairs: Counterparts, output: TracedValue) -> list[onnx.NodeProto]:

@@ -126,20 +126,28 @@ class OperatorSearch:
         self, value: TracedValue, twin: TracedValue | None, among: Sequence[TracedValue] = ()
     ) -> tuple[TracedValue, TracedValue] | None:
         """The one whose version in the graph explains the graph's result; and that version."""
-        for result in [twin] if twin else self._possible_twins(value):
-            if not (error := _error(value.array, result.array)):
+        for end, result in self._results_for(value, twin):
+            if not (error := _error(end.array, result.array)):
                 continue
             before = _nearest([result], lambda each: each.parents)
             for operand in (each for each in among or value.parents if each.call):
                 is_idle = _is_equal(operand, value) and not _is_named_after(result, value)
                 for version in _like(operand, before if is_idle else before[1:]):
-                    assert version.array is not None
                     if self._is_met(operand) and _form(version) != _form(operand):
                         continue  # The graph has it right, and this is part of the translation.
-                    again = value.replay({operand: version.array})
+                    again = _replayed(value, operand, version.array)
+                    again = again if end is value else _replayed(end, value, again)
                     if _error(again, result.array) < _LEFT_OVER * error:
                         return operand, version
         return None
+
+    def _results_for(
+        self, value: TracedValue, twin: TracedValue | None
+    ) -> Iterator[tuple[TracedValue, TracedValue]]:
+        """It and what the graph may have for it; then its one reader, with which it may be fused."""
+        yield from ((value, each) for each in ([twin] if twin else self._possible_twins(value)))
+        if len(readers := self._readers[value]) == 1:
+            yield from ((readers[0], each) for each in self._possible_twins(readers[0])[:1])
 
     def _possible_twins(self, value: TracedValue) -> list[TracedValue]:
         return _like(value, [each for each in self._wrong if each.is_data or not value.is_data])[
@@ -187,13 +195,14 @@ class OperatorSearch:
         behind = _nearest(operands, lambda each: () if is_known(each) else each.parents)
         known = [each for each in behind if is_known(each) and each.is_data]
         reached = {self._in_eager.nearest(each).value for each in known}
-        unmet = self._in_graph.suspects(self._eager.outputs)
+        unmet = [v for v in self._in_graph.suspects(self._eager.outputs) if not self._is_met(v)]
         is_unmet = set(unmet).__contains__
         for value in self._eager.values:
             if reached.isdisjoint(value.parents):
                 continue
             is_idle = _is_idle(value)
-            if _is_named_after_node(node, value) if is_idle else is_unmet(value):
+            may_be_by_chance = is_idle or not is_telling(value)
+            if is_unmet(value) or (may_be_by_chance and _is_named_after_node(node, value)):
                 yield value
             if is_idle or is_unmet(value):
                 reached.add(value)
@@ -260,6 +269,10 @@ def _like(value: TracedValue, others: Iterable[TracedValue]) -> list[TracedValue
     ]
     ranked.sort(key=lambda pair: pair[0])
     return [each for _, each in ranked[:_OPERANDS]]
+
+
+def _replayed(value: TracedValue, operand: TracedValue, array: Array | None) -> Array | None:
+    return None if array is None else value.replay({operand: array})
 
 
 def _is_idle(value: TracedValue) -> bool:

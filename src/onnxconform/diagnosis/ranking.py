@@ -35,8 +35,8 @@ from onnxconform.verifier.trace import Trace, TracedValue, trace_of_graph
 
 _LAYERS_SHOWN = 5
 _LONGEST_TEXT = 900
-# With fewer layers that lose accuracy, a graph in full precision simply has a fault.
-_MANY = 3
+# With fewer layers that lose accuracy, or one this far off, a graph in full precision has a fault.
+_MANY, _GROSS_DB = 3, 12
 # Behind a layer that is far off, values can be paired only once its result has been replaced.
 # A pair that was made before that is a guess, which a later round may correct.
 _ROUNDS = 3
@@ -101,8 +101,9 @@ def ranking_for(
         export = OnnxModel(models[0], check.backend, scratch, {}, contract=check.contract)
         layers = _rank_layers(export.internals, sample.inputs, graph, mask)
     lossy = sum(row.sqnr_db < LOSSLESS_DB for row in layers)
-    least = 1 if is_by_metrics or has_reduced_precision(model, failure) else _MANY
-    return tuple(layers) if lossy >= least else ()
+    if is_by_metrics or has_reduced_precision(model, failure):
+        return tuple(layers) if lossy else ()
+    return tuple(layers) if lossy >= _MANY and layers[0].sqnr_db > _GROSS_DB else ()
 
 
 def describe_ranking(layers: Sequence[LayerError]) -> str:

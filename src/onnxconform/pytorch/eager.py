@@ -40,7 +40,7 @@ from onnxconform.pytorch.modes.undefined import (
 )
 from onnxconform.pytorch.modes.watcher import AtTheDispatcher, Watcher
 from onnxconform.pytorch.observer import ObservationCache, Observer, operators_called
-from onnxconform.pytorch.state.copies import Copies, Tensors, call_model
+from onnxconform.pytorch.state.copies import Copies, Tensors, call_model, returned_by
 from onnxconform.pytorch.state.process import default_dtype, fast_paths, insist_on_seeds, may_seed
 from onnxconform.pytorch.tracer import under_the_tracer
 from onnxconform.verifier.ports import OutputSelection
@@ -299,7 +299,7 @@ class _EagerInternals(Internals):
             return None
         with self._copies.fresh(inputs) as (model, call):
             tracer = OperatorTracer(model, call.tensors)
-            call_model(model, call, seed, watchers=[tracer])
+            tracer.trace.outputs = tracer.values_in(returned_by(model, call, seed, [tracer]))
         return tracer.trace
 
     def traced(self, inputs: NamedValues, kept: Mapping[Occurrence, Any]) -> TracedRun:

@@ -11,11 +11,15 @@ from typing import NamedTuple
 from onnxconform.baselines.patterns import error_in
 from onnxconform.core.operators import is_torch_operator, torch_operators_in
 from onnxconform.core.target import Target
-from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.core.verdicts import RUNTIME_BLAMES, Blame, Verdict
 from onnxconform.results.records import Record
 
 OPERATOR_COLUMNS = ("operator", "target", "charged to it", "passed", "in other failures")
-_LOCATED_NODES = re.compile(r"\nlocation:\n(?:  .*\n)*?  nodes: (.*)")
+_LOCATION = re.compile(r"\nlocation:((?:\n  .*)*)")
+_NODES, _CALLED = (
+    re.compile(r"\n  nodes: (.*)"),
+    re.compile(r"\n  (\w+\.\w+)(?:[,;]|$)", re.MULTILINE),
+)
 _NODES_OPERATOR = re.compile(r"\(([\w.:]+)\)(?:, |$)")
 _WORD = re.compile(r"(?:[\w.]+::)?\w+")
 
@@ -66,10 +70,11 @@ def charged_operators(record: Record) -> list[str]:
     if not record.failed:
         return []
     of_onnx = [n for n in record.operators if not is_torch_operator(n) and n != "Constant"]
-    if located := _LOCATED_NODES.search(record.message):
-        named = frozenset(_NODES_OPERATOR.findall(located[1]))
-    else:
-        named = operators_named(error_in(record.message), record)
+    location = "".join(_LOCATION.findall(record.message))
+    named = frozenset(_NODES_OPERATOR.findall("".join(_NODES.findall(location))))
+    if record.blame not in RUNTIME_BLAMES and not record.target.passes:
+        named |= frozenset(_CALLED.findall(location))
+    named = named or operators_named(error_in(record.message), record)
     charged = [name for name in record.operators if name in named]
     # An export may be wrong through a node that it lacks.
     is_of_the_export = record.blame is Blame.EXPORTER or (

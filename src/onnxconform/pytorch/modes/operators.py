@@ -50,7 +50,7 @@ class OperatorTracer(Watcher):
     def __init__(self, model: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.trace = Trace()
-        self._submodules = SubmoduleStack(model, self._on_passing)
+        self._submodules = SubmoduleStack(model, self.values_in)
         self._weights = {id(x): x for x in reachable(model) if isinstance(x, torch.Tensor)}
         self._known = WeakIdKeyDictionary()
         """For each tensor, its version and its value."""
@@ -82,11 +82,11 @@ class OperatorTracer(Watcher):
             self._last_writes |= {storage_of(x): value for x in written if x is tensor}
         return result
 
-    def _on_passing(self, structure: Any) -> None:
-        """The last to pass is what the model returns."""
+    def values_in(self, structure: Any) -> list[TracedValue]:
         self._is_in_a_hook = True
-        self.trace.outputs = list(map(self._value_of, tensors_in(structure)))
+        values = list(map(self._value_of, tensors_in(structure)))
         self._is_in_a_hook = False
+        return values
 
     def _operand(self, tensor: torch.Tensor) -> _Operand:
         value = self._value_of(tensor)

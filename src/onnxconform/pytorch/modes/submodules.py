@@ -13,7 +13,6 @@ import torch
 from onnxconform.core.places import Submodule
 from onnxconform.pytorch.calls.outputs import from_numpy, to_numpy
 from onnxconform.pytorch.calls.tree import tensors_in
-from onnxconform.pytorch.decoding import DecodingStep
 from onnxconform.verifier.references import INPUTS, Layer, LayerVisitor
 
 
@@ -78,7 +77,6 @@ def _name(submodule: Submodule, module: torch.nn.Module) -> str:
 
 def hookable_submodules(model: torch.nn.Module) -> Iterator[tuple[Submodule, torch.nn.Module]]:
     """By their paths in the caller's own model. Scripted ones take no hooks."""
-    own = model.model if isinstance(model, DecodingStep) else model
-    for path, module in getattr(own, "named_modules", tuple)():
+    for path, module in getattr(model, "named_modules", tuple)():
         if not isinstance(module, torch.jit.ScriptModule):
             yield Submodule(path, type(module).__name__), module
