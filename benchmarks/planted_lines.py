@@ -33,7 +33,7 @@ from onnxconform.suite.architectures.catalog import CATALOG
 from onnxconform.suite.support import trained
 
 FRAME = re.compile(r'^(.+)\((\d+)\): \S+$|File "(.+)", line (\d+)', re.MULTILINE)
-NOT_THE_MODELS = (str(Path(torch.__file__).parent / "_")[:-1], str(Path(oc.__file__).parent), "<")
+NOT_THE_MODELS = (str(Path(torch.__file__).parent / "_")[:-1], "<")
 MOST_DRAWS = 8
 Subject = tuple[str, torch.nn.Module, dict[str, Any], dict[str, Any]]
 

@@ -93,7 +93,7 @@ def test_dynamic_rope_fails_at_the_step_that_crosses_its_limit(tiny, tmp_path, i
     result = generate(dynamic_rope(tiny), prompt(28), artifacts=tmp_path, isolate=isolate)
     assert (result.verdict, result.blame) == ("mismatch", "exporter")
     assert "this was step 6 from " in result.message
-    assert result.location.startswith("submodule model.rotary_emb (")
+    assert "in submodule model.rotary_emb (" in result.location
     assert main(["replay", str(result.bundle)]) == 1
 
 
@@ -140,7 +140,7 @@ def test_an_encoder_decoder_is_one_graph_with_its_encoder(t5):
         "past_key_values.0.decoder.key",
     ]
     result = generate(t5, prompt(7), passes=[lambda model: scale_initializer(model, (16, 24), 2)])
-    assert result.location.startswith("submodule encoder.block.0.layer.1.DenseReluDense.wi ")
+    assert "in submodule encoder.block.0.layer.1.DenseReluDense.wi " in result.location
 
 
 def test_speech_goes_in_the_place_of_the_prompt(transformers):

@@ -177,7 +177,7 @@ def test_external_data(tmp_path):
     assert oc.verify(path, model, x).ok
     model[1].weight.data *= 2
     result = oc.verify(path, model, x, artifacts=tmp_path / "bundles")
-    assert result.location.startswith("submodule 1 (Linear)")
+    assert "in submodule 1 (Linear)" in result.location
     assert {file.name for file in tmp_path.iterdir()} == {"m.onnx", "w", "bundles"}
     with pytest.raises(oc.UsageError, match="lacks its external data, w; pass the model's path"):
         oc.verify(path.read_bytes(), model, x)
@@ -198,7 +198,7 @@ def test_weights_too_large_for_one_file_stay_outside_it(tmp_path, monkeypatch):
     assert not proto.graph.initializer[0].external_data
     onnx.save(proto, path, save_as_external_data=True, location="w")
     model[1].weight.data *= 2
-    assert oc.verify(path, model, x).location.startswith("submodule 1 (Linear)")
+    assert "in submodule 1 (Linear)" in oc.verify(path, model, x).location
     assert {file.name for file in tmp_path.iterdir()} == {"m.onnx", "w"}
 
 

@@ -274,7 +274,7 @@ def test_unsorted_nodes_are_a_note_if_the_backend_runs_them(mlp, batches):
 def test_an_unsorted_graph_is_diagnosed_like_any_other(mlp, batches):
     result = check(mlp, batches[0], passes=[off_by(1.5, (32, 32)), reversed_nodes])
     assert result.blame == "optimizer"
-    assert result.location.startswith("submodule 2 (Linear)")
+    assert "in submodule 2 (Linear)" in result.location
 
 
 @pytest.fixture

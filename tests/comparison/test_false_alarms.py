@@ -242,7 +242,7 @@ def between_layers(block):
 def test_a_block_that_freezes_a_size_and_so_returns_another_shape_is_located(reshape):
     result = between_layers(Reshaping(reshape, int))
     assert (result.verdict, result.blame) == ("mismatch", "exporter"), str(result)
-    assert result.location.startswith("submodule 1 ("), str(result)
+    assert "in submodule 1 (" in result.location, str(result)
 
 
 @each_use_of_a_height

@@ -68,15 +68,15 @@ def test_a_changed_weight_is_located_past_fused_layers(exporter):
     change = functools.partial(broken.scale_initializer, shape=(5, 5), factor=1.05, nth=1)
     result = oc.check(Network(), randn(2, 4, 5), exporter=exporter, passes=[change])
     assert result.blame == "optimizer"
-    assert result.location.startswith("submodule blocks.1.mix (Linear)")
+    assert "in submodule blocks.1.mix (Linear)" in result.location
     assert "(MatMul)" in result.location
 
 
-def test_the_users_line_is_named_where_the_exporter_records_it():
+def test_the_users_line_is_named(exporter):
     model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.Sequential(nn.ReLU(), WrongPool()), nn.Tanh())
-    result = oc.check(model, randn(1, 1, 4, 4).abs() * 9 - 4, exporter="dynamo")
+    result = oc.check(model, randn(1, 1, 4, 4).abs() * 9 - 4, exporter=exporter)
     line = inspect.getsourcelines(WrongPool.forward)[1] + 1
-    assert result.location.startswith("submodule 1.1 (WrongPool)")
+    assert "in submodule 1.1 (WrongPool)" in result.location
     assert f"{__file__}:{line}: return nn.functional.avg_pool2d" in result.location
 
 
@@ -87,7 +87,7 @@ def test_a_fault_between_submodules_is_not_put_on_the_next_one(exporter):
         return second(nn.functional.avg_pool2d(first(x), 2, divisor_override=1))
 
     result = oc.check(model, randn(1, 1, 4, 4), exporter=exporter)
-    assert result.location.startswith("the model's own forward, before submodule second")
+    assert result.location.splitlines()[1] == "aten.avg_pool2d"
     assert "(AveragePool)" in result.location
 
 
@@ -96,7 +96,7 @@ def test_a_wrong_backend_is_blamed_and_its_first_wrong_node_found():
     result = oc.check(Network(), randn(2, 4, 5), exporter="torchscript", backend=backend)
     assert result.blame == "runtime"
     assert "on onnxruntime: right" in result.evidence
-    assert "nodes: /model/blocks.0/Tanh (Tanh)" in result.location
+    assert "nodes: /blocks.0/Tanh (Tanh)" in result.location
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_a_submodule_that_tracing_dropped_is_named():
     model = nn.Sequential(nn.Linear(3, 3), Clip(), nn.Linear(3, 2))
     x = randn(2, 3)
     result = oc.check(model, x, test_with_inputs=[x * 100], exporter="torchscript")
-    assert result.location.startswith("submodule 1 (Clip), which left no node")
+    assert "in submodule 1 (Clip); the graph has it fixed as False" in result.location
 
 
 def test_a_slip_shared_with_the_reference_alone_is_not_put_on_the_exporter():

@@ -51,8 +51,9 @@ def test_a_changed_weight_is_found_without_names(path):
     model, args, proto = encoder()
     submodule = model.get_submodule(path)
     changed, reader = with_changed_weight(proto, submodule.weight)
-    place, nodes = oc.verify(changed, model, args).location.splitlines()
-    assert place == f"submodule {path} ({type(submodule).__name__})"
+    line, place, nodes = oc.verify(changed, model, args).location.splitlines()
+    assert f"self.{path.split('.')[-1]}(" in line
+    assert place.endswith(f", in submodule {path} ({type(submodule).__name__})")
     assert reader in nodes
     assert oc.compare(proto, changed).location.splitlines()[1] == f"nodes: {reader}"
 
@@ -84,7 +85,7 @@ def test_layers_that_were_fused_before_the_fault_are_passed_over():
     model[1].running_var.fill_(3)
     x = randn(2, 2, 4)
     changed, _ = with_changed_weight(exported(model, (x,)), model[4].weight)
-    assert oc.verify(changed, model, x).location.startswith("submodule 4 (Linear)")
+    assert "in submodule 4 (Linear)" in oc.verify(changed, model, x).location
 
 
 def test_a_fault_in_a_folded_batch_norm_names_both_layers():
@@ -92,10 +93,9 @@ def test_a_fault_in_a_folded_batch_norm_names_both_layers():
     model[1].running_var.fill_(2)
     proto = anonymous(exported(model, (x,)))
     model[1].running_var.fill_(3)
-    assert oc.verify(proto, model, x).location.splitlines() == [
-        "submodule 0 (Conv1d), or submodule 1 (BatchNorm1d), which is folded into it",
-        "nodes: n0 (Conv)",
-    ]
+    _, place, nodes = oc.verify(proto, model, x).location.splitlines()
+    assert "in submodule 0 (Conv1d); or submodule 1 (BatchNorm1d), which is folded into it" in place
+    assert nodes == "nodes: n0 (Conv)"
 
 
 class KeepsAFrozenNumberOfRows(nn.Module):
@@ -116,9 +116,8 @@ def test_a_submodule_that_returns_another_shape(passes, tail):
     model = nn.Sequential(nn.Conv2d(1, 2, 1), KeepsAFrozenNumberOfRows(), *tail())
     options = {"exporter": "torchscript", "dynamic_axes": {"input": [2]}, "passes": passes}
     result = oc.check(model, randn(1, 1, 6, 6), **options)
-    assert result.location.startswith("submodule 1 (KeepsAFrozenNumberOfRows)\nnodes: ")
-    assert "(Slice)" in result.location
-    assert "(Conv)" not in result.location
+    assert "in submodule 1 (KeepsAFrozenNumberOfRows)" in result.location
+    assert "int(x.shape[2])" in result.location
 
 
 def test_a_node_that_gives_another_shape():
@@ -142,7 +141,7 @@ def test_a_value_written_through_a_view_is_followed():
     model = Model()
     change = functools.partial(broken.scale_initializer, shape=(3, 3), factor=1.05)
     result = oc.check(model, randn(2, 3), passes=[change, anonymous])
-    assert result.location.startswith("submodule first (Linear)")
+    assert "in submodule first (Linear)" in result.location
 
 
 def test_an_error_in_the_search_is_a_note():

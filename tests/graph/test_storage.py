@@ -95,5 +95,5 @@ def test_a_failure_is_diagnosed_and_bundled(tmp_path):
         network(), randn(2, 20), exporter="torchscript", passes=[change], artifacts=tmp_path
     )
     assert result.blame == "optimizer"
-    assert result.location.startswith("submodule 2 (Linear)")
+    assert "in submodule 2 (Linear)" in result.location
     assert main(["replay", str(result.bundle)]) == 1

@@ -53,7 +53,7 @@ def prompted(model, axes):
 def test_dynamic_rope_is_caught_past_the_32_positions_of_a_llama(axes):
     result = prompted(llama(rope_type="dynamic", factor=4.0), axes)
     assert (result.verdict, result.blame) == ("mismatch", "exporter"), str(result)
-    assert result.location.startswith("submodule llama.rotary_emb ("), str(result)
+    assert "in submodule llama.rotary_emb (" in result.location, str(result)
 
 
 @each_way_to_declare

@@ -81,7 +81,7 @@ def test_one_changed_matrix_is_caught_blamed_and_located(exporter):
     print(result)
     assert (result.verdict, result.blame) == ("mismatch", "optimizer")
     assert any("tamper makes it wrong" in line for line in result.evidence)
-    assert result.location.startswith("submodule encoder.layer.3.intermediate.dense (Linear)")
+    assert "in submodule encoder.layer.3.intermediate.dense (Linear)" in result.location
 
 
 def minilm_and_its_published_file():
@@ -118,7 +118,7 @@ def test_a_published_file_is_verified_with_no_glue():
 def test_a_changed_weight_in_it_is_located_with_every_node_renamed(path):
     model, kwargs, file = minilm_and_its_published_file()
     changed, reader = with_changed_weight(onnx.load(file), model.get_submodule(path).weight)
-    place, nodes = oc.verify(changed, model, kwargs=kwargs).location.splitlines()
+    _, place, nodes = oc.verify(changed, model, kwargs=kwargs).location.splitlines()
     assert place.startswith(f"submodule {path} (")
     assert reader in nodes
     assert oc.compare(file, changed).location.splitlines()[1] == f"nodes: {reader}"
@@ -145,7 +145,7 @@ def test_swin_is_located_where_its_size_froze():
     model, axes = transformers.SwinModel(config), {"pixel_values": {2: "height", 3: "width"}}
     result = oc.check(model, torch.randn(1, 3, 32, 32), dynamic_axes=axes, exporter="torchscript")
     print(result)
-    assert result.location.startswith("submodule embeddings.patch_embeddings (")
+    assert "in submodule embeddings.patch_embeddings (" in result.location
 
 
 def unpadded(kwargs):

@@ -17,7 +17,7 @@ def traced(model, args, **options):
 
 def assert_wrong_in(path, result, blame="exporter"):
     assert (result.verdict, result.blame) == ("mismatch", blame), str(result)
-    assert result.location.startswith(f"submodule {path} ("), str(result)
+    assert f"in submodule {path} (" in result.location, str(result)
 
 
 def assert_right(result):
@@ -87,7 +87,7 @@ def routed(experts):
 def test_a_loop_over_the_experts_that_the_example_chose_is_caught():
     result = routed(ChosenExperts())
     assert_wrong_in("block.experts.3", result)
-    assert "which left no node" in result.location
+    assert "a branch on a tensor's values" in result.location
     assert "chosen.unique().tolist()" in result.message
 
 

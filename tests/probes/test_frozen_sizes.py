@@ -15,7 +15,7 @@ def traced(model, x, axes=LENGTH):
 
 def assert_wrong_in(path, result):
     assert (result.verdict, result.blame) == ("mismatch", "exporter"), str(result)
-    assert result.location.startswith(f"submodule {path} ("), str(result)
+    assert f"in submodule {path} (" in result.location, str(result)
 
 
 def assert_right(result):

@@ -31,7 +31,7 @@ def test_a_buffer_that_the_second_call_reads_is_caught():
     model = nn.Sequential(nn.Tanh(), StreamingWithItsOwnTail(), nn.Conv1d(2, 3, 1))
     result = oc.check(model, randn(1, 2, 6), exporter="dynamo")
     assert (result.verdict, result.blame) == ("mismatch", "exporter"), str(result)
-    assert result.location.startswith("submodule 1 ("), str(result)
+    assert "in submodule 1 (" in result.location, str(result)
 
 
 def test_state_that_goes_in_and_out_passes():

@@ -190,7 +190,7 @@ def test_state_kept_in_the_model_is_carried_by_eager_alone():
     assert check(Counting(), torch.ones(2), steps=29).ok
     result = check(Counting(), torch.ones(2), steps=40)
     assert (result.blame, failed_step(result)) == ("exporter", 30)
-    assert "pass that state in as an input" in result.notes[-1]
+    assert "pass that state in as an input" in result.advice[0]
 
 
 def test_each_further_input_starts_steps_of_its_own():

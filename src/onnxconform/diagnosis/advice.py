@@ -10,7 +10,7 @@ from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.places import Frozen
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Blame, Verdict
-from onnxconform.diagnosis.ranking import has_reduced_precision
+from onnxconform.diagnosis.ranking import has_reduced_precision, is_lossy_all_over
 from onnxconform.verifier.outcome import Outcome
 
 _FOR_WHAT_IS_FROZEN = {
@@ -91,7 +91,7 @@ def _for_lost_precision(result: Result, outcome: Outcome) -> str:
         return "keep that node in float32, with node_block_list"
     if failure.kind != "values" or not (model and failure.sample) or result.blame is Blame.MODEL:
         return ""
-    if not has_reduced_precision(model, failure):
+    if not (has_reduced_precision(model, failure) or is_lossy_all_over(result.layers)):
         return ""
     if outcome.check.comparator.criteria:
         return _TOO_LOSSY if result.layers else ""

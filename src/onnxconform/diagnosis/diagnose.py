@@ -10,7 +10,12 @@ from onnxconform.core.verdicts import RUNTIME_BLAMES, Blame, Verdict
 from onnxconform.diagnosis.advice import advice_for
 from onnxconform.diagnosis.blame import Experiments
 from onnxconform.diagnosis.location import Locator
-from onnxconform.diagnosis.ranking import describe_ranking, has_reduced_precision, ranking_for
+from onnxconform.diagnosis.ranking import (
+    describe_ranking,
+    has_reduced_precision,
+    is_lossy_all_over,
+    ranking_for,
+)
 from onnxconform.verifier.outcome import Outcome
 from onnxconform.verifier.workspace import Workspace
 
@@ -49,7 +54,10 @@ def _located(result: Result, locator: Locator) -> Result:
     if not (culprits := locator.outside_the_graph()):
         result = _ranked(result, locator)
         # Where each layer rounds, the first to differ says nothing.
-        is_coarse = result.layers and has_reduced_precision(locator.models[-1], locator.failure)
+        is_coarse = result.layers and (
+            is_lossy_all_over(result.layers)
+            or has_reduced_precision(locator.models[-1], locator.failure)
+        )
         culprits = [] if is_coarse else list(filter(None, [locator.in_the_graph()]))
     return replace(result, places=tuple(culprit.place for culprit in culprits))
 

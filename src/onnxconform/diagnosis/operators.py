@@ -144,7 +144,7 @@ class OperatorSearch:
     def _results_for(
         self, value: TracedValue, twin: TracedValue | None
     ) -> Iterator[tuple[TracedValue, TracedValue]]:
-        """It and what the graph may have for it; then its one reader, with which it may be fused."""
+        """With what the graph may have for it; then its one reader, which may be fused with it."""
         yield from ((value, each) for each in ([twin] if twin else self._possible_twins(value)))
         if len(readers := self._readers[value]) == 1:
             yield from ((readers[0], each) for each in self._possible_twins(readers[0])[:1])
@@ -162,8 +162,10 @@ class OperatorSearch:
             return []
 
         def is_own(each: TracedValue) -> bool:
-            return each not in right and (each.is_data or not end.is_data)
+            is_right = each in right or (is_met(each) and not is_met(end))
+            return not is_right and (each.is_data or not end.is_data)
 
+        is_met = self._in_eager.has_counterpart
         own = set(_nearest(filter(is_own, [end]), lambda each: filter(is_own, each.parents)))
         return [each.node for each in self._graph.values if each in own and each.node]
 

@@ -35,8 +35,9 @@ from onnxconform.verifier.trace import Trace, TracedValue, trace_of_graph
 
 _LAYERS_SHOWN = 5
 _LONGEST_TEXT = 900
-# With fewer layers that lose accuracy, or one this far off, a graph in full precision has a fault.
-_MANY, _GROSS_DB = 3, 12
+# With fewer layers that lose accuracy, a graph in full precision simply has a fault.
+_MANY = 3
+_GROSS_DB = 20
 # Behind a layer that is far off, values can be paired only once its result has been replaced.
 # A pair that was made before that is a guess, which a later round may correct.
 _ROUNDS = 3
@@ -100,10 +101,15 @@ def ranking_for(
         # A function or a scripted model shows no layers, but its export has nodes.
         export = OnnxModel(models[0], check.backend, scratch, {}, contract=check.contract)
         layers = _rank_layers(export.internals, sample.inputs, graph, mask)
-    lossy = sum(row.sqnr_db < LOSSLESS_DB for row in layers)
-    if is_by_metrics or has_reduced_precision(model, failure):
-        return tuple(layers) if lossy else ()
-    return tuple(layers) if lossy >= _MANY and layers[0].sqnr_db > _GROSS_DB else ()
+    is_expected = is_by_metrics or has_reduced_precision(model, failure)
+    has_a_loss = any(row.sqnr_db < LOSSLESS_DB for row in layers)
+    return tuple(layers) if (is_expected and has_a_loss) or is_lossy_all_over(layers) else ()
+
+
+def is_lossy_all_over(layers: Sequence[LayerError]) -> bool:
+    """As opposed to a graph with one fault, behind which layers may be paired wrongly."""
+    lossy = [row for row in layers if row.sqnr_db < LOSSLESS_DB]
+    return len(lossy) >= _MANY and sum(row.sqnr_db > _GROSS_DB for row in lossy) > len(lossy) / 2
 
 
 def describe_ranking(layers: Sequence[LayerError]) -> str:

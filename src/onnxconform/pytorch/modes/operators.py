@@ -14,16 +14,20 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from onnxconform.core.limits import growing_at_most
 from onnxconform.core.operators import torch_operator
 from onnxconform.core.spilling import LARGEST_IN_MEMORY, Kept
 from onnxconform.core.tolerance import Array
 from onnxconform.pytorch.calls.outputs import from_numpy, to_numpy
 from onnxconform.pytorch.calls.tree import tensors_in
+from onnxconform.pytorch.modes import gpu_guard
 from onnxconform.pytorch.modes.submodules import SubmoduleStack
 from onnxconform.pytorch.modes.watcher import Watcher, calling_sites, operands, storage_of
 from onnxconform.pytorch.reachability import reachable
 from onnxconform.verifier.trace import OperatorCall, Trace, TracedValue
 
+# An operator that is run again may read a size from a tensor that was never meant as one.
+_ROOM = 1 << 31
 _OTHER_NAMES = {
     "__getitem__": "indexing",
     "__setitem__": "assignment",
@@ -144,7 +148,8 @@ def _replayed(
 ) -> Array | None:
     args, kwargs = _mapped(given, lambda operand: operand.tensor(changes), _Operand)
     # The other operands are only a guess, which the operator is free to refuse.
-    with torch.no_grad(), contextlib.suppress(Exception):
+    guard = gpu_guard.GpuGuard() if gpu_guard.uses_a_gpu() else contextlib.nullcontext()
+    with contextlib.suppress(Exception), torch.no_grad(), guard, growing_at_most(_ROOM):
         return _array_of(_results(name, args, func(*args, **kwargs))[position])
     return None
 
