@@ -119,7 +119,7 @@ def test_a_changed_weight_in_it_is_located_with_every_node_renamed(path):
     model, kwargs, file = minilm_and_its_published_file()
     changed, reader = with_changed_weight(onnx.load(file), model.get_submodule(path).weight)
     _, place, nodes = oc.verify(changed, model, kwargs=kwargs).location.splitlines()
-    assert place.startswith(f"submodule {path} (")
+    assert f"in submodule {path} (" in place
     assert reader in nodes
     assert oc.compare(file, changed).location.splitlines()[1] == f"nodes: {reader}"
 

@@ -154,6 +154,11 @@ class Counterparts:
         array = value.array
         return array is not None and self.nearest(value).distance <= self._allowance(array)
 
+    def are_counterparts(self, value: TracedValue, other: TracedValue) -> bool:
+        """It need not be the nearest."""
+        own, its = value.array, other.array
+        return own is not None and its is not None and distance(own, its) <= self._allowance(own)
+
     def is_near_miss(self, value: TracedValue) -> bool:
         """Whether the other side has what is plainly this value, but wrong."""
         nearest = self.nearest(value)

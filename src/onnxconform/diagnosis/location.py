@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxconform.backends.interface import Backend
+from onnxconform.core.compare import agree
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.operators import torch_operators_in
 from onnxconform.core.places import Frozen, Place, Site
@@ -109,7 +110,13 @@ class Locator:
 
     @functools.cached_property
     def _right(self) -> Trace | None:
-        return self._internals.trace(self._inputs)
+        """Many a model runs other code while it is exported, which counts if it is right."""
+        trace = functools.partial(self._internals.trace, self._inputs)
+        if self.blame is not Blame.MODEL and self._may_have_escapes:
+            exported, sample = trace(as_exported=True), self.failure.sample or self.check.example
+            if exported and all(_has_output(exported, output.value) for output in sample.expected):
+                return exported
+        return trace()
 
     def _trace(self, model: StoredModel, backend: Backend) -> Trace:
         return trace_of_graph(model, backend, self.check.contract.feeds(model.proto, self._inputs))
@@ -134,12 +141,13 @@ class Locator:
             what = "the first node whose values have no counterpart in the reference"
             return Culprit(Place(what, nodes=list(map(label_of, found)))) if found else None
         culprit = OperatorSearch(right, graph, error).first_wrong(output, wrong)
-        if isinstance(self.check.source, OnnxFile) and self._may_have_escapes():
+        if isinstance(self.check.source, OnnxFile) and self._may_have_escapes:
             numbers = _numbers_behind(culprit.twin or wrong)
             if place := frozen_at_one_of(numbers, self._internals, failure):
                 return Culprit(place)
         return culprit
 
+    @functools.cached_property
     def _may_have_escapes(self) -> bool:
         seen = self.check.reference.paths.observe(self._inputs)
         return seen.reads_sizes or bool(seen.decisions)
@@ -223,6 +231,11 @@ def _output_like(array: Array, trace: Trace, position: int) -> TracedValue | Non
         return math.inf if value.array is None else distance(array, value.array)
 
     return min([*trace.outputs[position:], *trace.outputs[:position]], key=apart, default=None)
+
+
+def _has_output(trace: Trace, array: Array) -> bool:
+    arrays = (value.array for value in trace.outputs)
+    return any(other is not None and agree([array], [other]) for other in arrays)
 
 
 def _numbers_behind(value: TracedValue) -> list[float]:

@@ -17,6 +17,7 @@ from pathlib import PureWindowsPath
 import numpy as np
 import onnx
 
+from onnxconform.core.compare import agree
 from onnxconform.core.places import Place, Site
 from onnxconform.core.tolerance import Array, default_rtol, in_blocks, is_inexact, widen
 from onnxconform.diagnosis.counterparts import Counterparts, first_cause, is_telling, sketch
@@ -25,8 +26,9 @@ from onnxconform.graph.reading import values_read
 from onnxconform.verifier.trace import Trace, TracedValue
 
 # So many of the graph's values are taken for an operator's result, and for each of its operands.
-_RESULTS, _OPERANDS = 4, 8
-_NEIGHBOURS = 64
+_CANDIDATES = 12
+_FEW, _NEIGHBOURS = 4, 64
+_LEAVE_NO_NODE = ("aten.dropout", "aten.contiguous", "aten.detach", "aten.clone")
 _ROUNDING = 1e-5
 # An operand explains a wrong result if it leaves no more than this share of the squared error.
 _LEFT_OVER = 0.01
@@ -69,9 +71,10 @@ class OperatorSearch:
         self._wrong = self._in_eager.suspects([in_the_graph])
         unmet = self._in_graph.suspects([output])
         value = first_cause(unmet, self._in_graph.is_near_miss, self._should_be_there) or output
-        twin = in_the_graph if value is output else self._twin_of(value)
-        while earlier := self._wrong_operand(value, twin):
+        twin = in_the_graph if value is output else None
+        while earlier := self._wrong_operand(value, twin) or self._unmet_index(value, twin, unmet):
             value, twin = earlier
+        twin = twin or self._twin_of(value)
         nodes = self._nodes_for(value, twin)
         if twin and not nodes:
             is_folded = not twin.is_data and not twin.parents
@@ -95,12 +98,26 @@ class OperatorSearch:
         return Culprit(place_of(value, [node]), value)
 
     def _should_be_there(self, value: TracedValue) -> bool:
-        """Exporters work out masks and constants in their own way, and merge rearrangements."""
+        """Exporters merge rearrangements, and fold masks and constants into other forms."""
         if self._in_graph.is_near_miss(value):
             return True
-        is_substantial = value.is_data and is_telling(value)
+        if self._is_met(value):
+            return False
+        if not (value.is_data and is_telling(value)):
+            return self._made_alike(value) is not None
         is_new = not any(_holds_the_same(value, parent) for parent in value.parents)
-        return is_substantial and is_new and not (self._is_met(value) or self._is_moved(value))
+        return is_new and not self._is_moved(value)
+
+    def _made_alike(self, value: TracedValue) -> TracedValue | None:
+        """A suspect of the same form, which the graph computes straight from the same operands."""
+        if not value.parents or not all(map(self._is_met, value.parents)):
+            return None
+        operands = [parent.array for parent in value.parents]
+        for other in (each for each in self._first_wrong if _form(each) == _form(value)):
+            read = [parent.array for parent in other.parents if parent.array is not None]
+            if all(x is not None and any(agree([x], [y]) for y in read) for x in operands):
+                return other
+        return None
 
     def _is_moved(self, value: TracedValue) -> bool:
         """Whether the graph has it in another layout, perhaps padded with zeros."""
@@ -112,47 +129,80 @@ class OperatorSearch:
 
     @functools.cached_property
     def _wrong_moments(self) -> list[tuple[TracedValue, Array]]:
-        first = itertools.islice(filter(is_telling, self._wrong), _NEIGHBOURS)
-        return [(value, _moments(value)) for value in first]
+        return [(value, _moments(value)) for value in filter(is_telling, self._first_wrong)]
+
+    @property
+    def _first_wrong(self) -> list[TracedValue]:
+        return self._wrong[: 4 * _NEIGHBOURS]
 
     def _twin_of(self, value: TracedValue) -> TracedValue | None:
         if self._in_graph.is_near_miss(value):
             return self._in_graph.nearest(value).value
-        readers = self._readers[value][:_RESULTS]
-        found = (self._wrong_operand(reader, None, [value]) for reader in readers)
+        if alike := self._made_alike(value):
+            return alike
+        after = _nearest(
+            [value], lambda each: self._readers[each] if _is_idle(each) or each is value else ()
+        )
+        readers = [each for each in after[1:] if each.is_data and not _is_idle(each)][:_FEW]
+        found = (
+            self._wrong_operand(each, None, [p for p in each.parents if p in after])
+            for each in readers
+        )
         return next((each[1] for each in found if each), None)
 
     def _wrong_operand(
         self, value: TracedValue, twin: TracedValue | None, among: Sequence[TracedValue] = ()
     ) -> tuple[TracedValue, TracedValue] | None:
         """The one whose version in the graph explains the graph's result; and that version."""
+        replayed = functools.cache(
+            lambda operand, version: _replayed(value, operand, version.array)
+        )
         for end, result in self._results_for(value, twin):
             if not (error := _error(end.array, result.array)):
                 continue
-            before = _nearest([result], lambda each: each.parents)
             for operand in (each for each in among or value.parents if each.call):
-                is_idle = _is_equal(operand, value) and not _is_named_after(result, value)
-                for version in _like(operand, before if is_idle else before[1:]):
-                    if self._is_met(operand) and _form(version) != _form(operand):
-                        continue  # The graph has it right, and this is part of the translation.
-                    again = _replayed(value, operand, version.array)
+                for version in self._versions(operand, value, result):
+                    again = replayed(operand, version)
                     again = again if end is value else _replayed(end, value, again)
                     if _error(again, result.array) < _LEFT_OVER * error:
                         return operand, version
         return None
+
+    def _unmet_index(
+        self, value: TracedValue, twin: TracedValue | None, unmet: Sequence[TracedValue]
+    ) -> tuple[TracedValue, None] | None:
+        """Masks and indices are too alike to be told apart, but only folding takes one away."""
+        is_folded = twin is not None and not twin.is_computed
+        lacking = (x for x in value.parents if x in unmet and not is_telling(x) and not is_folded)
+        return next(((x, None) for x in lacking if x.is_data or not is_telling(value)), None)
+
+    def _versions(
+        self, operand: TracedValue, value: TracedValue, result: TracedValue
+    ) -> list[TracedValue]:
+        """What the graph may have in an operand's place, if it has `result` in the value's."""
+        before = _nearest(result.parents, lambda each: each.parents)
+        before = [each for each in before if not _is_equal(each, result)]
+        if _is_equal(operand, value) and not _has_its_own_node(value, result):
+            before.insert(0, result)
+        copies = [each for each in before if self._in_graph.are_counterparts(operand, each)]
+        if not copies:
+            is_elsewhere = self._is_met(operand) and operand.is_data and is_telling(operand)
+            return [] if is_elsewhere else _like(operand, before)
+        # The graph has it. But it may be slightly off, or be changed before anything reads it.
+        readers = [each for each in self._readers[copies[0]] if each.is_data == copies[0].is_data]
+        changed = readers if len(readers) == 1 or _is_idle(operand) else []
+        return [x for x in (copies[0], *changed) if x in before and _form(x) == _form(operand)]
 
     def _results_for(
         self, value: TracedValue, twin: TracedValue | None
     ) -> Iterator[tuple[TracedValue, TracedValue]]:
         """With what the graph may have for it; then its one reader, which may be fused with it."""
         yield from ((value, each) for each in ([twin] if twin else self._possible_twins(value)))
-        if len(readers := self._readers[value]) == 1:
+        if twin is None and len(readers := self._readers[value]) == 1:
             yield from ((readers[0], each) for each in self._possible_twins(readers[0])[:1])
 
     def _possible_twins(self, value: TracedValue) -> list[TracedValue]:
-        return _like(value, [each for each in self._wrong if each.is_data or not value.is_data])[
-            :_RESULTS
-        ]
+        return _like(value, self._first_wrong)
 
     def _nodes_for(self, value: TracedValue, twin: TracedValue | None) -> list[onnx.NodeProto]:
         """Those between the graph's last right values and its version of this one."""
@@ -204,7 +254,7 @@ class OperatorSearch:
                 continue
             is_idle = _is_idle(value)
             may_be_by_chance = is_idle or not is_telling(value)
-            if is_unmet(value) or (may_be_by_chance and _is_named_after_node(node, value)):
+            if is_unmet(value) or (may_be_by_chance and _is_named_after(node, value)):
                 yield value
             if is_idle or is_unmet(value):
                 reached.add(value)
@@ -238,11 +288,15 @@ def _line(site: Site) -> tuple[str, int]:
     return PureWindowsPath(site.file).name, site.line
 
 
-def _is_named_after(result: TracedValue, value: TracedValue) -> bool:
-    return result.node is not None and _is_named_after_node(result.node, value)
+def _has_its_own_node(idle: TracedValue, twin: TracedValue) -> bool:
+    """For an operator that changes nothing in eager, such as a cast to the same dtype."""
+    if twin.node and _is_named_after(twin.node, idle):
+        return True
+    may_have_one = idle.call is not None and idle.call.operator not in _LEAVE_NO_NODE
+    return may_have_one and any(_is_idle(x) and _form(x) == _form(idle) for x in twin.parents)
 
 
-def _is_named_after_node(node: onnx.NodeProto, value: TracedValue) -> bool:
+def _is_named_after(node: onnx.NodeProto, value: TracedValue) -> bool:
     operator = value.call.operator.replace("_", "") if value.call else ""
     return node.op_type.lower().removeprefix("reduce") in operator
 
@@ -270,7 +324,7 @@ def _like(value: TracedValue, others: Iterable[TracedValue]) -> list[TracedValue
         if (other := each.array) is not None and (each.is_data or not value.is_data)
     ]
     ranked.sort(key=lambda pair: pair[0])
-    return [each for _, each in ranked[:_OPERANDS]]
+    return [each for _, each in ranked[:_CANDIDATES]]
 
 
 def _replayed(value: TracedValue, operand: TracedValue, array: Array | None) -> Array | None:
@@ -293,7 +347,7 @@ def _holds_the_same(value: TracedValue, parent: TracedValue) -> bool:
     part, whole = value.array, parent.array
     if part is None or whole is None or not parent.is_data:
         return False
-    few = sketch(part, _OPERANDS)
+    few = sketch(part, _CANDIDATES)
     return all(any((widen(x) == element).any() for [x] in in_blocks(whole)) for element in few)
 
 

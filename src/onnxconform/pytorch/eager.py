@@ -42,7 +42,7 @@ from onnxconform.pytorch.modes.watcher import AtTheDispatcher, Watcher
 from onnxconform.pytorch.observer import ObservationCache, Observer, operators_called
 from onnxconform.pytorch.state.copies import Copies, Tensors, call_model, returned_by
 from onnxconform.pytorch.state.process import default_dtype, fast_paths, insist_on_seeds, may_seed
-from onnxconform.pytorch.tracer import under_the_tracer
+from onnxconform.pytorch.tracer import EscapeRecorder, under_the_tracer
 from onnxconform.verifier.ports import OutputSelection
 from onnxconform.verifier.references import (
     Doubt,
@@ -294,20 +294,28 @@ class _EagerInternals(Internals):
     def __init__(self, eager: Eager) -> None:
         self._copies, self._compared = eager.copies, eager.compared
 
-    def trace(self, inputs: NamedValues, seed: int = 0) -> Trace | None:
+    def trace(
+        self, inputs: NamedValues, seed: int = 0, *, as_exported: bool = False
+    ) -> Trace | None:
         if is_scripted(self._copies.model):
             return None
-        with self._copies.fresh(inputs) as (model, call):
+
+        def run(call: Call) -> Trace:
             tracer = OperatorTracer(model, call.tensors)
             tracer.trace.outputs = tracer.values_in(returned_by(model, call, seed, [tracer]))
-        return tracer.trace
+            return tracer.trace
+
+        with self._copies.fresh(inputs) as (model, call):
+            return under_the_tracer(model, call, run) if as_exported else run(call)
 
     def traced(self, inputs: NamedValues, kept: Mapping[Occurrence, Any]) -> TracedRun:
         if is_scripted(self._copies.model):
             return TracedRun({}, None)
         with self._copies.fresh(inputs) as (model, call):
-            escapes, outputs = under_the_tracer(model, call, kept)
-        return TracedRun(escapes, outputs and self._compared(list(outputs)))
+            recorder = EscapeRecorder(model, kept)
+            run = functools.partial(call_model, model, watchers=[recorder])
+            outputs = under_the_tracer(model, call, run)
+        return TracedRun(recorder.escapes, outputs and self._compared(outputs))
 
     def lines_that_draw(self, inputs: NamedValues) -> list[Place]:
         return lines_that_draw(self._copies, inputs)

@@ -7,13 +7,12 @@ import copy
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from onnxconform.core.compare import Output
 from onnxconform.core.places import Frozen, Place, Site
 from onnxconform.core.sample import Occurrence
 from onnxconform.pytorch.calls.arguments import Call
@@ -21,43 +20,40 @@ from onnxconform.pytorch.calls.outputs import to_numpy
 from onnxconform.pytorch.modes.paths import ESCAPES, SIZE_READS, SPLITS, CutShort
 from onnxconform.pytorch.modes.submodules import SubmoduleStack
 from onnxconform.pytorch.modes.watcher import Watcher, calling_frame, operands, site_of
-from onnxconform.pytorch.state.copies import call_model
-from onnxconform.verifier.references import Escape, TracedRun
+from onnxconform.verifier.references import Escape
 
+T = TypeVar("T")
 # These copy the numbers out of any tensors that they are given.
 _CONSTRUCTORS = frozenset({"tensor", "as_tensor", "new_tensor"})
 _MOST_VISITS = 1 << 16
 
 
-def under_the_tracer(
-    model: torch.nn.Module, call: Call, kept: Mapping[Occurrence, Any]
-) -> TracedRun:
-    """Python gets the `kept` values in place of its own, as an export made on other inputs does."""
-    recorder = _Recorder(model, kept)
-    traced = _Traced(model, call, recorder)
-    mode = torch.onnx.TrainingMode.PRESERVE
+def under_the_tracer(model: torch.nn.Module, call: Call, run: Callable[[Call], T]) -> T | None:
+    """What `run`, which calls the model, gives in an export of it. None if it raises."""
+    traced, mode = _Traced(model, call, run), torch.onnx.TrainingMode.PRESERVE
     with contextlib.suppress(CutShort):
         torch.onnx.export(traced, tuple(call.tensors), os.devnull, dynamo=False, training=mode)
-    return TracedRun(recorder.escapes, traced.outputs)
+    return traced.result
 
 
-class _Traced(torch.nn.Module):
+class _Traced(torch.nn.Module, Generic[T]):
     """It ends its own export once the model has returned."""
 
-    def __init__(self, model: torch.nn.Module, call: Call, recorder: _Recorder) -> None:
+    def __init__(self, model: torch.nn.Module, call: Call, run: Callable[[Call], T]) -> None:
         super().__init__()
-        self.model, self._call, self._recorder = model, call, recorder
-        self.outputs: list[Output] | None = None
+        self.model, self._call, self._run = model, call, run
+        self.result: T | None = None
 
     def forward(self, *tensors: torch.Tensor) -> None:
-        # With values that were meant for other inputs, the model may well raise.
+        # Not every model can be traced, least of all with values that were meant for other inputs.
         with contextlib.suppress(Exception):
-            call = self._call.with_tensors(tensors)
-            self.outputs = call_model(self.model, call, watchers=[self._recorder])
+            self.result = self._run(self._call.with_tensors(tensors))
         raise CutShort
 
 
-class _Recorder(Watcher):
+class EscapeRecorder(Watcher):
+    """Python gets the `kept` values in place of its own, as in an export made on other inputs."""
+
     def __init__(self, model: torch.nn.Module, kept: Mapping[Occurrence, Any]) -> None:
         super().__init__()
         self.escapes: dict[Occurrence, Escape] = {}

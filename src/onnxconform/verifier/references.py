@@ -143,8 +143,10 @@ class TracedRun(NamedTuple):
 class Internals:
     """The values between inputs and outputs, by which a diagnosis finds the place of a fault."""
 
-    def trace(self, inputs: NamedValues, seed: int = 0) -> Trace | None:
-        """None if the reference cannot show them."""
+    def trace(
+        self, inputs: NamedValues, seed: int = 0, *, as_exported: bool = False
+    ) -> Trace | None:
+        """None if the reference cannot show them. Exported, its sizes are values too."""
         return None
 
     def traced(self, inputs: NamedValues, kept: Mapping[Occurrence, Any]) -> TracedRun:

@@ -21,6 +21,7 @@ from onnxconform.core.tolerance import Array
 from onnxconform.pytorch.calls.outputs import from_numpy, to_numpy
 from onnxconform.pytorch.calls.tree import tensors_in
 from onnxconform.pytorch.modes import gpu_guard
+from onnxconform.pytorch.modes.paths import SIZE_READS
 from onnxconform.pytorch.modes.submodules import SubmoduleStack
 from onnxconform.pytorch.modes.watcher import Watcher, calling_sites, operands, storage_of
 from onnxconform.pytorch.reachability import reachable
@@ -76,7 +77,7 @@ class OperatorTracer(Watcher):
         call = OperatorCall(
             operator_name(name, func), calling_sites(), self._submodules.current, named
         )
-        is_data = any(parent.is_data for parent in parents)
+        is_data = name not in SIZE_READS and any(parent.is_data for parent in parents)
         for position, tensor in enumerate(_results(name, args, result)):
             is_idle = any(tensor is x for x in read) and not any(tensor is x for x in written)
             kept = self._value_of(tensor).kept if is_idle else _copy_of(tensor)
@@ -178,10 +179,14 @@ def _results(name: str, args: Sequence[Any], result: Any) -> list[torch.Tensor]:
 def _mapped(value: Any, change: Callable[[Any], Any], kind: type = torch.Tensor) -> Any:
     if isinstance(value, kind):
         return change(value)
+    if type(value) is slice:
+        return slice(*_mapped((value.start, value.stop, value.step), change, kind))
     if type(value) is dict:
         return {key: _mapped(item, change, kind) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(item, change, kind) for item in value)
+    if type(value) in (list, tuple, torch.Size):
+        return (list if type(value) is list else tuple)(
+            _mapped(item, change, kind) for item in value
+        )
     return value
 
 
