@@ -48,6 +48,10 @@ def subjects() -> Iterator[Subject]:
         (model_defs.UpsamplingNetwork(width=4), {"images": images}),
         (model_defs.TextEncoder(11, 12, 3, layers=2), {"tokens": tokens}),
         (model_defs.CachedDecoder(11, 12, 3, 2), {"tokens": tokens, "cache": cache}),
+        (
+            model_defs.WordLanguageModel("gru", 11, 6),
+            {"words": tokens, "state": torch.randn(2, 5, 6)},
+        ),
     ):
         yield type(model).__name__, trained(model), arguments, {}
     for row in CATALOG if importlib.util.find_spec("transformers") else ():

@@ -28,6 +28,7 @@ from onnxconform.verifier.trace import Trace, TracedValue
 # So many of the graph's values are taken for an operator's result, and for each of its operands.
 _CANDIDATES = 12
 _FEW, _NEIGHBOURS = 4, 64
+_FUSED_WITH_THE_ONE_BEFORE = ("aten.batch_norm", "aten.add")
 _LEAVE_NO_NODE = ("aten.dropout", "aten.contiguous", "aten.detach", "aten.clone")
 _ROUNDING = 1e-5
 # An operand explains a wrong result if it leaves no more than this share of the squared error.
@@ -180,26 +181,28 @@ class OperatorSearch:
         self, operand: TracedValue, value: TracedValue, result: TracedValue
     ) -> list[TracedValue]:
         """What the graph may have in an operand's place, if it has `result` in the value's."""
-        before = _nearest(result.parents, lambda each: each.parents)
+        before = _nearest([result], _data_in if operand.is_data else lambda each: each.parents)
         before = [each for each in before if not _is_equal(each, result)]
         if _is_equal(operand, value) and not _has_its_own_node(value, result):
             before.insert(0, result)
         copies = [each for each in before if self._in_graph.are_counterparts(operand, each)]
         if not copies:
-            is_elsewhere = self._is_met(operand) and operand.is_data and is_telling(operand)
+            is_elsewhere = self._is_met(operand) and is_telling(operand)
             return [] if is_elsewhere else _like(operand, before)
         # The graph has it. But it may be slightly off, or be changed before anything reads it.
         readers = [each for each in self._readers[copies[0]] if each.is_data == copies[0].is_data]
-        changed = readers if len(readers) == 1 or _is_idle(operand) else []
+        is_in_the_way = len(readers) == 1 or _is_idle(operand)
+        changed = [each for each in readers if is_in_the_way and len(_data_in(each)) < 2]
         return [x for x in (copies[0], *changed) if x in before and _form(x) == _form(operand)]
 
     def _results_for(
         self, value: TracedValue, twin: TracedValue | None
     ) -> Iterator[tuple[TracedValue, TracedValue]]:
-        """With what the graph may have for it; then its one reader, which may be fused with it."""
+        """With what the graph may have for it; then a reader that may be fused with it."""
         yield from ((value, each) for each in ([twin] if twin else self._possible_twins(value)))
-        if twin is None and len(readers := self._readers[value]) == 1:
-            yield from ((readers[0], each) for each in self._possible_twins(readers[0])[:1])
+        for reader in self._readers[value] if twin is None else ():
+            if reader.call and reader.call.operator in _FUSED_WITH_THE_ONE_BEFORE:
+                yield from ((reader, each) for each in self._possible_twins(reader)[:_FEW])
 
     def _possible_twins(self, value: TracedValue) -> list[TracedValue]:
         return _like(value, self._first_wrong)
@@ -329,6 +332,10 @@ def _like(value: TracedValue, others: Iterable[TracedValue]) -> list[TracedValue
 
 def _replayed(value: TracedValue, operand: TracedValue, array: Array | None) -> Array | None:
     return None if array is None else value.replay({operand: array})
+
+
+def _data_in(value: TracedValue) -> list[TracedValue]:
+    return [parent for parent in value.parents if parent.is_data]
 
 
 def _is_idle(value: TracedValue) -> bool:
