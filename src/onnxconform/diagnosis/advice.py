@@ -12,6 +12,7 @@ from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.diagnosis.ranking import has_reduced_precision, is_lossy_all_over
 from onnxconform.verifier.outcome import Outcome
+from onnxconform.verifier.references import Reference
 
 _FOR_WHAT_IS_FROZEN = {
     Frozen.BRANCH: "choose with torch.where, or under dynamo with torch.cond, in place of Python",
@@ -31,13 +32,16 @@ _BY_VERDICT = {
     Verdict.TIMEOUT: "raise timeout, or look for an endless Loop",
 }
 _BY_BLAME = {
-    Blame.MODEL: "turn dropout off with training=False, and pass random numbers in as inputs",
+    Blame.MODEL: "pass random numbers and state in as inputs; training=False turns dropout off",
     Blame.RUNTIME: "the file is right; avoid that operator on this backend, and report it there",
     Blame.RUNTIME_OPTIMIZER: "the file is right; lower the runtime's level of optimization, "
     "in onnxruntime down to ORT_DISABLE_ALL",
     Blame.UNKNOWN: "read the evidence, and try another backend or exporter",
 }
-_OPTIMIZERS = {"dynamo": "optimize=False", "torchscript": "do_constant_folding=False"}
+_OPTIMIZERS = {
+    "dynamo": "optimize=False, which is do_constant_folding=False in a check",
+    "torchscript": "do_constant_folding=False",
+}
 _LOSSY = "the graph has less precision, so judge it by a metric: accept=oc.Accuracy(cosine=0.99)"
 _TOO_LOSSY = "keep the worst layers' nodes in float, with nodes_to_exclude or node_block_list"
 
@@ -53,8 +57,8 @@ def advice_for(result: Result, outcome: Outcome, guilty_pass: str) -> Iterator[s
     frozen = next((place.frozen for place in result.places if place.frozen), None)
     if frozen:
         yield _FOR_WHAT_IS_FROZEN[frozen]
-    elif mask := _mask_that_hides(failure):
-        yield f'only padding differs; if nobody reads it: where=lambda inputs: inputs["{mask}"]'
+    elif mask := next(_masks_that_hide(failure, outcome.check.reference), ""):
+        yield f"only padding differs; if nobody reads it, pass where=lambda inputs: inputs{mask}"
     else:
         yield _for_lost_precision(result, outcome) or _remedy(result, outcome, guilty_pass)
     yield from filter(None, [failure.advice])
@@ -98,18 +102,20 @@ def _for_lost_precision(result: Result, outcome: Outcome) -> str:
     return _LOSSY if result.layers or not result.evidence else ""
 
 
-def _mask_that_hides(failure: Failure) -> str:
-    """An input of zeros and ones, which is zero wherever an output differs."""
+def _masks_that_hide(failure: Failure, reference: Reference) -> Iterator[str]:
+    """Each input of zeros and ones that has the same value wherever an output differs."""
     if not (failure.misses and failure.sample):
-        return ""
-    expected = failure.sample.expected
+        return
+    outputs = [(failure.sample.expected[m.output_index].value, m.where) for m in failure.misses]
     for name, x in failure.sample.inputs.items():
-        if not isinstance(x, np.ndarray) or x.ndim < 2 or set(np.unique(x).tolist()) != {0, 1}:
+        if not isinstance(x, np.ndarray) or x.ndim < 2 or x.dtype.kind not in "biuf":
             continue
-        outputs = ((expected[miss.output_index].value, miss.where) for miss in failure.misses)
-        if all(
-            y.shape[: x.ndim] == x.shape and not x.flat[where // (y.size // x.size)].any()
+        if any(y.shape[: x.ndim] != x.shape for y, _ in outputs) or {*np.unique(x)} != {0, 1}:
+            continue
+        there = {
+            value
             for y, where in outputs
-        ):
-            return name
-    return ""
+            for value in np.unique(x.flat[where // (y.size // x.size)])
+        }
+        if len(there) == 1:
+            yield reference.index_of(name) + (" == 0" if there.pop() else "")

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Container, Iterable, Iterator, Mapping
+import math
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from onnxconform.core.failure import Failure
-from onnxconform.core.places import Frozen, Place
+from onnxconform.core.places import Frozen, Place, Site
 from onnxconform.core.sample import Occurrence, Sample
 from onnxconform.diagnosis.counterparts import distance
 from onnxconform.verifier.references import Escape, Internals, TracedRun, gives_the_same
@@ -38,71 +40,80 @@ def in_words(place: Place, remark: str = "") -> Place:
     return dataclasses.replace(place, what=what, remark=remark or place.remark)
 
 
-def frozen_as_in(
-    example: Sample, internals: Internals, failure: Failure, kinds: Container[Frozen | None]
-) -> Place | None:
-    """For a graph that is right on the example, and whose exporter can freeze these `kinds`."""
-    assert failure.sample is not None
-    inputs, usual = failure.sample.inputs, internals.traced(example.inputs, {}).escapes
-    kept = {at: escape.value for at, escape in usual.items() if escape.place.frozen in kinds}
-    if not kept:
+@dataclass(frozen=True)
+class Freezing:
+    internals: Internals
+    failure: Failure
+    kinds: Container[Frozen | None]
+    """Those that the graph's exporter can freeze."""
+
+    def frozen_as_in(self, example: Sample) -> Place | None:
+        """For a graph that is right on the example."""
+        kept = {at: escape.value for at, escape in self._escapes(example).items()}
+        if not kept:
+            return None
+        all_frozen = self._run(kept)
+        changed: dict[tuple[str, int], Occurrence] = {}
+        for at, escape in all_frozen.escapes.items():
+            if at in kept and not np.array_equal(escape.value, kept[at]):
+                changed.setdefault(at[0][:2], at)
+        for line, first in itertools.islice(changed.items(), _MOST_RUNS):
+            own = {at: value for at, value in kept.items() if at[0][:2] == line}
+            alone = self._run(own) if len(changed) > 1 else all_frozen
+            if self._is_wrong(alone) and (self._is_like(alone) or self._is_like(all_frozen)):
+                return _described(all_frozen.escapes[first], kept[first])
         return None
-    all_frozen = internals.traced(inputs, kept)
-    changed: dict[tuple[str, int], Occurrence] = {}
-    for at, escape in all_frozen.escapes.items():
-        if at in kept and not np.array_equal(escape.value, kept[at]):
-            changed.setdefault(at[0][:2], at)
-    for line, first in itertools.islice(changed.items(), _MOST_RUNS):
-        own = {at: value for at, value in kept.items() if at[0][:2] == line}
-        alone = internals.traced(inputs, own) if len(changed) > 1 else all_frozen
-        if _is_wrong(alone, failure) and any(_is_like(run, failure) for run in (alone, all_frozen)):
-            return _described(all_frozen.escapes[first], kept[first])
-    return None
 
+    def frozen_at_one_of(self, numbers: Sequence[float], suspect: Site | None) -> Place | None:
+        """For a graph whose nodes for the `suspect` are wrong, and read these numbers."""
+        escapes = self._escapes(self._sample)
+        for at, guess in itertools.islice(_guesses(escapes, numbers), _MOST_RUNS):
+            run = self._run({each: guess for each in escapes if each[0] == at[0]})
+            if self.failure.actual is None and suspect and run.raised_at == suspect:
+                return in_words(escapes[at].place, "the graph has it fixed")
+            if self.failure.actual and run.outputs and self._is_wrong(run) and self._is_like(run):
+                return _described(escapes[at], guess)
+        return None
 
-def frozen_at_one_of(
-    numbers: Iterable[Any], internals: Internals, failure: Failure
-) -> Place | None:
-    """For a file that was exported on other inputs. Its wrong nodes read these `numbers`."""
-    assert failure.sample is not None
-    inputs = failure.sample.inputs
-    escapes = internals.traced(inputs, {}).escapes
-    for at, guess in itertools.islice(_guesses(escapes, list(numbers)), _MOST_RUNS):
-        run = internals.traced(inputs, {each: guess for each in escapes if each[0] == at[0]})
-        if run.outputs and failure.actual and _is_wrong(run, failure) and _is_like(run, failure):
-            return _described(escapes[at], guess)
-    return None
+    @property
+    def _sample(self) -> Sample:
+        assert self.failure.sample is not None
+        return self.failure.sample
+
+    def _escapes(self, sample: Sample) -> dict[Occurrence, Escape]:
+        escapes = self.internals.traced(sample.inputs, {}).escapes
+        return {at: escape for at, escape in escapes.items() if escape.place.frozen in self.kinds}
+
+    def _run(self, kept: Mapping[Occurrence, Any]) -> TracedRun:
+        return self.internals.traced(self._sample.inputs, kept)
+
+    def _is_wrong(self, run: TracedRun) -> bool:
+        return not gives_the_same(self._sample, run.outputs)
+
+    def _is_like(self, run: TracedRun) -> bool:
+        """Where either side has raised, the other may have broadcast or clamped instead."""
+        failure = self.failure
+        if run.outputs is None or failure.actual is None:
+            return True
+        if len(run.outputs) != len(failure.actual) or not failure.output:
+            return len(run.outputs) == len(failure.actual)
+        actual, position = failure.actual[failure.position], failure.position
+        right, frozen = self._sample.expected[position].value, run.outputs[position].value
+        return distance(actual, frozen) < distance(actual, right) / _NEARER
 
 
 def _guesses(
-    escapes: Mapping[Occurrence, Escape], numbers: list[Any]
+    escapes: Mapping[Occurrence, Escape], numbers: Sequence[float]
 ) -> Iterator[tuple[Occurrence, Any]]:
     firsts = {at: escape.value for at, escape in escapes.items() if not at[1]}
     yield from ((at, not value) for at, value in firsts.items() if isinstance(value, bool))
-    for number, (at, value) in itertools.product(numbers, firsts.items()):
-        if type(value) in (int, float) and np.isfinite(number) and type(value)(number) == number:
+    for number, (at, value) in itertools.product(filter(math.isfinite, numbers), firsts.items()):
+        if type(value) in (int, float) and value not in numbers and type(value)(number) == number:
             yield at, type(value)(number)
-
-
-def _is_wrong(run: TracedRun, failure: Failure) -> bool:
-    assert failure.sample is not None
-    return not gives_the_same(failure.sample, run.outputs)
-
-
-def _is_like(run: TracedRun, failure: Failure) -> bool:
-    """Where either side has raised, the other may have broadcast or clamped instead."""
-    if run.outputs is None or failure.actual is None:
-        return True
-    if len(run.outputs) != len(failure.actual) or not failure.output:
-        return len(run.outputs) == len(failure.actual)
-    assert failure.sample is not None
-    position = failure.position
-    right, actual = failure.sample.expected[position].value, failure.actual[position]
-    return distance(actual, run.outputs[position].value) < distance(actual, right) / _NEARER
 
 
 def _described(escape: Escape, kept: Any) -> Place:
     if not isinstance(kept, int | float):
-        return in_words(escape.place, "the graph has fixed what was here in its export")
+        return in_words(escape.place, "the graph has it fixed")
     frozen, right = (f"{x:.6g}" if isinstance(x, float) else x for x in (kept, escape.value))
     return in_words(escape.place, f"the graph has it fixed as {frozen}, and here it is {right}")

@@ -19,7 +19,7 @@ from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import RUNTIME_BLAMES, Blame, Verdict
 from onnxconform.diagnosis import nodes
 from onnxconform.diagnosis.counterparts import Counterparts, distance
-from onnxconform.diagnosis.freezing import frozen_as_in, frozen_at_one_of, in_words
+from onnxconform.diagnosis.freezing import Freezing, in_words
 from onnxconform.diagnosis.operators import Culprit, OperatorSearch, place_of
 from onnxconform.graph.editing import with_outputs
 from onnxconform.graph.origins import label_of, traced_call
@@ -60,7 +60,7 @@ class Locator:
         elif sample is self.check.example or failure.stage is Stage.DECLARATION:
             place = None
         else:
-            place = self._kept_state() or self._frozen()
+            place = self._kept_state() or self._freezing.frozen_as_in(self.check.example)
         return [Culprit(place)] if place else []
 
     def in_the_graph(self) -> Culprit | None:
@@ -141,11 +141,15 @@ class Locator:
             what = "the first node whose values have no counterpart in the reference"
             return Culprit(Place(what, nodes=list(map(label_of, found)))) if found else None
         culprit = OperatorSearch(right, graph, error).first_wrong(output, wrong)
-        if isinstance(self.check.source, OnnxFile) and self._may_have_escapes:
-            numbers = _numbers_behind(culprit.twin or wrong)
-            if place := frozen_at_one_of(numbers, self._internals, failure):
-                return Culprit(place)
-        return culprit
+        twin = culprit.twin or wrong
+        return self._or_frozen(culprit, [twin, *twin.parents])
+
+    def _or_frozen(self, culprit: Culprit, wrong: Sequence[TracedValue]) -> Culprit:
+        """A file may have been exported on any input, so what it has frozen can only be guessed."""
+        if not isinstance(self.check.source, OnnxFile) or not self._may_have_escapes:
+            return culprit
+        place = self._freezing.frozen_at_one_of(_numbers_in(wrong), culprit.place.site)
+        return Culprit(place) if place else culprit
 
     @functools.cached_property
     def _may_have_escapes(self) -> bool:
@@ -158,7 +162,11 @@ class Locator:
         node = self._model.proto.graph.node[position]
         found = None
         if (right := self._right) and right.calls:
-            found = OperatorSearch(right, self._trace_as_far_as(position)).maker_of(node)
+            graph = self._trace_as_far_as(position)
+            found = OperatorSearch(right, graph).maker_of(node)
+            if found and self.failure.verdict is Verdict.RUNTIME_ERROR:
+                read = [graph.by_name[name] for name in node.input if name in graph.by_name]
+                return self._or_frozen(found, read)
         return found or Culprit(Place(what, nodes=[label_of(node)]))
 
     def _trace_as_far_as(self, position: int) -> Trace:
@@ -178,11 +186,12 @@ class Locator:
         calls = ([v for v in values if v.call and v.call.operator == name] for name in named)
         return [Culprit(place_of(own[0]), own[0]) for own in calls if own]
 
-    def _frozen(self) -> Place | None:
+    @property
+    def _freezing(self) -> Freezing:
         # Dynamo follows a tensor's values into Python, or else refuses the model.
         by_dynamo = any(map(traced_call, self.models[0].proto.graph.node))
         kinds = {Frozen.SIZE, Frozen.BRANCH_ON_A_SIZE} if by_dynamo else set(Frozen)
-        return frozen_as_in(self.check.example, self._internals, self.failure, kinds)
+        return Freezing(self._internals, self.failure, kinds)
 
     def _kept_state(self) -> Place | None:
         sample = self.failure.sample
@@ -210,7 +219,7 @@ class Locator:
         first = next(self._changed_by_a_seed(right, output), None)
         lines = {place.site: place for place in self._internals.lines_that_draw(self._inputs)}
         site = first and first.call and first.call.site
-        if first and not (lines and site and Site(site.file, site.line) not in lines):
+        if first and (not lines or (site and Site(site.file, site.line) in lines)):
             return place_of(first, remark="it is the first to give other values each time")
         return next(iter(lines.values()), None)
 
@@ -238,9 +247,9 @@ def _has_output(trace: Trace, array: Array) -> bool:
     return any(other is not None and agree([array], [other]) for other in arrays)
 
 
-def _numbers_behind(value: TracedValue) -> list[float]:
-    """Those in the small constants that it, or an operand of it, is computed from."""
-    operands = [each for parent in (value, *value.parents) for each in parent.parents]
-    arrays = (each.array for each in (value, *operands) if not each.is_data)
+def _numbers_in(values: Sequence[TracedValue]) -> list[float]:
+    """Those in the small constants among these and their operands."""
+    constants = (x for value in values for x in (value, *value.parents) if not x.is_data)
+    arrays = (each.array for each in constants)
     small = (x for x in arrays if x is not None and x.size <= _FEW and x.dtype.kind in "fiu")
     return list(dict.fromkeys(number for x in small for number in x.ravel().tolist()))

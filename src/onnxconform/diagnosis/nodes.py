@@ -50,8 +50,9 @@ def first_that_raises(check: Check, model: StoredModel, inputs: NamedValues) -> 
     if position is None:
         return None
     # A backend that refuses every part says nothing about the first node.
-    read = list(values_read(model.proto.graph.node[position]))
-    return None if read and raises(list(dict.fromkeys(read))) else position
+    inputs_only = [value.name for value in model.proto.graph.input[:1]]
+    read = list(dict.fromkeys(values_read(model.proto.graph.node[position]))) or inputs_only
+    return None if raises(read) else position
 
 
 def first_that_disagrees(

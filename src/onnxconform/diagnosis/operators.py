@@ -137,19 +137,14 @@ class OperatorSearch:
         return self._wrong[: 4 * _NEIGHBOURS]
 
     def _twin_of(self, value: TracedValue) -> TracedValue | None:
-        if self._in_graph.is_near_miss(value):
-            return self._in_graph.nearest(value).value
-        if alike := self._made_alike(value):
-            return alike
-        after = _nearest(
-            [value], lambda each: self._readers[each] if _is_idle(each) or each is value else ()
-        )
-        readers = [each for each in after[1:] if each.is_data and not _is_idle(each)][:_FEW]
-        found = (
-            self._wrong_operand(each, None, [p for p in each.parents if p in after])
-            for each in readers
-        )
-        return next((each[1] for each in found if each), None)
+        """What the graph gives to the operators that read it."""
+        same = _nearest([value], lambda each: filter(_is_idle, self._readers[each]))
+        readers = [x for each in same for x in self._readers[each] if x.is_data and x not in same]
+        found = (self._wrong_operand(reader, None, same) for reader in readers[:_FEW])
+        if twin := next((each[1] for each in found if each), None):
+            return twin
+        is_near = self._in_graph.is_near_miss(value)
+        return self._in_graph.nearest(value).value if is_near else self._made_alike(value)
 
     def _wrong_operand(
         self, value: TracedValue, twin: TracedValue | None, among: Sequence[TracedValue] = ()
@@ -161,7 +156,7 @@ class OperatorSearch:
         for end, result in self._results_for(value, twin):
             if not (error := _error(end.array, result.array)):
                 continue
-            for operand in (each for each in among or value.parents if each.call):
+            for operand in (x for x in value.parents if x.call and (x in among or not among)):
                 for version in self._versions(operand, value, result):
                     again = replayed(operand, version)
                     again = again if end is value else _replayed(end, value, again)
@@ -193,7 +188,8 @@ class OperatorSearch:
         readers = [each for each in self._readers[copies[0]] if each.is_data == copies[0].is_data]
         is_in_the_way = len(readers) == 1 or _is_idle(operand)
         changed = [each for each in readers if is_in_the_way and len(_data_in(each)) < 2]
-        return [x for x in (copies[0], *changed) if x in before and _form(x) == _form(operand)]
+        alike = (x for x in (copies[0], *changed) if x in before and _form(x) == _form(operand))
+        return [next(last for last in before if _is_equal(last, each)) for each in alike]
 
     def _results_for(
         self, value: TracedValue, twin: TracedValue | None

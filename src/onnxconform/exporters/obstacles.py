@@ -53,6 +53,7 @@ class ObstacleFinder(contextlib.ExitStack):
         self._submodules = {
             id(module): submodule for submodule, module in hookable_submodules(model)
         }
+        self._knows_the_shapes = True
         self._by_path = {submodule.path: submodule for submodule in self._submodules.values()}
 
     def __enter__(self) -> ObstacleFinder:
@@ -96,7 +97,7 @@ class ObstacleFinder(contextlib.ExitStack):
         try:
             real(model, node, values, **kw)
         except Exception as error:
-            self._refuse(self._of_node(node), error)
+            self._refuse(node, error)
             values[node.name] = _placeholder(node.meta.get("val"))
 
     def _run_symbolic(self, real: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +105,8 @@ class ObstacleFinder(contextlib.ExitStack):
         try:
             return real(graph, *args, **kwargs)
         except Exception as error:
-            self._refuse(self._of_node(node), error)
+            self._refuse(node, error)
+        self._knows_the_shapes &= all(value.isCompleteTensor() for value in node.outputs())
         stand_in = block.addNode("onnxconform::Refused", [])
         outputs = [
             stand_in.output(),
@@ -112,13 +114,19 @@ class ObstacleFinder(contextlib.ExitStack):
         ]
         return [new.setType(old.type()) for new, old in zip(outputs, node.outputs(), strict=False)]
 
-    def _refuse(self, place: Place, error: Exception) -> None:
+    def _refuse(self, node: Any, error: Exception) -> None:
+        place = self._of_node(node)
         if any(place.what == earlier.what for earlier in self.refused):
             return
-        # The message tells of the first.
-        cause = headline(excerpt(describe(error), of_an_exporter=True)).partition(": ")[2]
-        remark = shortened(cause, _LONGEST_REASON) if self.refused else ""
-        remark = "the exporter has no translation for it" if is_refusal(error) else remark
+        if is_refusal(error):
+            remark = "the exporter has no translation for it"
+        elif not self.refused:
+            remark = ""  # The message tells of the first.
+        elif self._knows_the_shapes:
+            cause = headline(excerpt(describe(error), of_an_exporter=True)).partition(": ")[2]
+            remark = shortened(cause, _LONGEST_REASON)
+        else:  # It may have raised only because of a placeholder.
+            return
         self.refused.append(dataclasses.replace(place, remark=remark))
 
     def _replace_size(
@@ -127,8 +135,9 @@ class ObstacleFinder(contextlib.ExitStack):
         (symbol, size), stack = args[:2], traceback.walk_stack(sys._getframe())
         is_new = symbol not in shapes.replacements and not shapes.is_unbacked_symint(symbol)
         if is_new and size.is_Integer and (place := self._innermost(stack)):
-            remark = "it makes a dynamic size the example's"
-            self.fixed_sizes.append(dataclasses.replace(place, remark=remark, frozen=Frozen.SIZE))
+            frozen = {"": Frozen.SIZE, "aten.unbind": Frozen.LOOP}.get(place.what)
+            remark = f"it fixes a dynamic size as {size}"
+            self.fixed_sizes.append(dataclasses.replace(place, remark=remark, frozen=frozen))
         return real(shapes, *args, **kwargs)
 
     def _innermost(self, stack: Iterable[tuple[types.FrameType, int]]) -> Place | None:
@@ -159,8 +168,8 @@ class ObstacleFinder(contextlib.ExitStack):
 
     def _of_node(self, node: Any) -> Place:
         if isinstance(node, torch.fx.Node):
-            operator = getattr(node.target, "overloadpacket", None)
-            name = str(operator or getattr(node.target, "__name__", node.target))
+            target = node.args[1] if str(node.target) == "with_effects" else node.target
+            name = str(getattr(target, "overloadpacket", getattr(target, "__name__", target)))
             sites = frames_in(node.meta.get("stack_trace") or "")[::-1]
             path, _ = next(reversed((node.meta.get("nn_module_stack") or {}).values()), ("", ""))
         else:

@@ -48,8 +48,10 @@ class Generated(Given):
 
     def describe(self, sample: Sample, tracker: CoverageTracker) -> str:
         heading = "the input was generated from the declared types and shapes"
-        advice = f"if the model is not meant for it, {ASK_FOR_INPUTS}, or give sizes and values"
-        return "\n".join([heading, *listed(sample.inputs), advice])
+        return "\n".join([heading, *listed(sample.inputs)])
+
+    def advise(self, sample: Sample, tracker: CoverageTracker) -> str:
+        return f"if the model is not meant for it, {ASK_FOR_INPUTS}, or give sizes and values"
 
 
 class InputGenerator:

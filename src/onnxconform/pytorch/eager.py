@@ -138,6 +138,10 @@ class Eager(Reference):
         notes += kept.operators[1]
         return kept.operators[0]
 
+    def index_of(self, name: str) -> str:
+        first, *rest = self.example.tensor_leaves[self.input_names.index(name)].steps
+        return "".join([super().index_of(first.text), *(step.text for step in rest)])
+
     def doubt(self, sample: Sample, actual: Sequence[Array]) -> Doubt | None:
         if self.repeats(sample, _OTHER_SEEDS):
             return None
@@ -315,7 +319,7 @@ class _EagerInternals(Internals):
             recorder = EscapeRecorder(model, kept)
             run = functools.partial(call_model, model, watchers=[recorder])
             outputs = under_the_tracer(model, call, run)
-        return TracedRun(recorder.escapes, outputs and self._compared(outputs))
+        return TracedRun(recorder.escapes, outputs and self._compared(outputs), recorder.raised_at)
 
     def lines_that_draw(self, inputs: NamedValues) -> list[Place]:
         return lines_that_draw(self._copies, inputs)

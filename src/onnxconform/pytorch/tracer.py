@@ -57,6 +57,7 @@ class EscapeRecorder(Watcher):
     def __init__(self, model: torch.nn.Module, kept: Mapping[Occurrence, Any]) -> None:
         super().__init__()
         self.escapes: dict[Occurrence, Escape] = {}
+        self.raised_at: Site | None = None
         self._kept = kept
         self._visits: Counter[Site] = Counter()
         self._sizes = WeakIdKeyDictionary()
@@ -64,7 +65,11 @@ class EscapeRecorder(Watcher):
         self._submodules = SubmoduleStack(model)
 
     def call(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            self.raised_at = site_of(calling_frame()[0])
+            raise
         read = operands(args[1:] if name == "new_tensor" else args)
         is_of_sizes = bool(read) and all(x in self._sizes for x in read)
         if is_of_sizes or name in SIZE_READS:

@@ -74,6 +74,10 @@ class Reference(ABC):
         """Those of PyTorch that it calls."""
         return {}
 
+    def index_of(self, name: str) -> str:
+        """The subscript by which the caller's `where` finds that input."""
+        return f'["{name}"]'
+
     def doubt(self, sample: Sample, actual: Sequence[Array]) -> Doubt | None:
         """Whether the reference itself is the cause of a mismatch."""
         return None
@@ -138,6 +142,7 @@ class TracedRun(NamedTuple):
     escapes: Mapping[Occurrence, Escape]
     outputs: Sequence[Output] | None
     """None if it raised."""
+    raised_at: Site | None = None
 
 
 class Internals:
