@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
@@ -46,7 +46,9 @@ _KEYS = (
     "reason",
     "versions",
     "strict",
+    "when",
 )
+_TRAIT = re.compile(r"(!?)(\w+(?:\.\w+)*)(?:([=<>])([^=<>\s]+))?")
 _SHIPPED = Path(__file__).with_name("shipped")
 _FILE_KEYS = ("format", "recorded_with", "known")
 _PART_OF_A_KEY = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
@@ -113,6 +115,15 @@ class EntryError(UsageError):
         self.key = key
 
 
+class Trait(NamedTuple):
+    """Something that may hold for a call, as `!input.dtype=float16,float32`."""
+
+    is_denied: bool
+    path: Sequence[str]
+    relation: str
+    values: Sequence[str]
+
+
 @dataclass(frozen=True, eq=False)
 class Entry:
     cases: tuple[str, ...]
@@ -126,6 +137,8 @@ class Entry:
     """Whether its cases must fail in this way, or only may."""
     place: str
     """File and line."""
+    when: Sequence[Sequence[Trait]] = ()
+    """How to know the fault in any model: one trait of each of these must hold."""
 
     @classmethod
     def parse(cls, table: Mapping[str, Any], place: str) -> Entry:
@@ -147,7 +160,7 @@ class Entry:
             raise EntryError("strict", f"strict must be true or false, not {strict!r}")
         failure = KnownFailure(verdict, _pattern(table), blame)
         cases, reason = _texts(table, "cases"), _text(table, "reason")
-        return cls(cases, targets, failure, reason, _versions(table), strict, place)
+        return cls(cases, targets, failure, reason, _versions(table), strict, place, _when(table))
 
     def names(self, case: str) -> bool:
         return case in self._wanted and not self.excepts(case)
@@ -234,6 +247,17 @@ def _target_values(table: Mapping[str, Any], key: str) -> frozenset[Any]:
     if key == "initializers" and (unknown := set(values) - {*INITIALIZER_STYLES}):
         raise EntryError(key, unknown_name("initializer style", min(unknown), INITIALIZER_STYLES))
     return frozenset(map(short_name, values) if key == "provider" else values)
+
+
+def _when(table: Mapping[str, Any]) -> list[list[Trait]]:
+    def trait(text: str) -> Trait:
+        if (parts := _TRAIT.fullmatch(text)) is None:
+            raise EntryError("when", f"a trait must be like input.dtype=float16, not {text!r}")
+        denial, path, relation, values = parts.groups("")
+        return Trait(bool(denial), path.split("."), relation, values.split(","))
+
+    written = _texts(table, "when") if "when" in table else ()
+    return [list(map(trait, either.split("|"))) for either in written]
 
 
 def _versions(table: Mapping[str, Any]) -> dict[str, SpecifierSet]:
