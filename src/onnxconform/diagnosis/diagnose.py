@@ -9,6 +9,7 @@ from onnxconform.core.result import Result
 from onnxconform.core.verdicts import RUNTIME_BLAMES, Blame, Verdict
 from onnxconform.diagnosis.advice import advice_for
 from onnxconform.diagnosis.blame import Experiments
+from onnxconform.diagnosis.known_faults import known_fault
 from onnxconform.diagnosis.location import Locator
 from onnxconform.diagnosis.ranking import (
     describe_ranking,
@@ -59,7 +60,8 @@ def _located(result: Result, locator: Locator) -> Result:
             or has_reduced_precision(locator.models[-1], locator.failure)
         )
         culprits = [] if is_coarse else list(filter(None, [locator.in_the_graph()]))
-    return replace(result, places=tuple(culprit.place for culprit in culprits))
+    places = tuple(culprit.place for culprit in culprits)
+    return replace(result, places=places, known_fault=known_fault(result, locator, culprits))
 
 
 def _ranked(result: Result, locator: Locator) -> Result:
