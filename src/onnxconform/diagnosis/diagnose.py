@@ -60,8 +60,11 @@ def _located(result: Result, locator: Locator) -> Result:
             or has_reduced_precision(locator.models[-1], locator.failure)
         )
         culprits = [] if is_coarse else list(filter(None, [locator.in_the_graph()]))
-    places = tuple(culprit.place for culprit in culprits)
-    return replace(result, places=places, known_fault=known_fault(result, locator, culprits))
+    result = replace(result, places=tuple(culprit.place for culprit in culprits))
+    try:
+        return replace(result, known_fault=known_fault(result, locator, culprits))
+    except Exception as error:  # The location still stands.
+        return result.noting(f"the search for a known fault failed: {headline(describe(error))}")
 
 
 def _ranked(result: Result, locator: Locator) -> Result:

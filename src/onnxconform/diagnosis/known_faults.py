@@ -88,7 +88,7 @@ def _candidates(result: Result, locator: Locator) -> Iterator[Entry]:
 class _Located:
     def __init__(self, culprit: Culprit, locator: Locator) -> None:
         place, value, twin = culprit.place, culprit.value, culprit.twin
-        right, wrong = value and value.array, twin and twin.array
+        right, wrong = (each.array if each else None for each in (value, twin))
         call, parents = value and value.call, value.parents if value else ()
         samples = locator.check.example, locator.failure.sample or locator.check.example
         shapes = {tuple(getattr(x, "shape", ()) for x in s.inputs.values()) for s in samples}
