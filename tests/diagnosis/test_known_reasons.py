@@ -135,7 +135,10 @@ def test_a_frozen_branch_is_known():
 def test_the_wrong_element_tells_an_operators_faults_apart(y, x, reason):
     # The other points have a zero, a negative number and an infinity too, and come out right.
     points = torch.tensor([[0, 1, y, torch.inf], [2, -1, x, 1]])
-    assert reason in checked(angle, points, exporter="torchscript").known_fault
+    result = onnxconform.check(
+        lambda y, x: y.atan2(x), tuple(points), exporter="torchscript", probe=False
+    )
+    assert reason in result.known_fault
 
 
 @pytest.mark.parametrize(
