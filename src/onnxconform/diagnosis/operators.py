@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
@@ -19,6 +19,7 @@ import onnx
 
 from onnxconform.core.compare import agree
 from onnxconform.core.places import Place, Site
+from onnxconform.core.spilling import Kept
 from onnxconform.core.tolerance import Array, default_rtol, in_blocks, is_inexact, widen
 from onnxconform.diagnosis.counterparts import Counterparts, first_cause, is_telling, sketch
 from onnxconform.graph.origins import label_of, module_path, stack_of, traced_call
@@ -29,6 +30,12 @@ from onnxconform.verifier.trace import Trace, TracedValue
 _CANDIDATES = 12
 _FEW, _NEIGHBOURS = 4, 64
 _FUSED_WITH_THE_ONE_BEFORE = ("aten.batch_norm", "aten.add")
+# Exporters hardly ever get these wrong, and readily fold or merge them.
+_ELEMENTARY = frozenset(
+    {"add", "sub", "mul", "neg", "tensor", "clone", "contiguous", "cat", "stack"}
+    | {"view", "reshape", "flatten", "unsqueeze", "expand", "transpose", "permute", "indexing"}
+    | {"to", "type_as", "float", "double", "half", "long", "int", "dropout"}
+)
 _LEAVE_NO_NODE = ("aten.dropout", "aten.contiguous", "aten.detach", "aten.clone")
 _ROUNDING = 1e-5
 # An operand explains a wrong result if it leaves no more than this share of the squared error.
@@ -72,8 +79,11 @@ class OperatorSearch:
         self._wrong = self._in_eager.suspects([in_the_graph])
         unmet = self._in_graph.suspects([output])
         value = first_cause(unmet, self._in_graph.is_near_miss, self._should_be_there) or output
+        lacking = {each for each in unmet if not self._is_met(each)}
         twin = in_the_graph if value is output else None
-        while earlier := self._wrong_operand(value, twin) or self._unmet_index(value, twin, unmet):
+        while earlier := self._wrong_operand(value, twin) or self._likelier_operand(
+            value, twin, lacking
+        ):
             value, twin = earlier
         twin = twin or self._twin_of(value)
         nodes = self._nodes_for(value, twin)
@@ -150,46 +160,84 @@ class OperatorSearch:
         self, value: TracedValue, twin: TracedValue | None, among: Sequence[TracedValue] = ()
     ) -> tuple[TracedValue, TracedValue] | None:
         """The one whose version in the graph explains the graph's result; and that version."""
-        replayed = functools.cache(
-            lambda operand, version: _replayed(value, operand, version.array)
-        )
+        replayed = functools.cache(lambda x, version: _replayed(value, x, version.array))
+        operands = [x for x in value.parents if x.call and (x in among or not among)]
         for end, result in self._results_for(value, twin):
             if not (error := _error(end.array, result.array)):
                 continue
-            for operand in (x for x in value.parents if x.call and (x in among or not among)):
-                for version in self._versions(operand, value, result):
+            for operand in operands:
+                likely, unlikely = self._versions(operand, value, result)
+                for version in (*likely, *unlikely):
                     again = replayed(operand, version)
                     again = again if end is value else _replayed(end, value, again)
-                    if _error(again, result.array) < _LEFT_OVER * error:
+                    explains = _error(again, result.array) < _LEFT_OVER * error
+                    if explains and (version in likely or self._carries_on(operand, version)):
                         return operand, version
         return None
 
-    def _unmet_index(
-        self, value: TracedValue, twin: TracedValue | None, unmet: Sequence[TracedValue]
+    def _carries_on(self, operand: TracedValue, version: TracedValue) -> bool:
+        """Whether eager goes on from it as the graph does. One operator may do so by chance."""
+        changed = {operand: version.kept}
+        later = self._eager.values[self._eager.values.index(operand) :]
+        for value in (each for each in later if not changed.keys().isdisjoint(each.parents)):
+            array = value.replay({x: kept.array for x in value.parents if (kept := changed.get(x))})
+            if array is None or len(changed) > _NEIGHBOURS // 2:
+                break
+            changed[value] = Kept(array)
+        last = [TracedValue(kept) for value, kept in changed.items() if value.is_data][-_FEW:]
+        pairs = Counterparts(Trace(last), self._graph, 1)
+        return any(map(pairs.has_counterpart, last[1:] or last))
+
+    def _likelier_operand(
+        self, value: TracedValue, twin: TracedValue | None, unmet: Container[TracedValue]
     ) -> tuple[TracedValue, None] | None:
-        """Masks and indices are too alike to be told apart, but only folding takes one away."""
-        is_folded = twin is not None and not twin.is_computed
-        lacking = (x for x in value.parents if x in unmet and not is_telling(x) and not is_folded)
-        return next(((x, None) for x in lacking if x.is_data or not is_telling(value)), None)
+        """Among those that the graph lacks, where no run can tell."""
+
+        def lacking(each: TracedValue) -> list[TracedValue]:
+            return [parent for parent in each.parents if parent in unmet]
+
+        behind = _nearest([value], lambda each: lacking(each) if _is_elementary(each) else ())
+        likelier = [each for each in behind[1:] if not _is_elementary(each)]
+        if twin is None or twin.is_computed:
+            # Masks and indices are too alike to be told apart, but only folding takes one away.
+            indices = (each for each in lacking(value) if not is_telling(each))
+            likelier += [each for each in indices if each.is_data or not is_telling(value)]
+        return (likelier[0], None) if likelier else None
 
     def _versions(
         self, operand: TracedValue, value: TracedValue, result: TracedValue
-    ) -> list[TracedValue]:
-        """What the graph may have in an operand's place, if it has `result` in the value's."""
+    ) -> tuple[list[TracedValue], list[TracedValue]]:
+        """What the graph is likely, and unlikely, to have for an operand if it has that result."""
         before = _nearest([result], _data_in if operand.is_data else lambda each: each.parents)
         before = [each for each in before if not _is_equal(each, result)]
         if _is_equal(operand, value) and not _has_its_own_node(value, result):
             before.insert(0, result)
         copies = [each for each in before if self._in_graph.are_counterparts(operand, each)]
-        if not copies:
-            is_elsewhere = self._is_met(operand) and is_telling(operand)
-            return [] if is_elsewhere else _like(operand, before)
+        if not copies and not (self._is_met(operand) and is_telling(operand)):
+            return _like(operand, before), []
         # The graph has it. But it may be slightly off, or be changed before anything reads it.
-        readers = [each for each in self._readers[copies[0]] if each.is_data == copies[0].is_data]
+        readers = [
+            x for each in copies[:1] for x in self._readers[each] if x.is_data == each.is_data
+        ]
         is_in_the_way = len(readers) == 1 or _is_idle(operand)
         changed = [each for each in readers if is_in_the_way and len(_data_in(each)) < 2]
-        alike = (x for x in (copies[0], *changed) if x in before and _form(x) == _form(operand))
-        return [next(last for last in before if _is_equal(last, each)) for each in alike]
+        alike = (x for x in (*copies[:1], *changed) if x in before and _form(x) == _form(operand))
+        likely = [next(last for last in before if _is_equal(last, each)) for each in alike]
+        # Or it has it by chance, as `log1p` of a tiny number is that number.
+        is_innocuous = _is_elementary(value) and len({_dtype(x) for x in value.parents}) == 1
+        if not (is_innocuous or self._may_be_met_by_chance(operand)):
+            return likely, []
+        others = (x for x in _like(operand, before) if is_innocuous or _form(x) == _form(operand))
+        return likely, [each for each in others if each not in likely]
+
+    def _may_be_met_by_chance(self, value: TracedValue) -> bool:
+        makers = _nearest([value], lambda each: _data_in(each) if _is_elementary(each) else ())
+        are_alike = self._in_graph.are_counterparts
+        return any(
+            not is_telling(each) or any(are_alike(each, parent) for parent in each.parents)
+            for each in makers[:_FEW]
+            if each.call and not _is_elementary(each)
+        )
 
     def _results_for(
         self, value: TracedValue, twin: TracedValue | None
@@ -330,6 +378,10 @@ def _replayed(value: TracedValue, operand: TracedValue, array: Array | None) -> 
     return None if array is None else value.replay({operand: array})
 
 
+def _is_elementary(value: TracedValue) -> bool:
+    return value.call is not None and value.call.operator.removeprefix("aten.") in _ELEMENTARY
+
+
 def _data_in(value: TracedValue) -> list[TracedValue]:
     return [parent for parent in value.parents if parent.is_data]
 
@@ -359,6 +411,10 @@ def _moments(value: TracedValue) -> Array:
     with np.errstate(all="ignore"):
         blocks = (np.abs(widen(x)) for [x] in in_blocks(value.array))
         return np.asarray(np.sum([(x.sum(), (x**2).sum()) for x in blocks], axis=0))
+
+
+def _dtype(value: TracedValue) -> object:
+    return getattr(value.array, "dtype", None)
 
 
 def _form(value: TracedValue) -> object:

@@ -162,10 +162,9 @@ def _by_name(func: Callable[..., Any], given: Any) -> dict[str, Any]:
 
 
 def _parameters(func: Callable[..., Any]) -> Iterator[str]:
-    # A compiled function has no signature, but torch keeps a stand-in with one.
-    stand_in = (
-        func if inspect.isfunction(func) else torch.overrides.get_testing_overrides().get(func)
-    )
+    # A compiled function has no signature, but torch keeps a stand-in with one for most.
+    is_python = inspect.isfunction(inspect.unwrap(func))
+    stand_in = func if is_python else torch.overrides.get_testing_overrides().get(func)
     parameters = inspect.signature(stand_in).parameters.values() if stand_in else ()
     names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     yield from ("input" if name == "self" else name for name in names)
