@@ -67,7 +67,7 @@ def advice_for(result: Result, outcome: Outcome, guilty_pass: str) -> Iterator[s
 def _remedy(result: Result, outcome: Outcome, guilty_pass: str) -> str:
     failure, check = outcome.failure, outcome.check
     assert failure is not None
-    exporter = check.target.get("exporter")
+    exporter = check.source.family or check.target.get("exporter")
     if guilty_pass or failure.stage is Stage.PASS:
         return f"leave out the pass {guilty_pass}".strip() + ", or report it with its bundle"
     if result.blame is Blame.OPTIMIZER:

@@ -66,12 +66,11 @@ def _candidates(result: Result, locator: Locator) -> Iterator[Entry]:
         file = check.source.model.proto
         names = [node.name for node in file.graph.node if file.producer_name == "pytorch"]
         found = (k for k, form in _NODE_NAMES.items() if any(re.fullmatch(form, n) for n in names))
-        torch = file.producer_version
+        exporter, torch = next(found, None), file.producer_version
         blames |= {Blame.OPTIMIZER} if result.blame is Blame.EXPORTER else set()
     else:
-        bases = type(getattr(check.source, "exporter", None)).__mro__
-        found = (vars(c).get("name", "") for c in bases if c.__module__.startswith("onnxconform."))
-    if not (exporter := next(filter(_NODE_NAMES.__contains__, found), None)):
+        exporter = check.source.family
+    if exporter is None:
         return
     provider = short_name(check.backend.providers[0][0])
     target = Target(exporter, check.target["opset"], backend=check.backend.name, provider=provider)

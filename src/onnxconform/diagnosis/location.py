@@ -18,8 +18,10 @@ from onnxconform.core.sample import NamedValues, earlier_calls
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import RUNTIME_BLAMES, Blame, Verdict
 from onnxconform.diagnosis import nodes
+from onnxconform.diagnosis.alignment import Alignment
 from onnxconform.diagnosis.counterparts import Counterparts, distance
 from onnxconform.diagnosis.freezing import Freezing, in_words
+from onnxconform.diagnosis.makers import maker_of
 from onnxconform.diagnosis.operators import Culprit, OperatorSearch, place_of
 from onnxconform.graph.editing import with_outputs
 from onnxconform.graph.origins import label_of, traced_call
@@ -140,7 +142,7 @@ class Locator:
             found = nodes.first_without_counterparts(Counterparts(graph, right, error), wrong)
             what = "the first node whose values have no counterpart in the reference"
             return Culprit(Place(what, nodes=list(map(label_of, found)))) if found else None
-        culprit = OperatorSearch(right, graph, error).first_wrong(output, wrong)
+        culprit = OperatorSearch(Alignment(right, graph, error), output, wrong).first_wrong()
         twin = culprit.twin or wrong
         return self._or_frozen(culprit, [twin, *twin.parents])
 
@@ -160,14 +162,15 @@ class Locator:
         if position is None:
             return None
         node = self._model.proto.graph.node[position]
-        found = None
-        if (right := self._right) and right.calls:
-            graph = self._trace_as_far_as(position)
-            found = OperatorSearch(right, graph).maker_of(node)
-            if found and self.failure.verdict is Verdict.RUNTIME_ERROR:
-                read = [graph.by_name[name] for name in node.input if name in graph.by_name]
-                return self._or_frozen(found, read)
-        return found or Culprit(Place(what, nodes=[label_of(node)]))
+        if not (self._right and self._right.calls):
+            return Culprit(Place(what, nodes=[label_of(node)]))
+        graph = self._trace_as_far_as(position)
+        if (value := maker_of(node, Alignment(self._right, graph))) is None:
+            return Culprit(Place(what, nodes=[label_of(node)]))
+        culprit = Culprit(place_of(value, [node]), value)
+        read = [graph.by_name[name] for name in node.input if name in graph.by_name]
+        has_raised = self.failure.verdict is Verdict.RUNTIME_ERROR and self.failure.sample
+        return self._or_frozen(culprit, read) if has_raised else culprit
 
     def _trace_as_far_as(self, position: int) -> Trace:
         """Of as much of the graph as will run: all, the nodes before that one, or what it reads."""

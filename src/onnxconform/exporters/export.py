@@ -27,7 +27,7 @@ from onnxconform.exporters.cache.dispatcher import as_first_export
 from onnxconform.exporters.cache.sharing import SharedWork, SharingCapture
 from onnxconform.exporters.cache.warm import WarmPath
 from onnxconform.exporters.dynamo import DynamoExporter
-from onnxconform.exporters.interface import Exporter, ExportRequest, is_refusal
+from onnxconform.exporters.interface import Exporter, ExportRequest, family_of, is_refusal
 from onnxconform.exporters.obstacles import ObstacleFinder
 from onnxconform.exporters.optimizer import optimized
 from onnxconform.exporters.torchscript import TorchScriptExporter
@@ -57,6 +57,10 @@ class TorchExport(Source):
     @property
     def target(self) -> dict[str, Any]:
         return {"exporter": self.exporter.name, "opset": self.settings["opset_version"]}
+
+    @property
+    def family(self) -> str | None:
+        return family_of(self.exporter)
 
     def recipe(self, inputs: NamedValues) -> Recipe | None:
         keywords = self._plain_keywords

@@ -58,6 +58,11 @@ class Source(ABC):
     def target(self) -> dict[str, Any]:
         """What a bundle records about it."""
 
+    @property
+    def family(self) -> str | None:
+        """The built-in exporter that makes the model, or that this one extends."""
+        return None
+
     def recipe(self, inputs: NamedValues) -> Recipe | None:
         """How a script without onnxconform can make the model again, if it can."""
         return None
