@@ -130,10 +130,8 @@ class Locator:
         graph, position = self._trace(self._model, self.check.backend), failure.position
         expected, actual = failure.sample.expected[position].value, failure.actual[position]
         error = self._error
-        output, wrong = (
-            _output_like(expected, right, position),
-            _output_like(actual, graph, position),
-        )
+        output = _output_like(expected, right, position)
+        wrong = _output_like(actual, graph, position)
         if output is None or wrong is None:
             return None
         if wrong.array is not None and distance(expected, wrong.array) < error / _MENDED:
@@ -201,9 +199,8 @@ class Locator:
         assert sample is not None
         if not (earlier := earlier_calls(sample.inputs)):
             return None
-        if self.check.reference.repeats(
-            dataclasses.replace(sample, inputs=dict(sample.inputs)), [0]
-        ):
+        alone = dataclasses.replace(sample, inputs=dict(sample.inputs))
+        if self.check.reference.repeats(alone, seeds=[0]):
             return None
         place = self._internals.line_that_keeps_state(earlier[0]) or Place("")
         return in_words(dataclasses.replace(place, frozen=Frozen.STATE))

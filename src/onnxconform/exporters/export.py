@@ -40,7 +40,7 @@ from onnxconform.pytorch.wrappers import flattened
 from onnxconform.verifier.source import ExportOutcome, Optimized, Source
 from onnxconform.verifier.workspace import Recipe, Workspace
 
-_STATIC_SIZE = re.compile("inferred a static shape|specialized it to be a constant")
+_STATIC_SIZE = re.compile(r"(?:static shape of |to be a constant \(|is fixed at )(\d+)")
 
 
 @dataclass(frozen=True)
@@ -98,10 +98,9 @@ class TorchExport(Source):
             ObstacleFinder(request.model) as finder,
         ):
             _exported(self.exporter, request)
-        if failure.stage is Stage.CONTRACT:
-            return finder.fixed_sizes[:1]
-        has_fixed_a_size = _STATIC_SIZE.search(failure.message)
-        fixed = finder.fixed_sizes[:1] if has_fixed_a_size else []
+        # Other sizes may have been free to become static.
+        sizes = dict.fromkeys(map(int, _STATIC_SIZE.findall(failure.message)))
+        fixed = [finder.fixed_sizes[size] for size in sizes if size in finder.fixed_sizes]
         return finder.refused or fixed or list(filter(None, [finder.raised]))
 
     def optimized(self, model: StoredModel, scratch: Path, without: str = "") -> Optimized | None:

@@ -47,8 +47,8 @@ class ObstacleFinder(contextlib.ExitStack):
         super().__init__()
         self.refused: list[Place] = []
         """The first call of each operator that has no translation, or whose translation raises."""
-        self.fixed_sizes: list[Place] = []
-        """Where dynamo has had to take a dynamic size for the example's."""
+        self.fixed_sizes: dict[int, Place] = {}
+        """By its size in the example, where dynamo first had to make a dynamic axis static."""
         self.raised: Place | None = None
         self._submodules = {
             id(module): submodule for submodule, module in hookable_submodules(model)
@@ -137,7 +137,8 @@ class ObstacleFinder(contextlib.ExitStack):
         if is_new and size.is_Integer and (place := self._innermost(stack)):
             frozen = {"": Frozen.SIZE, "aten.unbind": Frozen.LOOP}.get(place.what)
             remark = f"it fixes a dynamic size as {size}"
-            self.fixed_sizes.append(dataclasses.replace(place, remark=remark, frozen=frozen))
+            fixing = dataclasses.replace(place, remark=remark, frozen=frozen)
+            self.fixed_sizes.setdefault(int(size), fixing)
         return real(shapes, *args, **kwargs)
 
     def _innermost(self, stack: Iterable[tuple[types.FrameType, int]]) -> Place | None:
