@@ -1,17 +1,20 @@
 """How often a failure of a real exporter or runtime gets a line, and the right one.
 
-    python benchmarks/locations.py [known] [reported] [--results FOLDER]
+    python benchmarks/locations.py [known] [reported] [embedded] [--results FOLDER]
 
 `known` runs the suite's known failures without their baselines. It leaves `wrong_structure` and
 scripted models out of the share that has a line. `reported` runs the models in tests/reported,
-whose faulty lines are model-labelled.
+whose faulty lines are model-labelled. `embedded` puts further operators behind each example of
+docs/silent-errors.md, and counts a line among those as wrong.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import re
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -29,6 +32,7 @@ from onnxconform.execution.runner import LINE_OF_THE_CHECK
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from reported import builders, faulty_line
+from written_examples import program
 
 COMMAND = (sys.executable, "-m", "onnxconform")
 LINE = re.compile(r"\nlocation:\n  [^<\n]+?:\d+: ")
@@ -83,8 +87,38 @@ def reported(_: Path) -> None:
     print(f"reported faults: {dict(counts)}; longest report {longest:,}")
 
 
+class Followed(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, is_long: bool) -> None:
+        super().__init__()
+        self.model, self.is_long = model, is_long
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        y = self.model(*inputs)
+        if not self.is_long:
+            return y * 3
+        twice = torch.cat([y.flatten()] * 2)
+        return (twice.double() / 4).sin() + twice
+
+
+def embedded(_: Path) -> None:
+    tests = runpy.run_path(str(Path(__file__).parents[1] / "tests/suite/test_silent_errors.py"))
+    counts: Counter[str] = Counter()
+    for number, row in enumerate(tests["rows"]()):
+        entry, exporter, opset = row.values
+        if not entry.fits_installed_versions or "scripted" in entry.reason:
+            continue
+        example = program(tests["GENERATOR"]["REASON"].fullmatch(entry.reason)["example"])
+        example.model = Followed(example.model, is_long=bool(number % 2))
+        with contextlib.suppress(oc.UsageError):  # Its result is nothing that can be multiplied.
+            result = example.checked(exporter=exporter, opset_version=opset)
+            if result.verdict == "mismatch":
+                is_wrong = result.location.startswith(__file__)
+                counts["wrong" if is_wrong else "right" if result.location else "no line"] += 1
+    print(f"examples with operators behind them: {dict(counts)}")
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (known, reported)}
+    parts = {part.__name__: part for part in (known, reported, embedded)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))
     parser.add_argument("--results", type=Path, help="keep the results files in this folder")

@@ -16,6 +16,8 @@ import torch
 import torch.ao.quantization.fx._decomposed  # Registers the operators of quantized_decomposed.
 from torch import nn
 
+import onnxconform
+
 FORM = re.compile(
     r"(?:The (?P<aspect>dtype|shape) of )?`(?P<expression>[^`]+)`"
     r"(?: for (?P<bindings>`[^`]+`(?:(?:, | and )`[^`]+`)*))?"
@@ -45,6 +47,29 @@ class Program:
     exported_with: tuple[torch.Tensor, ...]
     aspect: str | None
     """Which of "dtype" and "shape" the example is about, if not about the values."""
+
+    def checked(self, **options):
+        """On its inputs alone, with a dynamic axis wherever it is exported with another size."""
+        pairs = dict(
+            zip(
+                self.inputs, zip(self.inputs.values(), self.exported_with, strict=True), strict=True
+            )
+        )
+        axes = {
+            name: {n: f"{name}_{n}" for n in range(x.ndim) if x.shape[n] != y.shape[n]}
+            for name, (x, y) in pairs.items()
+        }
+        is_other = any(x is not y for x, y in pairs.values())
+        return onnxconform.check(
+            self.model,
+            self.exported_with,
+            input_names=list(self.inputs),
+            dynamic_axes={name: own for name, own in axes.items() if own} or None,
+            training=any(module.training for module in self.model.modules()),
+            test_with_inputs=[tuple(self.inputs.values())] if is_other else [],
+            probe=False,
+            **options,
+        )
 
 
 def program(example):

@@ -52,7 +52,7 @@ def test_the_files_dynamic_axes_are_probed():
     result = oc.verify(proto, model, x)
     assert (result.verdict, result.blame) == ("mismatch", "exporter")
     assert "(rows=6)" in result.message
-    assert "export" not in result.details
+    assert "export" not in " ".join([*result.evidence, *result.advice])
 
 
 def test_so_are_values():
@@ -212,7 +212,7 @@ def test_weights_too_large_for_one_file_stay_outside_it(tmp_path, monkeypatch):
 def test_passes_and_backends_are_blamed_as_ever(options, blame):
     result = oc.verify(exported(nn.Tanh(), PAIR[:1]), torch.tanh, PAIR[0], **options)
     assert (result.verdict, result.blame) == ("mismatch", blame)
-    assert "export" not in result.details
+    assert "export" not in " ".join([*result.evidence, *result.advice])
 
 
 def test_an_invalid_file_is_a_verdict():

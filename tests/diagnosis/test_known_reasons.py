@@ -297,25 +297,7 @@ def test_no_written_example_gets_another_faults_reason():
         if row.marks[0].args[0]:  # It was recorded with other versions.
             continue
         made = program(silent_errors["GENERATOR"]["REASON"].fullmatch(entry.reason)["example"])
-        inputs = tuple(made.inputs.values())
-        axes = {
-            name: {
-                axis: f"{name}_{axis}" for axis in range(x.ndim) if x.shape[axis] != y.shape[axis]
-            }
-            for (name, x), y in zip(made.inputs.items(), made.exported_with, strict=True)
-        }
-        is_other = any(x is not y for x, y in zip(inputs, made.exported_with, strict=True))
-        claim = onnxconform.check(
-            made.model,
-            made.exported_with,
-            exporter=exporter,
-            opset_version=opset,
-            input_names=list(made.inputs),
-            dynamic_axes={name: own for name, own in axes.items() if own} or None,
-            training=any(module.training for module in made.model.modules()),
-            test_with_inputs=[inputs] if is_other else [],
-            probe=False,
-        ).known_fault
+        claim = made.checked(exporter=exporter, opset_version=opset).known_fault
         found["own" if claim == entry.reason else "wrong" if claim else "none"].append(row.id)
     print({key: len(ids) for key, ids in found.items()}, found["none"])
     assert found["wrong"] == []

@@ -75,6 +75,6 @@ def test_the_wrong_layer_is_found_all_the_same():
     result = oc.verify(wrong, model, x)
     assert "on reference: wrong in the same way" in result.evidence
     assert "in submodule 7 (Block)" in result.location
-    assert "model.7/Tanh" in oc.compare(right, wrong, {"x": x.numpy()}).location
+    assert "/7/Tanh" in oc.compare(right, wrong, {"x": x.numpy()}).location
     ranked = oc.compare(right, wrong, {"x": x.numpy()}, accept=oc.Accuracy(sqnr_db=60))
-    assert ranked.layers[0].layer.endswith("of model.7")
+    assert ranked.layers[0].layer.endswith("of 7")

@@ -123,7 +123,7 @@ def test_a_pass_that_fails_otherwise_than_the_export_can_be_recorded_and_repeate
     assert run(project, *options)[0] == 0
 
 
-@pytest.mark.parametrize("error", ["in the same way", "forward"], ids=["evidence", "location"])
+@pytest.mark.parametrize("error", ["in the same way", "floor_divide"], ids=["evidence", "location"])
 def test_an_error_is_looked_for_in_the_message_alone(project, error):
     project.makepyfile(test_mine=OWN_TEST)
     project.makefile(".toml", known=OWN_ENTRY.format(error))

@@ -184,6 +184,6 @@ def test_a_remote_worker_gets_the_baseline_and_sends_results_and_bundles(pyteste
     assert not (tmp_path / "r").exists()
     _, *lines = map(json.loads, (pytester.path / "r").read_text().splitlines())
     [new] = (line for line in lines if not line["known"])
-    assert new["message"].endswith(f"bundle: {bundle}")
+    assert f"\nbundle: {bundle}\n" in new["message"]
     assert f"replay {bundle}" in (bundle / "report.md").read_text()
     assert main(["replay", str(bundle)]) == 1

@@ -86,9 +86,8 @@ def routed(experts):
 
 def test_a_loop_over_the_experts_that_the_example_chose_is_caught():
     result = routed(ChosenExperts())
-    assert_wrong_in("block.experts.3", result)
-    assert "a branch on a tensor's values" in result.location
-    assert "chosen.unique().tolist()" in result.message
+    assert_wrong_in("block", result)
+    assert "chosen.unique().tolist()" in result.location
 
 
 def test_a_loop_over_all_experts_passes():

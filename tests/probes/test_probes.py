@@ -52,9 +52,9 @@ def test_a_constant_example_is_probed_too(example):
 
 
 def test_the_failure_shows_the_input_and_how_to_narrow_the_probes():
-    message = traced(branch, torch.ones(2)).message
+    message = str(traced(branch, torch.ones(2)))
     assert "the input was generated (the example negated)" in message
-    assert "x: (2,) = [-1., -1.]" in message
+    assert "x: float32[2] = [-1.0, -1.0]" in message
     assert "values={'x': (low, high) or 'fixed'}" in message
 
 
@@ -146,7 +146,7 @@ def test_a_probe_goes_past_a_number_that_the_model_compares_a_size_with(model):
     result = traced(model, randn(5, 2), dynamic_axes={"x": {0: "n"}})
     assert (result.verdict, result.blame) == ("mismatch", "exporter")
     assert "(n=65)" in result.message
-    assert "sizes={'n': (least, most)}" in result.message
+    assert "sizes={'n': (least, most)}" in str(result)
     assert (
         without_coverage(traced(model, randn(5, 2), dynamic_shapes=({0: Dim("n", max=64)},)))
         == "pass"

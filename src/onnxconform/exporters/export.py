@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from onnxconform.core.errors import describe, kind_of
+from onnxconform.core.errors import Unsupported, describe, kind_of
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.introspection import with_origin
 from onnxconform.core.places import Place
@@ -92,6 +92,8 @@ class TorchExport(Source):
         return new
 
     def obstacles(self, failure: Failure, workspace: Workspace) -> list[Place]:
+        if failure.kind == Unsupported.__name__:  # It has declined in its own words.
+            return []
         with (
             self._request(workspace.scratch) as request,
             exporting(self.exporter, warm=self.warm),

@@ -78,7 +78,7 @@ class Record:
 
     @classmethod
     def from_json(cls, line: Mapping[str, Any]) -> Record:
-        optional = {key: line.get(key, "") for key in ("repeat", "whole_message", "reason")}
+        optional = {key: line[key] for key in ("repeat", "whole_message", "reason") if key in line}
         _require_texts(line["case"], line["message"], *optional.values())
         return cls(
             case=line["case"],
