@@ -150,7 +150,7 @@ def test_a_submodule_that_tracing_dropped_is_named():
     model = nn.Sequential(nn.Linear(3, 3), Clip(), nn.Linear(3, 2))
     x = randn(2, 3)
     result = oc.check(model, x, test_with_inputs=[x * 100], exporter="torchscript")
-    assert "in submodule 1 (Clip); the graph has it fixed as False" in result.location
+    assert "in submodule 1 (Clip); the graph has it as it was in the export" in result.location
 
 
 def test_a_slip_shared_with_the_reference_alone_is_not_put_on_the_exporter():

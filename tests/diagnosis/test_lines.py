@@ -83,9 +83,27 @@ def with_a_wrong_mask(x):
     return torch.where(mask[:, None], x, -x).exp()
 
 
-@pytest.mark.parametrize("model", [rolled, written_through_a_view, with_a_wrong_mask])
+def written_through_data(x):
+    y = x * 2
+    y.data.masked_fill_(x > 0, -5.0)  # Here.
+    return y.sin()
+
+
+@pytest.mark.parametrize(
+    "model", [rolled, written_through_a_view, written_through_data, with_a_wrong_mask]
+)
 def test_a_wrong_view_or_mask_is_not_put_on_its_reader(model):
     assert_at(model, traced(model, randn(3, 2)))
+
+
+def test_a_scripted_helper_is_put_on_its_call():
+    helper = torch.jit.script(rolled)
+
+    def model(x):
+        y = helper(x.tanh())  # Here.
+        return y + 1
+
+    assert_at(model, traced(model, randn(3, 2)), "aten.roll")
 
 
 def test_a_function_that_is_sent_to_another_process_keeps_its_file():
@@ -113,6 +131,14 @@ def test_a_node_that_spoils_a_right_result_is_put_on_its_maker():
     proto.graph.node[0].output[0] = "right"
     proto.graph.node.insert(1, spoilt)
     assert_at(model, oc.verify(proto, model, x), "(Sqrt)")
+
+
+def test_the_first_of_many_like_layers():
+    def model(x):
+        y = x.tanh()  # Here.
+        return y.tanh().tanh().tanh()
+
+    assert_at(model, traced(model, randn(3, 4), backend=broken.backend_with_sigmoid_for_tanh))
 
 
 def test_a_runtime_that_loses_a_tiny_value():
@@ -180,7 +206,13 @@ def test_what_dynamo_refuses_to_freeze(model):
     assert_at(model, oc.check(model, randn(3, 4), **ROWS), "export_error", FROZEN[model])
 
 
-@pytest.mark.parametrize("model", [by_a_branch, by_item, by_int])
+def by_a_number_that_python_works_on(x):
+    scale = math.sqrt(x.abs().max().item() + 2)  # Here.
+    y = x.cos()
+    return y / scale
+
+
+@pytest.mark.parametrize("model", [by_a_branch, by_item, by_int, by_a_number_that_python_works_on])
 def test_what_a_file_has_frozen_on_another_example(model):
     proto = exported(as_module(model), (torch.ones(3, 4),), input_names=["x"], **ROWS)
     assert_at(model, oc.verify(proto, model, -torch.rand(5, 4)))
@@ -285,6 +317,19 @@ def with_a_global_count(x):
 )
 def test_what_makes_a_model_unrepeatable(model):
     assert_at(model, traced(model, randn(8, 4)), "blame: model")
+
+
+def test_state_that_does_no_harm_is_not_blamed():
+    class Streaming(nn.Module):
+        calls, last = 0, 0.0
+
+        def forward(self, x):
+            self.calls += 1
+            y = x + self.last
+            self.last = y.detach()  # Here.
+            return y.sin()
+
+    assert_at(Streaming, traced(Streaming(), randn(3, 4)))
 
 
 def test_a_random_node_in_compare():

@@ -34,4 +34,4 @@ def excerpt(error: str, *, of_an_exporter: bool) -> str:
     else:
         cause = text = _NOISE.sub("", text)
     cause = shortened(cause, _LONGEST_CAUSE)
-    return "".join([cause, *frames, "" if cause == text else f"\n{_CUT}"])
+    return "".join([cause, *dict.fromkeys(frames), "" if cause == text else f"\n{_CUT}"])

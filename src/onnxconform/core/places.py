@@ -49,6 +49,7 @@ class Frozen(Enum):
     BRANCH_ON_A_SIZE = auto()
     NUMBER = auto()
     SIZE = auto()
+    RANK = auto()
     LOOP = auto()
     ARRAY = auto()
     STATE = auto()

@@ -9,6 +9,7 @@ import numpy as np
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.places import Frozen
 from onnxconform.core.result import Result
+from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.diagnosis.ranking import has_reduced_precision, is_lossy_all_over
 from onnxconform.verifier.outcome import Outcome
@@ -19,6 +20,7 @@ _FOR_WHAT_IS_FROZEN = {
     Frozen.BRANCH_ON_A_SIZE: "do without the test, or choose with torch.where or torch.cond",
     Frozen.NUMBER: "keep the value as a tensor, without item, tolist, int, float or torch.tensor",
     Frozen.SIZE: "keep the size as a tensor: use x.shape[n] without len, int, range or math",
+    Frozen.RANK: "keep the number of axes the same at every size, which a bare squeeze() does not",
     Frozen.LOOP: "work on the whole axis at once, or keep its size as a tensor and index with that",
     Frozen.ARRAY: "compute it with torch's operators, without NumPy or torch.tensor",
     Frozen.STATE: "pass that state in as an input, and return the new state",
@@ -82,10 +84,12 @@ def _remedy(result: Result, outcome: Outcome, guilty_pass: str) -> str:
         return "check with diagnose=True, for the blame and the line"
     if result.blame in _BY_BLAME:
         return _BY_BLAME[result.blame]
+    rewrite = "write that part with other operators, or " if result.places else ""
     if exporter is None:
-        return "do not ship this file; make it again, and check what comes out"
+        is_ours = any(place.site for place in result.places)
+        return f"do not ship this file; {rewrite if is_ours else ''}make it in another way"
     other = {"dynamo": "exporter='torchscript'", "torchscript": "exporter='dynamo'"}
-    return f"write that part with other operators, or try {other.get(exporter, 'another exporter')}"
+    return f"{rewrite}try {other.get(exporter, 'another exporter')}"
 
 
 def _for_lost_precision(result: Result, outcome: Outcome) -> str:
@@ -106,16 +110,21 @@ def _masks_that_hide(failure: Failure, reference: Reference) -> Iterator[str]:
     """Each input of zeros and ones that has the same value wherever an output differs."""
     if not (failure.misses and failure.sample):
         return
-    outputs = [(failure.sample.expected[m.output_index].value, m.where) for m in failure.misses]
     for name, x in failure.sample.inputs.items():
-        if not isinstance(x, np.ndarray) or x.ndim < 2 or x.dtype.kind not in "biuf":
+        if not isinstance(x, np.ndarray) or not _is_a_mask(x):
             continue
-        if any(y.shape[: x.ndim] != x.shape for y, _ in outputs) or {*np.unique(x)} != {0, 1}:
-            continue
-        there = {
-            value
-            for y, where in outputs
-            for value in np.unique(x.flat[where // (y.size // x.size)])
-        }
+        there: set[bool] = set()
+        for miss in failure.misses:
+            y = failure.sample.expected[miss.output_index].value
+            fits = y.shape[: x.ndim] == x.shape
+            there.update(
+                np.unique(x.flat[miss.where // (y.size // x.size)] != 0) if fits else (False, True)
+            )
         if len(there) == 1:
             yield reference.index_of(name) + (" == 0" if there.pop() else "")
+
+
+def _is_a_mask(x: Array) -> bool:
+    if x.ndim < 2 or x.dtype.kind not in "biuf":
+        return False
+    return bool(0 < np.count_nonzero(x == 1) == np.count_nonzero(x) < x.size)

@@ -61,6 +61,8 @@ def _located(result: Result, locator: Locator) -> Result:
         )
         culprits = [] if is_coarse else list(filter(None, [locator.in_the_graph()]))
     result = replace(result, places=tuple(culprit.place for culprit in culprits))
+    if result.blame is Blame.UNKNOWN and any(place.frozen for place in result.places):
+        result = replace(result, blame=Blame.EXPORTER)  # Whatever runtimes make of such a graph.
     try:
         return replace(result, known_fault=known_fault(result, locator, culprits))
     except Exception as error:  # The location still stands.

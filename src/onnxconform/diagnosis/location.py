@@ -18,9 +18,9 @@ from onnxconform.core.sample import NamedValues, earlier_calls
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import RUNTIME_BLAMES, Blame, Verdict
 from onnxconform.diagnosis import nodes
-from onnxconform.diagnosis.alignment import Alignment
+from onnxconform.diagnosis.alignment import Alignment, is_near
 from onnxconform.diagnosis.counterparts import Counterparts, distance
-from onnxconform.diagnosis.freezing import Freezing, in_words
+from onnxconform.diagnosis.freezing import OF_VALUES, Freezing, in_words
 from onnxconform.diagnosis.makers import maker_of
 from onnxconform.diagnosis.operators import Culprit, OperatorSearch, place_of
 from onnxconform.graph.editing import with_outputs
@@ -59,8 +59,10 @@ class Locator:
             return []
         if self.blame is Blame.MODEL:
             place = self._draw()
-        elif sample is self.check.example or failure.stage is Stage.DECLARATION:
+        elif failure.stage is Stage.DECLARATION:
             place = None
+        elif sample is self.check.example:
+            place = self._kept_state()
         else:
             place = self._kept_state() or self._freezing.frozen_as_in(self.check.example)
         return [Culprit(place)] if place else []
@@ -113,12 +115,12 @@ class Locator:
     @functools.cached_property
     def _right(self) -> Trace | None:
         """Many a model runs other code while it is exported, which counts if it is right."""
-        trace = functools.partial(self._internals.trace, self._inputs)
         if self.blame is not Blame.MODEL and self._may_have_escapes:
-            exported, sample = trace(as_exported=True), self.failure.sample or self.check.example
-            if exported and all(_has_output(exported, output.value) for output in sample.expected):
+            exported = self._internals.trace_as_exported(self._inputs, {})
+            expected = (self.failure.sample or self.check.example).expected
+            if all(_has_output(exported, output.value) for output in expected):
                 return exported
-        return trace()
+        return self._internals.trace(self._inputs)
 
     def _trace(self, model: StoredModel, backend: Backend) -> Trace:
         return trace_of_graph(model, backend, self.check.contract.feeds(model.proto, self._inputs))
@@ -140,16 +142,21 @@ class Locator:
             found = nodes.first_without_counterparts(Counterparts(graph, right, error), wrong)
             what = "the first node whose values have no counterpart in the reference"
             return Culprit(Place(what, nodes=list(map(label_of, found)))) if found else None
-        culprit = OperatorSearch(Alignment(right, graph, error), output, wrong).first_wrong()
+        search = OperatorSearch(sides := Alignment(right, graph, error), output, wrong)
+        culprit = search.first_wrong()
         twin = culprit.twin or wrong
-        return self._or_frozen(culprit, [twin, *twin.parents])
+        return self._frozen_for(search.start, [twin, *twin.parents], sides) or culprit
 
-    def _or_frozen(self, culprit: Culprit, wrong: Sequence[TracedValue]) -> Culprit:
-        """A file may have been exported on any input, so what it has frozen can only be guessed."""
+    def _frozen_for(
+        self, suspect: TracedValue, wrong: Sequence[TracedValue], sides: Alignment
+    ) -> Culprit | None:
+        """A file may have been exported on any input, so what it has frozen is not known."""
         if not isinstance(self.check.source, OnnxFile) or not self._may_have_escapes:
-            return culprit
-        place = self._freezing.frozen_at_one_of(_numbers_in(wrong), culprit.place.site)
-        return Culprit(place) if place else culprit
+            return None
+        freezing, numbers = self._freezing, _numbers_in(wrong)
+        place = freezing.frozen_at_one_of(numbers, suspect)
+        place = place or freezing.frozen_before(suspect, numbers, sides)
+        return Culprit(place) if place else None
 
     @functools.cached_property
     def _may_have_escapes(self) -> bool:
@@ -163,12 +170,12 @@ class Locator:
         if not (self._right and self._right.calls):
             return Culprit(Place(what, nodes=[label_of(node)]))
         graph = self._trace_as_far_as(position)
-        if (value := maker_of(node, Alignment(self._right, graph))) is None:
+        if (value := maker_of(node, sides := Alignment(self._right, graph))) is None:
             return Culprit(Place(what, nodes=[label_of(node)]))
         culprit = Culprit(place_of(value, [node]), value)
         read = [graph.by_name[name] for name in node.input if name in graph.by_name]
         has_raised = self.failure.verdict is Verdict.RUNTIME_ERROR and self.failure.sample
-        return self._or_frozen(culprit, read) if has_raised else culprit
+        return (self._frozen_for(value, read, sides) if has_raised else None) or culprit
 
     def _trace_as_far_as(self, position: int) -> Trace:
         """Of as much of the graph as will run: all, the nodes before that one, or what it reads."""
@@ -191,19 +198,28 @@ class Locator:
     def _freezing(self) -> Freezing:
         # Dynamo follows a tensor's values into Python, or else refuses the model.
         by_dynamo = any(map(traced_call, self.models[0].proto.graph.node))
-        kinds = {Frozen.SIZE, Frozen.BRANCH_ON_A_SIZE} if by_dynamo else set(Frozen)
+        kinds = set(Frozen) - (OF_VALUES if by_dynamo else set())
         return Freezing(self._internals, self.failure, kinds)
 
     def _kept_state(self) -> Place | None:
         sample = self.failure.sample
         assert sample is not None
-        if not (earlier := earlier_calls(sample.inputs)):
+        inputs, reference = dict(sample.inputs), self.check.reference
+        if earlier := earlier_calls(sample.inputs):
+            keeps_state = not reference.repeats(dataclasses.replace(sample, inputs=inputs), [0])
+        else:  # An export may have left the model as a first call does.
+            earlier, keeps_state = [inputs], self._is_like_a_second_call(inputs)
+        if not keeps_state:
             return None
-        alone = dataclasses.replace(sample, inputs=dict(sample.inputs))
-        if self.check.reference.repeats(alone, seeds=[0]):
-            return None
-        place = self._internals.line_that_keeps_state(earlier[0]) or Place("")
+        place = self._internals.line_that_keeps_state(earlier, inputs) or Place("")
         return in_words(dataclasses.replace(place, frozen=Frozen.STATE))
+
+    def _is_like_a_second_call(self, inputs: NamedValues) -> bool:
+        reference, actual = self.check.reference, self.failure.actual
+        if not (actual and reference.paths.observe(inputs).state_changed):
+            return False
+        later = reference.reruns.in_turn([inputs] * 2)[1:]
+        return any(agree([output.value for output in outputs], actual) for outputs in later)
 
     def _draw(self) -> Place | None:
         failure, right = self.failure, self._right
@@ -228,8 +244,8 @@ class Locator:
         for seed in _OTHER_SEEDS:
             other = self._internals.trace(self._inputs, seed) or Trace()
             for value, again in zip(right.values, other.values, strict=False):
-                one, two = value.array, again.array
-                if value in counting and one is not None and two is not None and distance(one, two):
+                is_set = value.call is not None and "empty" not in value.call.operator
+                if is_set and value in counting and not is_near(value, again):
                     yield value
 
 

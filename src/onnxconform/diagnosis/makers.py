@@ -28,7 +28,8 @@ def maker_of(node: onnx.NodeProto, sides: Alignment) -> TracedValue | None:
         likely = _met_after(results, sides)
     else:
         operands = [named[name] for name in values_read(node) if name in named]
-        likely = _unmet_after(node, operands, sides)
+        is_data = node.op_type != "Shape" and any(each.is_data for each in operands)
+        likely = (x for x in _unmet_after(node, operands, sides) if x.is_data or not is_data)
     return _as_recorded(node, list(likely), sides.eager.values)
 
 

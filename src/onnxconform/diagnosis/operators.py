@@ -63,9 +63,14 @@ class OperatorSearch:
         self._wrong = sides.in_eager.suspects([in_the_graph])[:_SUSPECTS]
         self._replays = Replays(sides, self._wrong)
 
-    def first_wrong(self) -> Culprit:
+    @functools.cached_property
+    def start(self) -> TracedValue:
+        """The first value that the graph lacks and should have."""
         is_near_miss = self._sides.in_graph.is_near_miss
-        value = first_cause(self._suspects, is_near_miss, self._should_be_there) or self._output
+        return first_cause(self._suspects, is_near_miss, self._should_be_there) or self._output
+
+    def first_wrong(self) -> Culprit:
+        value = self.start
         twin = self._in_the_graph if value is self._output else None
         while earlier := self._replays.wrong_operand(value, twin) or self._likelier(value, twin):
             value, twin = earlier

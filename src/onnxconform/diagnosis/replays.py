@@ -31,7 +31,6 @@ from onnxconform.verifier.trace import Trace, TracedValue
 
 # An operand explains a wrong result if it leaves no more than this share of the squared error.
 _LEFT_OVER = 0.01
-_STEPS_AHEAD = 32
 _FUSED_WITH_THE_ONE_BEFORE = ("aten.batch_norm", "aten.add")
 _LEAVE_NO_NODE = ("aten.dropout", "aten.contiguous", "aten.detach", "aten.clone")
 Twins = tuple[TracedValue, TracedValue]
@@ -89,18 +88,19 @@ class Replays:
         copies = [each for each in before if sides.in_graph.are_counterparts(operand, each)]
         if not copies and not (sides.is_met(operand) and is_telling(operand)):
             return lookalikes(operand, before), []
-        likely = [
+        spoilt = [
             next(last for last in before if is_equal(last, each))
             for each in (self._with_its_spoilers(copies[0], operand) if copies else ())
             if each in before and has_the_form(each, operand)
         ]
+        likely, unlikely = spoilt[:1], spoilt[1:]
         # A translation may well start by casting or clamping an operand, and be wrong by that.
         dtypes = {getattr(parent.array, "dtype", None) for parent in value.parents}
         is_innocuous = is_elementary(value) and len(dtypes) == 1
         if not (is_innocuous or self._may_be_met_by_chance(operand)):
-            return likely, []
-        others = (each for each in lookalikes(operand, before) if each not in likely)
-        return likely, [each for each in others if is_innocuous or has_the_form(each, operand)]
+            return likely, unlikely
+        others = (each for each in lookalikes(operand, before) if each not in spoilt)
+        return likely, [*unlikely, *(x for x in others if is_innocuous or has_the_form(x, operand))]
 
     def _with_its_spoilers(self, copy: TracedValue, operand: TracedValue) -> list[TracedValue]:
         """The graph's copy may be slightly off, or be changed before anything else reads it."""
@@ -124,12 +124,14 @@ class Replays:
         later = values[values.index(operand) :]
         for value in (each for each in later if not changed.keys().isdisjoint(each.parents)):
             array = value.replay({x: kept.array for x in value.parents if (kept := changed.get(x))})
-            if array is None or len(changed) > _STEPS_AHEAD:
+            if array is None:
                 break
             changed[value] = Kept(array)
-        last = [TracedValue(kept) for value, kept in changed.items() if value.is_data][-FEW:]
-        pairs = Counterparts(Trace(last), self.sides.graph, 1)
-        return any(map(pairs.has_counterpart, last[1:] or last))
+        reached = [value for value in changed if value.is_data][1:] or [operand]
+        outputs = [value for value in reached if value in self.sides.eager.outputs]
+        last = [TracedValue(changed[value]) for value in outputs or reached[-FEW:]]
+        graph = Trace(self.sides.graph.outputs) if outputs else self.sides.graph
+        return any(map(Counterparts(Trace(last), graph, 1).has_counterpart, last))
 
 
 def _replayed(value: TracedValue, operand: TracedValue, version: TracedValue) -> TracedValue:

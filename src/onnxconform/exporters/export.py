@@ -36,6 +36,7 @@ from onnxconform.pytorch.annotations import return_extra_outputs
 from onnxconform.pytorch.calls.arguments import Call, is_scripted
 from onnxconform.pytorch.dynamic_shapes import axes_from_shapes, shapes_from_axes
 from onnxconform.pytorch.eager import Eager
+from onnxconform.pytorch.facade import without_facades
 from onnxconform.pytorch.wrappers import flattened
 from onnxconform.verifier.source import ExportOutcome, Optimized, Source
 from onnxconform.verifier.workspace import Recipe, Workspace
@@ -202,11 +203,12 @@ def _in_both_forms(request: ExportRequest) -> ExportRequest:
 
 def export_failure(error: BaseException) -> Failure:
     if is_refusal(error):
-        message, kind = describe(error), kind_of(error)
+        message, kind = without_facades(describe(error)), kind_of(error)
         return Failure(
             Verdict.UNSUPPORTED, Stage.EXPORT, message, kind, blame=Blame.EXPORTER, error=message
         )
-    return Failure.of_error(Verdict.EXPORT_ERROR, Stage.EXPORT, with_origin(error), error)
+    message = without_facades(with_origin(error))
+    return Failure.of_error(Verdict.EXPORT_ERROR, Stage.EXPORT, message, error)
 
 
 def _empty_folder(scratch: Path) -> Path:

@@ -26,6 +26,7 @@ from onnxconform.core.operators import torch_operator
 from onnxconform.core.places import Frozen, Place, Site, Submodule
 from onnxconform.exporters.interface import is_refusal
 from onnxconform.graph.origins import frames_in, joined_scopes
+from onnxconform.pytorch.facade import without_facades
 from onnxconform.pytorch.modes.operators import operator_name
 from onnxconform.pytorch.modes.paths import ESCAPES, CutShort
 from onnxconform.pytorch.modes.submodules import hookable_submodules
@@ -116,7 +117,8 @@ class ObstacleFinder(contextlib.ExitStack):
 
     def _refuse(self, node: Any, error: Exception) -> None:
         place = self._of_node(node)
-        if any(place.what == earlier.what for earlier in self.refused):
+        is_a_check = self.refused and place.what.endswith("_check_errors")  # Of the one before.
+        if is_a_check or any(place.what == earlier.what for earlier in self.refused):
             return
         if is_refusal(error):
             remark = "the exporter has no translation for it"
@@ -182,6 +184,7 @@ class ObstacleFinder(contextlib.ExitStack):
         ends = (n for n, site in enumerate(sites) if "torch/jit" in Path(site.file).as_posix())
         site = next((s for s in sites[: next(ends, None)] if _is_in_the_model(s.file)), None)
         name = torch_operator(*name.split(".", 1)) if "." in name else name
+        path = without_facades(f"{path}.").removesuffix(".")
         return Place(name, site, self._by_path.get(path, Submodule(path)))
 
 

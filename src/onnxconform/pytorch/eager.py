@@ -38,7 +38,7 @@ from onnxconform.pytorch.modes.undefined import (
     IrregularityKind,
     UnmaskedRows,
 )
-from onnxconform.pytorch.modes.watcher import AtTheDispatcher, Watcher
+from onnxconform.pytorch.modes.watcher import AtTheDispatcher, Watcher, has_scripts
 from onnxconform.pytorch.observer import ObservationCache, Observer, operators_called
 from onnxconform.pytorch.state.copies import Copies, Tensors, call_model, returned_by
 from onnxconform.pytorch.state.process import default_dtype, fast_paths, insist_on_seeds, may_seed
@@ -298,19 +298,28 @@ class _EagerInternals(Internals):
     def __init__(self, eager: Eager) -> None:
         self._copies, self._compared = eager.copies, eager.compared
 
-    def trace(
-        self, inputs: NamedValues, seed: int = 0, *, as_exported: bool = False
-    ) -> Trace | None:
+    def trace(self, inputs: NamedValues, seed: int = 0) -> Trace | None:
         if is_scripted(self._copies.model):
             return None
-
-        def run(call: Call) -> Trace:
-            tracer = OperatorTracer(model, call.tensors)
-            tracer.trace.outputs = tracer.values_in(returned_by(model, call, seed, [tracer]))
-            return tracer.trace
-
         with self._copies.fresh(inputs) as (model, call):
-            return under_the_tracer(model, call, run) if as_exported else run(call)
+            tracer = OperatorTracer(model, call.tensors)
+            # Only the dispatcher sees into a scripted helper.
+            watcher = AtTheDispatcher(tracer) if has_scripts(model) else tracer
+            tracer.trace.outputs = tracer.values_in(returned_by(model, call, seed, [watcher]))
+        return tracer.trace
+
+    def trace_as_exported(self, inputs: NamedValues, kept: Mapping[Occurrence, Any]) -> Trace:
+        tracers = []
+
+        def run(call: Call) -> None:
+            tracers.append(tracer := OperatorTracer(model, call.tensors))
+            watchers = [tracer, EscapeRecorder(model, kept)]
+            tracer.trace.outputs = tracer.values_in(returned_by(model, call, 0, watchers))
+
+        if not has_scripts(self._copies.model):
+            with self._copies.fresh(inputs) as (model, call):
+                under_the_tracer(model, call, run)
+        return tracers[0].trace if tracers else Trace()
 
     def traced(self, inputs: NamedValues, kept: Mapping[Occurrence, Any]) -> TracedRun:
         if is_scripted(self._copies.model):
@@ -324,8 +333,10 @@ class _EagerInternals(Internals):
     def lines_that_draw(self, inputs: NamedValues) -> list[Place]:
         return lines_that_draw(self._copies, inputs)
 
-    def line_that_keeps_state(self, inputs: NamedValues) -> Place | None:
-        return line_that_keeps_state(self._copies, inputs)
+    def line_that_keeps_state(
+        self, earlier: Sequence[NamedValues], inputs: NamedValues
+    ) -> Place | None:
+        return line_that_keeps_state(self._copies, earlier, inputs)
 
     def run_by_layer(self, inputs: NamedValues, visit: LayerVisitor) -> None:
         if not is_scripted(self._copies.model):

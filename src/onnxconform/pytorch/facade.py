@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Self
 
 import torch
@@ -54,3 +55,8 @@ class Facade(torch.nn.Module):
         for name, value in vars(model).items():
             if name in _REGISTRIES or torch.is_tensor(value):
                 vars(self)[name] = value
+
+
+def without_facades(text: str) -> str:
+    """Strict tracing reaches the model by its attributes, and quotes those."""
+    return re.sub(rf"{PATH_BEHIND_A_FACADE}\.(_export_root\.)?", "", text)

@@ -6,14 +6,17 @@ import bisect
 import contextlib
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from onnxconform.core.compare import agree
 from onnxconform.core.places import Place, Site
 from onnxconform.core.sample import NamedValues
+from onnxconform.core.tolerance import Array
 from onnxconform.pytorch.modes.paths import CutShort
 from onnxconform.pytorch.modes.submodules import SubmoduleStack
 from onnxconform.pytorch.modes.watcher import following_lines
@@ -46,10 +49,12 @@ def _generators() -> Any:
     return random.getstate(), np.asarray(key).tobytes(), position, of_torch
 
 
-def line_that_keeps_state(copies: Copies, inputs: NamedValues) -> Place | None:
-    """Looking the model over after each line would take too long, so runs are stopped early."""
+def line_that_keeps_state(
+    copies: Copies, earlier: Sequence[NamedValues], inputs: NamedValues
+) -> Place | None:
+    """The earlier calls are stopped ever later, until they make a difference to the last one."""
 
-    def run(most_lines: float) -> tuple[list[Place], set[str]]:
+    def after(most_lines: float) -> tuple[list[Place], list[Array]]:
         lines: list[Place] = []
 
         def on_line(site: Site) -> None:
@@ -57,17 +62,17 @@ def line_that_keeps_state(copies: Copies, inputs: NamedValues) -> Place | None:
                 raise CutShort
             lines.append(Place("", site, stack.current))
 
-        with (
-            copies.lent(inputs) as loan,
-            SubmoduleStack(loan.model) as stack,
-            contextlib.suppress(CutShort),
-        ):
-            call_model(loan.model, loan.call, watchers=[following_lines(on_line)])
-        return lines, set(loan.changed)
+        with copies.fresh() as (model, _):
+            for each in earlier:
+                lines.clear()
+                with SubmoduleStack(model) as stack, contextlib.suppress(CutShort):
+                    call_model(model, copies.arguments(each), watchers=[following_lines(on_line)])
+            with contextlib.suppress(Exception):  # Its state may be only half updated.
+                return lines, [
+                    output.value for output in call_model(model, copies.arguments(inputs))
+                ]
+        return lines, []
 
-    lines, changed = run(math.inf)
-    changed -= run(0)[1]  # What cannot be looked into always counts as changed.
-    if not (lines and changed):
-        return None
-    count = bisect.bisect_left(range(len(lines)), True, key=lambda n: bool(run(n)[1] & changed))
-    return lines[count - 1]
+    (lines, _), (_, alone) = after(math.inf), after(0)
+    count = bisect.bisect_left(range(len(lines)), True, key=lambda n: not agree(alone, after(n)[1]))
+    return lines[count - 1] if lines else None

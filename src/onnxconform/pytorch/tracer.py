@@ -25,6 +25,7 @@ from onnxconform.verifier.references import Escape
 T = TypeVar("T")
 # These copy the numbers out of any tensors that they are given.
 _CONSTRUCTORS = frozenset({"tensor", "as_tensor", "new_tensor"})
+_RANKS = frozenset({"dim", "ndim"})
 _MOST_VISITS = 1 << 16
 
 
@@ -75,10 +76,11 @@ class EscapeRecorder(Watcher):
         if is_of_sizes or name in SIZE_READS:
             self._sizes.update(dict.fromkeys(operands([result])))
         is_copied = name in _CONSTRUCTORS and read and result is not read[0]
-        if not (name in ESCAPES or name in SPLITS or is_copied):
+        if not (name in ESCAPES or name in SPLITS or name in _RANKS or is_copied):
             return result
         frame, is_direct = calling_frame()
-        if frame is None or not is_direct:  # Exporters know the decisions in torch's own layers.
+        # Exporters know the decisions in torch's own layers, but not an index into a `ModuleList`.
+        if frame is None or not (is_direct or name == "__index__"):
             return result
         frozen = _kind(name, result, is_of_sizes)
         place = Place("", site_of(frame), self._submodules.current, frozen=frozen)
@@ -102,6 +104,8 @@ class EscapeRecorder(Watcher):
 def _kind(name: str, result: Any, is_of_sizes: bool) -> Frozen:
     if name in SPLITS:
         return Frozen.LOOP
+    if name in _RANKS:
+        return Frozen.RANK
     if isinstance(result, bool):
         return Frozen.BRANCH_ON_A_SIZE if is_of_sizes else Frozen.BRANCH
     if is_of_sizes:

@@ -263,7 +263,7 @@ class _GraphInternals(Internals):
     def __init__(self, graph: OnnxModel) -> None:
         self._graph = graph
 
-    def trace(self, inputs: NamedValues, seed: int = 0, *, as_exported: bool = False) -> Trace:
+    def trace(self, inputs: NamedValues, seed: int = 0) -> Trace:
         graph = self._graph
         model = in_order(graph.model, graph.scratch).within(graph.scratch)
         return trace_of_graph(model, graph.backend, graph.feeds(inputs))

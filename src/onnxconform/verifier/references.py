@@ -148,11 +148,13 @@ class TracedRun(NamedTuple):
 class Internals:
     """The values between inputs and outputs, by which a diagnosis finds the place of a fault."""
 
-    def trace(
-        self, inputs: NamedValues, seed: int = 0, *, as_exported: bool = False
-    ) -> Trace | None:
-        """None if the reference cannot show them. Exported, its sizes are values too."""
+    def trace(self, inputs: NamedValues, seed: int = 0) -> Trace | None:
+        """None if the reference cannot show them."""
         return None
+
+    def trace_as_exported(self, inputs: NamedValues, kept: Mapping[Occurrence, Any]) -> Trace:
+        """Of a run like `traced`, with sizes among its values, and no outputs if it raises."""
+        return Trace()
 
     def traced(self, inputs: NamedValues, kept: Mapping[Occurrence, Any]) -> TracedRun:
         """A run as a tracer sees it, in which Python gets the `kept` values in place of its own."""
@@ -162,7 +164,10 @@ class Internals:
         """Or that change a variable outside the model, which makes it as unrepeatable."""
         return []
 
-    def line_that_keeps_state(self, inputs: NamedValues) -> Place | None:
+    def line_that_keeps_state(
+        self, earlier: Sequence[NamedValues], inputs: NamedValues
+    ) -> Place | None:
+        """The first by which the earlier calls change what these inputs give."""
         return None
 
     def run_by_layer(self, inputs: NamedValues, visit: LayerVisitor) -> None:

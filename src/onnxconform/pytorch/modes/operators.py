@@ -58,7 +58,7 @@ class OperatorTracer(Watcher):
         self._submodules = SubmoduleStack(model, self.values_in)
         self._weights = {id(x): x for x in reachable(model) if isinstance(x, torch.Tensor)}
         self._known = WeakIdKeyDictionary()
-        """For each tensor, its version and its value."""
+        """For each tensor, its value, and the last write to its storage before that was taken."""
         self._last_writes: dict[int, TracedValue] = {}
         """By storage."""
         self._is_in_a_hook = False
@@ -73,6 +73,8 @@ class OperatorTracer(Watcher):
         given, versions = _mapped([args, kwargs], self._operand), list(map(_version, read))
         result = func(*args, **kwargs)
         written = [x for x, before in zip(read, versions, strict=True) if _version(x) != before]
+        # The dispatcher counts a write only after a mode has seen it.
+        written += read[:1] if name.endswith("_") and not name.endswith("__") else []
         named = functools.partial(_by_name, func, given)
         call = OperatorCall(
             operator_name(name, func), calling_sites(), self._submodules.current, named
@@ -83,8 +85,8 @@ class OperatorTracer(Watcher):
             kept = self._value_of(tensor).kept if is_idle else _copy_of(tensor)
             replay = functools.partial(_replayed, name, func, given, position)
             value = TracedValue(kept, parents, call=call, is_data=is_data, replay=replay)
+            self._last_writes |= {_storage(x): value for x in written if x is tensor}
             self._record(tensor, value)
-            self._last_writes |= {storage_of(x): value for x in written if x is tensor}
         return result
 
     def values_in(self, structure: Any) -> list[TracedValue]:
@@ -100,11 +102,11 @@ class OperatorTracer(Watcher):
         return _Operand(value, tensor.new_empty(0) if is_plain else tensor, is_plain)
 
     def _value_of(self, tensor: torch.Tensor) -> TracedValue:
-        version, known = self._known.get(tensor, (None, None))
+        seen, known = self._known.get(tensor, (None, None))
         if known is None:
             return self._record(tensor, self._first_seen(tensor))
-        if version != _version(tensor) and (write := self._last_writes.get(storage_of(tensor))):
-            # It shares memory with a tensor that was written to.
+        if (write := self._last_writes.get(_storage(tensor))) and write is not seen:
+            # It shares memory with a tensor that was written to, as a view or `.data` does.
             is_data = known.is_data or write.is_data
             changed = TracedValue(_copy_of(tensor), (known, write), None, write.call, is_data)
             return self._record(tensor, changed)
@@ -121,7 +123,7 @@ class OperatorTracer(Watcher):
         return TracedValue(_copy_of(tensor), (last,) if last else (), call=unseen)
 
     def _record(self, tensor: torch.Tensor, value: TracedValue) -> TracedValue:
-        self._known[tensor] = _version(tensor), value
+        self._known[tensor] = self._last_writes.get(_storage(tensor)), value
         self.trace.values.append(value)
         return value
 
@@ -192,6 +194,10 @@ def _mapped(value: Any, change: Callable[[Any], Any], kind: type = torch.Tensor)
 def _version(tensor: torch.Tensor) -> int:
     """It counts the writes to the tensor and to its views."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return storage_of(tensor) if tensor.layout == torch.strided else id(tensor)
 
 
 def _copy_of(tensor: torch.Tensor) -> Kept | None:
