@@ -133,6 +133,19 @@ def test_a_node_that_spoils_a_right_result_is_put_on_its_maker():
     assert_at(model, oc.verify(proto, model, x), "(Sqrt)")
 
 
+def test_a_wrong_range_is_not_put_on_the_size_that_it_reads():
+    def model(x):
+        length = x.shape[1]
+        positions = torch.arange(length)  # Here.
+        return x.sin() + positions[None] * 2
+
+    axes = {"input_names": ["x"], "dynamic_axes": {"x": {1: "length"}}}
+    proto = anonymous(exported(as_module(model), (x := randn(1, 5),), **axes))
+    [node] = (node for node in proto.graph.node if node.op_type == "Range")
+    node.input[1:] = node.input[:0:-1]
+    assert_at(model, oc.verify(proto, model, x), "aten.arange")
+
+
 def test_the_first_of_many_like_layers():
     def model(x):
         y = x.tanh()  # Here.

@@ -95,6 +95,11 @@ def is_elementary(value: TracedValue) -> bool:
     return value.call is not None and value.call.operator.removeprefix("aten.") in _ELEMENTARY
 
 
+def is_a_size(value: TracedValue) -> bool:
+    """One that is read off a tensor, and so is wrong only if that tensor is."""
+    return value.call is not None and value.call.operator in ("shape", "aten.size")
+
+
 def is_named_after(node: onnx.NodeProto | None, value: TracedValue) -> bool:
     """As `ReduceSum` is after `aten.sum`."""
     if node is None or value.call is None:

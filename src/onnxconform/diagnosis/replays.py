@@ -6,6 +6,7 @@ If it then gives the graph's wrong result, it has only passed an error on, or ma
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from onnxconform.diagnosis.alignment import (
     Alignment,
     data_in,
     has_the_form,
+    is_a_size,
     is_elementary,
     is_equal,
     is_idle,
@@ -52,7 +54,7 @@ class Replays:
         for end, result in self._results(value, twin):
             if not (error := _error(end.array, result.array)):
                 continue
-            for operand in operands:
+            for operand in itertools.filterfalse(is_a_size, operands):
                 likely, unlikely = self._versions(operand, value, result)
                 for version in (*likely, *unlikely):
                     again = replayed(operand, version)
