@@ -146,6 +146,24 @@ def test_a_wrong_range_is_not_put_on_the_size_that_it_reads():
     assert_at(model, oc.verify(proto, model, x), "aten.arange")
 
 
+def test_a_size_that_the_exporter_itself_freezes():
+    def model(x):
+        halves = x.unflatten(0, (2, -1))
+        length = halves.size(1)  # Here.
+        return halves.sum(1) / length
+
+    assert_at(model, traced(model, randn(14), **ROWS), "aten.size")
+
+
+def test_a_literal_is_not_blamed_for_its_reader():
+    def model(x):
+        weight = torch.tensor([[[1.0, 2, 3]]])
+        pooled = F.avg_pool1d(weight, 2, ceil_mode=True)  # Here.
+        return x + pooled
+
+    assert_at(model, oc.check(model, randn(2)), "aten.avg_pool1d")
+
+
 def test_the_first_of_many_like_layers():
     def model(x):
         y = x.tanh()  # Here.

@@ -34,6 +34,12 @@ class Alignment:
             for parent in value.parents:
                 self.readers[parent].append(value)
 
+    def is_beyond_doubt(self, value: TracedValue) -> bool:
+        """A literal, or a size that the graph has too. Their readers are to blame instead."""
+        operator = value.call and value.call.operator
+        is_a_size = operator in ("shape", "aten.size")
+        return self.is_met(value) if is_a_size else operator == "aten.tensor" and not value.parents
+
     def is_met(self, value: TracedValue) -> bool:
         """Whether the graph has this value of eager's."""
         return self.in_graph.has_counterpart(value)
@@ -93,11 +99,6 @@ def is_idle(value: TracedValue) -> bool:
 
 def is_elementary(value: TracedValue) -> bool:
     return value.call is not None and value.call.operator.removeprefix("aten.") in _ELEMENTARY
-
-
-def is_a_size(value: TracedValue) -> bool:
-    """One that is read off a tensor, and so is wrong only if that tensor is."""
-    return value.call is not None and value.call.operator in ("shape", "aten.size")
 
 
 def is_named_after(node: onnx.NodeProto | None, value: TracedValue) -> bool:

@@ -20,7 +20,6 @@ from onnxconform.diagnosis.alignment import (
     ROUNDING,
     Alignment,
     has_the_form,
-    is_a_size,
     is_elementary,
     is_near,
     lookalikes,
@@ -59,7 +58,8 @@ class OperatorSearch:
 
     def __init__(self, sides: Alignment, output: TracedValue, in_the_graph: TracedValue) -> None:
         self._sides, self._output, self._in_the_graph = sides, output, in_the_graph
-        self._suspects = [each for each in sides.in_graph.suspects([output]) if not is_a_size(each)]
+        suspects = sides.in_graph.suspects([output])
+        self._suspects = [each for each in suspects if not sides.is_beyond_doubt(each)]
         self._unmet = {each for each in self._suspects if not sides.is_met(each)}
         self._wrong = sides.in_eager.suspects([in_the_graph])[:_SUSPECTS]
         self._replays = Replays(sides, self._wrong)

@@ -19,7 +19,6 @@ from onnxconform.diagnosis.alignment import (
     Alignment,
     data_in,
     has_the_form,
-    is_a_size,
     is_elementary,
     is_equal,
     is_idle,
@@ -54,7 +53,7 @@ class Replays:
         for end, result in self._results(value, twin):
             if not (error := _error(end.array, result.array)):
                 continue
-            for operand in itertools.filterfalse(is_a_size, operands):
+            for operand in itertools.filterfalse(self.sides.is_beyond_doubt, operands):
                 likely, unlikely = self._versions(operand, value, result)
                 for version in (*likely, *unlikely):
                     again = replayed(operand, version)
