@@ -20,7 +20,7 @@ from onnxconform.core.verdicts import RUNTIME_BLAMES, Blame, Verdict
 from onnxconform.diagnosis import nodes
 from onnxconform.diagnosis.alignment import Alignment, is_near
 from onnxconform.diagnosis.counterparts import Counterparts, distance
-from onnxconform.diagnosis.freezing import OF_VALUES, Freezing, in_words
+from onnxconform.diagnosis.frozen_values import OF_VALUES, Freezing, in_words
 from onnxconform.diagnosis.makers import maker_of
 from onnxconform.diagnosis.operators import Culprit, OperatorSearch, place_of
 from onnxconform.graph.editing import with_outputs

@@ -53,12 +53,13 @@ class Outcome:
         )
         if (failure := self.failure) is None:
             return replace(passed, outputs=tuple(flat_arrays(self.outputs)))
+        brief = failure.brief
         return replace(
             passed,
             verdict=failure.verdict,
             blame=failure.blame or Blame.UNKNOWN,
-            message=failure.brief,
-            whole_message="" if failure.brief == failure.message else failure.message,
+            message=brief,
+            whole_message="" if brief == failure.message else failure.message,
         )
 
 
