@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from onnxconform.api.check_generation import check_generation
     from onnxconform.api.compare import compare
     from onnxconform.api.export_testcase import export_testcase
+    from onnxconform.api.fix import fix
     from onnxconform.api.marks import max_opset, min_opset
     from onnxconform.api.run_node import random_inputs, run_node
     from onnxconform.api.testcase import TestCase, for_opsets
@@ -55,6 +56,7 @@ __all__ = [
     "check_generation",
     "compare",
     "export_testcase",
+    "fix",
     "for_opsets",
     "graph",
     "max_opset",
@@ -72,6 +74,7 @@ _HOMES = {
     "api.export_testcase": ("export_testcase",),
     "api.compare": ("compare",),
     "api.check_generation": ("check_generation",),
+    "api.fix": ("fix",),
     "api.marks": ("max_opset", "min_opset"),
     "api.run_node": ("random_inputs", "run_node"),
     "api.testcase": ("TestCase", "for_opsets"),

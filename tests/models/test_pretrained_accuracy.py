@@ -1,8 +1,12 @@
 """Accuracy gates on all-MiniLM-L6-v2, in int8 and float16: `tox -e generation`."""
 
+import time
+
 import lossy
 import pytest
 import torch
+from onnxruntime.quantization import quantize_dynamic
+from plain_runs import graph_written_by
 
 import onnxconform as oc
 
@@ -84,3 +88,29 @@ def test_the_layer_with_an_outlier_is_ranked_first(minilm, converter, exporter):
     result = gated(model, batches, converter, exporter, oc.Accuracy(sqnr_db=70))
     assert result.blame == "optimizer"
     assert result.location.startswith(f"submodule {OUTLIER} (Linear) adds the most error")
+
+
+def test_fix_keeps_few_products_in_float(minilm, exporter, tmp_path, monkeypatch):
+    model, batches = minilm
+    options = {
+        "exporter": exporter,
+        "dynamic_axes": {name: {0: "batch", 1: "sequence"} for name in batches[0]},
+        "passes": [quantize_dynamic],
+        "test_with_inputs": batches[1:],
+        "accept": oc.Accuracy(cosine=0.99),
+    }
+    failure = oc.check(model, kwargs=batches[0], diagnose=False, **options)
+    start = time.perf_counter()
+    result = oc.fix(model, kwargs=batches[0], **options)
+    seconds = time.perf_counter() - start
+    before, after = (oc.graph.count(x.model, "MatMulInteger") for x in (failure, result))
+    print(failure.metrics[0], result, f"{after} of {before} in int8, {seconds:.0f} s", sep="\n")
+    assert not failure.ok
+    assert result.metrics[0].cosine >= 0.99
+    assert result.ok
+    assert after >= before * 2 / 3
+
+    monkeypatch.chdir(tmp_path)
+    written = graph_written_by(result.fixes[0].code, model, (), batches[0])
+    by_code, by_fix = (next(lossy.run(x, feeds_of(batches)))[0] for x in (written, result.model))
+    assert (by_code == by_fix).all()

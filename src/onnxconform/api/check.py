@@ -108,7 +108,7 @@ def export_task(
     It `is_plain` if `check` does the same with this model, these arguments and these options.
     """
     subject = TorchModel.of(model, args, kwargs, options)
-    is_plain &= comparing is Allclose and not subject.is_streamed
+    is_plain &= comparing is Allclose
     return Task(
         partial(export_check, subject, comparing=comparing, warm=warm, group=group),
         conditions=as_for_a_check,
@@ -116,10 +116,11 @@ def export_task(
         leave_bundle=Bundler(
             subject.name,
             lambda: [*packages_of(resolve_exporter(options.exporter)), *options.packages],
-            partial(_script, subject, is_plain),
+            partial(_script, subject, is_plain and not subject.is_streamed),
         ),
         can_be_repeated=not subject.is_streamed,
-        is_plain=is_plain,
+        is_plain=is_plain and not subject.is_streamed,
+        hint=", or run oc.fix" if is_plain else "",
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -32,16 +33,20 @@ BEFORE_PASSES = "before_passes"
 # With any other of a reproducer's terms, it takes onnxconform to judge the outputs.
 _PLAIN_TERMS = {"interface", "may_be_unsorted"}
 # What a script imports for each name that it uses, in this order.
+_STANDARD = "base64 contextlib copy functools inspect math multiprocessing pathlib pickle pkgutil"
+_STANDARD += " runpy subprocess sys tempfile traceback types zlib"
 _IMPORTS = {
-    **{name: name for name in ("multiprocessing", "pathlib", "pickle", "pkgutil", "runpy")},
-    **{name: name for name in ("subprocess", "sys", "tempfile", "types")},
-    "np": "numpy as np",
-    "onnx": "onnx",
-    "onnx_reference": "onnx.reference as onnx_reference",
-    "oc": "onnxconform as oc",
-    "onnxconform": "onnxconform.cli",
-    **{name: name for name in ("onnxruntime", "openvino", "torch")},
-    "F": "torch.nn.functional as F",
+    **{name: f"import {name}" for name in _STANDARD.split()},
+    **{x: f"from typing import {x}" for x in ("Any", "Callable", "Iterator", "Sequence")},
+    "mock": "from unittest import mock",
+    "np": "import numpy as np",
+    "onnx": "import onnx",
+    "onnx_reference": "import onnx.reference as onnx_reference",
+    "oc": "import onnxconform as oc",
+    "onnxconform": "import onnxconform.cli",
+    **{name: f"import {name}" for name in ("onnxruntime", "openvino", "torch")},
+    "F": "import torch.nn.functional as F",
+    "Tensor": "from torch import Tensor",
 }
 
 
@@ -130,16 +135,21 @@ class ScriptDraft:
 
 def rendered(template: str, **facts: Any) -> str:
     """With the imports that it needs."""
+    body = _templates().get_template(f"{template}.py.jinja").render(facts).strip()
+    used = {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
+    imports = (f"{statement}\n" for name, statement in _IMPORTS.items() if name in used)
+    return f"{''.join(imports)}\n\n{body}\n"
+
+
+@functools.cache
+def _templates() -> Any:
     import jinja2  # Only a failure pays for it.
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__), trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["repr"] = repr
-    body = environment.get_template(f"{template}.py.jinja").render(facts).strip()
-    used = {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
-    imports = (f"import {module}\n" for name, module in _IMPORTS.items() if name in used)
-    return f"{''.join(imports)}\n\n{body}\n"
+    return environment
 
 
 def rerun_script(
@@ -213,6 +223,12 @@ def _is_plain_data(reproducer: Reproducer) -> bool:
     are_tensors = all(value.type.HasField("tensor_type") for value in model.proto.graph.output)
     are_real = all(map(is_real_array, reproducer.inputs.values()))
     return are_tensors and are_real and not model.data_files
+
+
+def import_reference(spec: object, found: object) -> str | None:
+    """An expression for it, if it can be imported."""
+    reference = _reference(spec, found)
+    return reference and _importing(reference)
 
 
 def _importing(spec: str) -> str:

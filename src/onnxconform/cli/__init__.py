@@ -152,7 +152,16 @@ def _parser() -> argparse.ArgumentParser:
         "verify", "Check an ONNX file against its PyTorch model.", for_files, isolates=True
     )
     verify.add_argument("model", metavar="MODEL.onnx")
-    for sub in (check, verify):
+    for_a_search = [x for name, x in flags_of().items() if name != "diagnose"] + [NO_ISOLATION]
+    fix = command("fix", "Search for an export that is right.", for_a_search, isolates=True)
+    fix.add_argument("-o", "--output", metavar="MODEL.onnx", help="save the graph if it is right")
+    fix.add_argument(
+        "--remedies",
+        action="append",
+        metavar="KINDS",
+        help="try only these: settings,rewrite,example,precision,runtime,opset,exporter",
+    )
+    for sub in (check, verify, fix):
         sub.add_argument(
             "builder",
             metavar="BUILDER",

@@ -23,6 +23,10 @@ class DiskFull(UsageError):
     """It ends a whole run, since every further check would fail for the same reason."""
 
 
+class NotTransferable(UsageError):
+    """The check can be run only in the caller's own process."""
+
+
 class Unsupported(Exception):
     """Raised by an exporter or a backend to decline a model plainly."""
 

@@ -8,7 +8,7 @@ import os
 import re
 import textwrap
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -103,6 +103,14 @@ class LayerError(NamedTuple):
     """The graph's node that gives the result."""
 
 
+class Fix(NamedTuple):
+    """One thing that `fix` has changed."""
+
+    summary: str
+    code: str
+    """A script that writes the graph without onnxconform. It has all the result's fixes."""
+
+
 class Tested(Protocol):
     @property
     def whole(self) -> onnx.ModelProto: ...
@@ -148,6 +156,12 @@ class Result:
     """Those that the model and its graph use. They are recorded only for the `conform` fixture."""
     is_wrong_before_passes: bool = field(default=False, repr=False, compare=False)
     """Whether the diagnosis has found the graph at fault as the exporter left it."""
+    guilty_step: str = field(default="", repr=False, compare=False)
+    """The one rule or pass of the exporter's optimizer that the graph is right without."""
+    fixes: tuple[Fix, ...] = field(default=(), repr=False, compare=False)
+    """From `fix`, what it took to pass."""
+    tried: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    """From `fix`, where nothing has helped: each attempt, and how it ended."""
 
     @property
     def ok(self) -> bool:
@@ -184,6 +198,7 @@ class Result:
             _section("location", self.location),
             _section("evidence", "\n".join(self.evidence)),
             self.known_fault and f"known fault: {self.known_fault}",
+            _section("fixes", "\n".join(fix.summary for fix in self.fixes)),
         ]
         ending = [
             self.bundle and f"bundle: {self.bundle}",
@@ -191,7 +206,12 @@ class Result:
         ]
         notes = [f"note: {note}" for note in self.notes]
         if not self.ok:
-            notes = _fitted(notes, _SCREEN - sum(len(str(each)) for each in (*found, *ending)))
+            room = _SCREEN - sum(len(str(each)) for each in (*found, *ending))
+            tried = _fitted(self.tried, room // 2, "and {} more, in result.tried")
+            found.append(_section("tried", "\n".join(tried)))
+            notes = _fitted(
+                notes, room - len(found[-1]), "note: {} more, in result.notes or a bundle"
+            )
         return printable("\n".join(str(each) for each in (*found, *notes, *ending) if each))
 
     @property
@@ -242,10 +262,10 @@ def _section(title: str, body: str) -> str:
     return f"{title}:\n{textwrap.indent(body, '  ')}" if body else ""
 
 
-def _fitted(notes: list[str], room: int) -> list[str]:
-    fitting = sum(end <= room for end in itertools.accumulate(map(len, notes)))
-    rest = len(notes) - fitting
-    return [*notes[:fitting], f"note: {rest} more, in result.notes or a bundle"] if rest else notes
+def _fitted(lines: Sequence[str], room: int, others: str) -> list[str]:
+    fitting = sum(end <= room for end in itertools.accumulate(map(len, lines)))
+    rest = len(lines) - fitting
+    return [*lines[:fitting], others.format(rest)] if rest else list(lines)
 
 
 def message_in(details: str) -> str:

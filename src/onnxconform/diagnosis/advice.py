@@ -52,6 +52,11 @@ def after_a_death(verdict: Verdict) -> tuple[str, ...]:
     return (_BY_VERDICT[verdict],)
 
 
+def is_mendable(result: Result) -> bool:
+    """Whether another graph of the same model might pass."""
+    return result.blame is not Blame.MODEL and result.verdict is not Verdict.INCONCLUSIVE
+
+
 def advice_for(result: Result, outcome: Outcome, guilty_pass: str) -> Iterator[str]:
     """How to mend the model or its export, and then how to ask less of it."""
     failure = outcome.failure

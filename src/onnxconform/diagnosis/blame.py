@@ -83,7 +83,7 @@ class Experiments:
     def __init__(self, outcome: Outcome, workspace: Workspace) -> None:
         assert outcome.failure is not None
         self.evidence: list[str] = []
-        self.guilty_pass = ""
+        self.guilty_pass = self.guilty_step = ""
         self.is_wrong_before_passes = False
         self._check = outcome.check
         self.models = outcome.models
@@ -235,6 +235,7 @@ class Experiments:
         for step in whole.steps:
             if is_right(source.optimized(plain, scratch, without=step)):
                 self.evidence.append(f"with only {step} left out of it: right")
+                self.guilty_step = step
                 return
 
     def _has_misled(self, model: StoredModel, passes: Sequence[Pass]) -> bool:

@@ -36,6 +36,7 @@ def diagnose(outcome: Outcome, workspace: Workspace) -> Result:
         blame=blame,
         evidence=tuple(experiments.evidence),
         is_wrong_before_passes=experiments.is_wrong_before_passes,
+        guilty_step=experiments.guilty_step,
     )
     workspace.report(result)
     workspace.begin("the search for the location", Blame.UNKNOWN)

@@ -1,4 +1,4 @@
-"""A progress bar for a long run over the caller's data, if there is a terminal to show it on."""
+"""A progress bar for long work, if there is a terminal to show it on."""
 
 from __future__ import annotations
 
@@ -33,22 +33,23 @@ class ProgressBar(contextlib.ExitStack):
         self._bar = self._bar or self.enter_context(_bar_on(self._terminal))
         failed = f"{advance.failed} failed" if advance.failed else ""
         [task] = self._bar.task_ids
-        self._bar.update(task, completed=advance.done, total=advance.total, description=failed)
+        self._bar.tasks[0].total = advance.total  # To `update`, None means that it stays.
+        self._bar.update(task, completed=advance.done, description=advance.what, failed=failed)
 
 
 def _bar_on(terminal: IO[str]) -> Progress:
     from rich import console, progress  # It is slow to import, and seldom needed.
 
     bar = progress.Progress(
-        "comparing inputs",
+        progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(),
-        "{task.description}",
+        "{task.fields[failed]}",
         console=console.Console(file=terminal),
         transient=True,
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    bar.add_task("", total=None)
+    bar.add_task("", total=None, failed="")
     return bar

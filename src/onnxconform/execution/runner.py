@@ -19,7 +19,7 @@ from onnxconform.core.places import Place
 from onnxconform.core.quiet import quiet
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Blame, Scope, Verdict, first_match
-from onnxconform.diagnosis.advice import after_a_death
+from onnxconform.diagnosis.advice import after_a_death, is_mendable
 from onnxconform.diagnosis.blame import diagnose_crash, stray_crash, suspect_in
 from onnxconform.execution.pipeline import run_check
 from onnxconform.execution.progress import ProgressBar
@@ -58,8 +58,9 @@ class _Latest:
                 self.result = progress
 
 
-def run_task(task: Task, policy: RunPolicy) -> Result:
-    with _one_at_a_time, ProgressBar() as bar, _telling_what_ran_out():
+def run_task(task: Task, policy: RunPolicy, bar: ProgressBar | None = None) -> Result:
+    with _one_at_a_time, ProgressBar() as own, _telling_what_ran_out():
+        bar = bar or own
         if policy.is_isolated:
             return run_isolated(task, policy, SHARED, bar)
         latest = _Latest(bar)
@@ -133,6 +134,10 @@ def _concluded(
     result = dataclasses.replace(
         result, operators=latest.operators, places=tuple(map(_with_a_line, result.places))
     )
+    if task.hint and result.advice and is_mendable(result):
+        result = dataclasses.replace(
+            result, advice=(result.advice[0] + task.hint, *result.advice[1:])
+        )
     has_a_failing_input = not result.ok and result.verdict is not Verdict.INCONCLUSIVE
     if has_a_failing_input and not result.known and policy.artifacts and task.leave_bundle:
         result = task.leave_bundle(result, latest.reproducer, policy)

@@ -8,8 +8,8 @@ import dataclasses
 import functools
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,10 @@ class TorchExport(Source):
     has_extra_outputs: bool
     warm: bool = True
     shared: SharedWork | None = None
+    contexts: Sequence[Callable[[Any], contextlib.AbstractContextManager[Any]]] = field(
+        default=(), kw_only=True
+    )
+    """Each is given the module that is exported, and is entered around the exporter."""
 
     @property
     def target(self) -> dict[str, Any]:
@@ -100,7 +104,7 @@ class TorchExport(Source):
             exporting(self.exporter, warm=self.warm),
             ObstacleFinder(request.model) as finder,
         ):
-            _exported(self.exporter, request)
+            self._exported(request)
         # Other sizes may have been free to become static.
         sizes = dict.fromkeys(map(int, _STATIC_SIZE.findall(failure.message)))
         fixed = [finder.fixed_sizes[size] for size in sizes if size in finder.fixed_sizes]
@@ -113,16 +117,40 @@ class TorchExport(Source):
     @functools.cached_property
     def _plain_keywords(self) -> dict[str, Any] | None:
         """None unless the export is one call of torch's, with tensors and literals."""
-        eager, settings, call = self.eager, self.settings, self.eager.example
+        settings, call = self.settings, self.eager.example
         is_flat = self.flatten and not call.kwargs and all(map(torch.is_tensor, call.args))
         unusual = (settings[name] for name in ("export_options", "dynamic_shapes", "training"))
         if not is_flat or self.has_extra_outputs or any(unusual):
             return None
-        model = flattened(eager.copies.model, call, eager.input_names)
-        request = ExportRequest(model, call.args, {}, scratch=Path(), **settings)
+        return self.keywords_for(self.bare_request)
+
+    @property
+    def bare_request(self) -> ExportRequest:
+        """One to read, with the caller's own model and tensors."""
+        model, call = self._as_exported(self.eager.copies.model, self.eager.example)
+        return ExportRequest(model, call.args, call.kwargs, scratch=Path(), **self.settings)
+
+    def keywords_for(self, request: ExportRequest) -> dict[str, Any] | None:
+        """Those of `torch.onnx.export`, if that is all that the exporter calls."""
         if type(self.exporter) is TorchScriptExporter:
-            return torchscript.keywords(request, Call.of(model, call.args))
+            return torchscript.keywords(
+                request, Call.of(request.model, request.args, request.kwargs)
+            )
         return dynamo.keywords(request) if type(self.exporter) is DynamoExporter else None
+
+    def _exported(self, request: ExportRequest) -> ModelSource:
+        """A user's exporter gets the dynamic axes in both forms, and reads the one it likes."""
+        is_built_in = type(self.exporter) in (DynamoExporter, TorchScriptExporter)
+        with contextlib.ExitStack() as stack:
+            for context in self.contexts:
+                stack.enter_context(context(request.model))
+            return self.exporter(request if is_built_in else in_both_forms(request))
+
+    def _as_exported(self, model: Any, call: Call) -> tuple[Any, Call]:
+        names = self.eager.input_names
+        if self.flatten:
+            return flattened(model, call, names), Call(tuple(call.tensors), {}, tuple(names))
+        return model, call.by_position() if is_scripted(model) else call
 
     def _export(self, workspace: Workspace) -> ExportOutcome:
         optimizes = self.settings["do_constant_folding"]
@@ -136,7 +164,7 @@ class TorchExport(Source):
             AnnotationHooks() as hooks,
         ):
             try:
-                outcome = StoredModel.of(_exported(self.exporter, request), workspace.scratch)
+                outcome = StoredModel.of(self._exported(request), workspace.scratch)
             except (Exception, SystemExit) as error:
                 outcome = export_failure(error)
         notes = [*path.notes, *sharing.notes]
@@ -157,14 +185,10 @@ class TorchExport(Source):
 
     @contextlib.contextmanager
     def _request(self, scratch: Path) -> Iterator[ExportRequest]:
-        eager, names = self.eager, self.eager.input_names
+        eager = self.eager
         inputs = eager.inputs_of(eager.example.tensors) if self.flatten else None
-        with eager.copies.fresh(inputs) as (model, call):
-            if self.flatten:
-                model = flattened(model, call, names)
-                call = Call(tuple(call.tensors), {}, tuple(names))
-            elif is_scripted(model):
-                call = call.by_position()
+        with eager.copies.fresh(inputs) as copies:
+            model, call = self._as_exported(*copies)
             if self.has_extra_outputs:
                 return_extra_outputs(model)
             # An exporter may change these too, and a diagnosis exports again.
@@ -184,13 +208,7 @@ def exporting(exporter: Exporter, *, warm: bool) -> Iterator[WarmPath]:
         yield path
 
 
-def _exported(exporter: Exporter, request: ExportRequest) -> ModelSource:
-    """A user's exporter gets the dynamic axes in both forms, and reads the one it likes."""
-    is_built_in = type(exporter) in (DynamoExporter, TorchScriptExporter)
-    return exporter(request if is_built_in else _in_both_forms(request))
-
-
-def _in_both_forms(request: ExportRequest) -> ExportRequest:
+def in_both_forms(request: ExportRequest) -> ExportRequest:
     model, names = request.model, request.input_names
     call = Call.of(model, request.args, request.kwargs)
     if request.dynamic_shapes is not None:

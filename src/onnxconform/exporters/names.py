@@ -69,9 +69,8 @@ class NamedExport(TorchExport):
             settings[field] = [stand_ins.get(name, name) for name in settings[field]]
         if axes := settings["dynamic_axes"]:
             settings["dynamic_axes"] = {stand_ins.get(name, name): axes[name] for name in axes}
-        return TorchExport(
-            self.eager, self.exporter, settings, self.flatten, self.has_extra_outputs, self.warm
-        )
+        own = self.eager, self.exporter, settings, self.flatten, self.has_extra_outputs, self.warm
+        return TorchExport(*own, contexts=self.contexts)
 
 
 def _real_names(graph: onnx.GraphProto, stand_ins: Mapping[str, str]) -> dict[str, str]:

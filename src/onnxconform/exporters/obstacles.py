@@ -38,7 +38,7 @@ _SHAPES = "torch.fx.experimental.symbolic_shapes"
 _SOURCE_RANGE = re.compile(r"^(?P<file>.+)\((?P<line>\d+)\): \S+$", re.MULTILINE)
 _LONGEST_REASON = 120
 # Frames of these lie between the model and its exporter.
-_MACHINERY = ("<string>", "<eval_with_key>", contextlib.__file__, str(Path(__file__).parent))
+_MACHINERY = ("<string>", "<eval_with_key>", contextlib.__file__)
 
 
 class ObstacleFinder(contextlib.ExitStack):

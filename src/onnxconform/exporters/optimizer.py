@@ -25,8 +25,10 @@ def optimized(model: StoredModel, scratch: Path, without: str) -> Optimized:
     passes: dict[str, None] = {}
     rewrite, run = RewriteRule.try_rewrite, ir.passes.PassBase.__call__
 
+    name_of = functools.cache(_name_of)
+
     def try_rewrite(rule: Any, *args: Any, **kwargs: Any) -> Any:
-        name = f"the rule {rule.name or _variable_of(rule)}"
+        name = name_of(rule)
         if name == without or (replacement := rewrite(rule, *args, **kwargs)) is None:
             return None
         rules[name] = None
@@ -54,19 +56,29 @@ def optimized(model: StoredModel, scratch: Path, without: str) -> Optimized:
     return Optimized(outcome, [*rules, *passes])
 
 
-def _variable_of(rule: Any) -> str:
+def switch_of(step: str) -> str | None:
+    """The path of the method that gives a rule's replacement. With None, the rule does nothing."""
+    paths = (path for path, rule in _variables().items() if step == _name_of(rule))
+    return next((f"{path}._replacement_pattern.get_replacement" for path in paths), None)
+
+
+def _name_of(rule: Any) -> str:
     """Many a rule has no name of its own. A commuted copy shares its original's replacement."""
-    return _variables().get(id(rule._replacement_pattern), "without a name")
+    pattern = rule._replacement_pattern
+    paths = (path for path, each in _variables().items() if each._replacement_pattern is pattern)
+    return f"the rule {rule.name or next(paths, 'without a name').rpartition('.')[2]}"
 
 
 @functools.cache
-def _variables() -> dict[int, str]:
+def _variables() -> dict[str, Any]:
+    """The rules by their paths, the shortest first."""
     from onnxscript.rewriter.pattern import RewriteRule
 
-    modules = [each for name, each in sys.modules.items() if name.startswith("onnxscript.rewriter")]
-    return {
-        id(rule._replacement_pattern): name
-        for module in modules
+    rules = {
+        f"{home}.{name}": rule
+        for home, module in list(sys.modules.items())
+        if home.startswith("onnxscript.rewriter")
         for name, rule in vars(module).items()
         if isinstance(rule, RewriteRule)
     }
+    return dict(sorted(rules.items(), key=lambda item: len(item[0])))

@@ -175,7 +175,12 @@ def overflow_as_float16(model: onnx.ModelProto) -> list[tuple[str, onnx.NodeProt
 
     Returns those values with their nodes. The largest and the smallest of each become outputs.
     """
-    graph, inferred = model.graph, onnx.shape_inference.infer_shapes(model).graph
+    graph, weights = model.graph, {weight.name for weight in model.graph.initializer}
+    # onnxruntime's converter declares a weight as float16 even where it leaves it in float32.
+    others = [value for value in graph.value_info if value.name not in weights]
+    del graph.value_info[:]
+    graph.value_info.extend(others)
+    inferred = onnx.shape_inference.infer_shapes(model).graph
     typed = (*inferred.value_info, *inferred.output)
     halves = {x.name for x in typed if x.type.tensor_type.elem_type == TensorProto.FLOAT16}
     edge, make = "onnxconform.edge", helper.make_node
@@ -191,7 +196,13 @@ def overflow_as_float16(model: onnx.ModelProto) -> list[tuple[str, onnx.NodeProt
             own, wide, up, down, most, least = (f"{name}.onnxconform.{x}" for x in parts)
             node.output[n] = own
             edited += [
-                make("Cast", [own], [wide], to=TensorProto.FLOAT),
+                # What a cast was given may be finite still.
+                make(
+                    "Cast",
+                    node.input if node.op_type == "Cast" else [own],
+                    [wide],
+                    to=TensorProto.FLOAT,
+                ),
                 make("Mul", [wide, edge], [up]),
                 make("Div", [up, edge], [down]),
                 make("Cast", [down], [name], to=TensorProto.FLOAT16),

@@ -23,7 +23,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Generic, TypeVar
 
-from onnxconform.core.errors import UsageError, describe
+from onnxconform.core.errors import NotTransferable, describe
 from onnxconform.core.machine import OWN_THREAD
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Verdict
@@ -89,7 +89,7 @@ class _Parcel:
         try:
             self.pickled = self.pickler.dumps((job.work, needs.settings, needs.warm_up))
         except Exception as error:
-            raise UsageError(
+            raise NotTransferable(
                 f"cannot send the check to another process ({describe(error)}); "
                 "pass isolate=False and no timeout"
             ) from error

@@ -22,7 +22,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from onnxconform.core import machine
-from onnxconform.core.errors import NO_SPACE, DiskFull, UsageError, describe, headline
+from onnxconform.core.errors import (
+    NO_SPACE,
+    DiskFull,
+    NotTransferable,
+    UsageError,
+    describe,
+    headline,
+)
 from onnxconform.core.loading import import_as
 from onnxconform.core.machine import OWN_THREAD
 from onnxconform.core.result import Result
@@ -97,7 +104,8 @@ def main(home: Path) -> None:
 def _sendable(error: Exception) -> Exception:
     """Of a type that the parent is sure to unpickle, and acts on."""
     if isinstance(error, UsageError):
-        return (DiskFull if isinstance(error, DiskFull) else UsageError)(str(error))
+        kinds = (kind for kind in (DiskFull, NotTransferable) if isinstance(error, kind))
+        return next(kinds, UsageError)(str(error))
     if isinstance(error, OSError) and error.errno in NO_SPACE:
         return OSError(error.errno, error.strerror)
     if isinstance(error, MemoryError):
@@ -148,7 +156,7 @@ def _carry_out(
         work, settings, warm_up = loads(assignment.job, ask)
     except Exception as error:
         causes = "; ".join([describe(error), *notes])
-        raise UsageError(f"cannot rebuild the model in another process: {causes}") from None
+        raise NotTransferable(f"cannot rebuild the model in another process: {causes}") from None
     if warm_up and timeout and timeout < _TIGHT_SECONDS:
         warm_up()
     _freeze_imports()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -115,6 +115,19 @@ class Draws(_GeneratedInputs):
                 yield replace(sample, is_typical=True)
         if not any(record.was_compared for record in tracker.records[start:]):
             tracker.notes.append("every input that the probe function gave was dropped")
+
+
+@dataclass(frozen=True)
+class EarlierFailures(_GeneratedInputs):
+    """Probes on which another graph of the same model has failed. The reference is run anew."""
+
+    probes: Sequence[Sample]
+
+    def samples(self, tracker: CoverageTracker) -> Iterator[Sample]:
+        prober = Prober(tracker)
+        for probe in self.probes:
+            if run := prober.accepted(probe.label, probe.inputs):
+                yield replace(probe, expected=run.expected, observation=run.observation)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from onnxconform.verifier.source import OnnxFile
 _LARGEST = float(np.finfo(np.float16).max)
 # The two runs also round differently, but by far less than this share of a value and its peers.
 _MOVED = 0.1
+_HIDDEN = "this runtime hides that by computing in float32; keep that node in float32"
 
 
 def hides_float16_range(check: Check, models: Sequence[StoredModel]) -> bool:
@@ -61,14 +62,18 @@ class Float16Range:
         )
         strict = flat_arrays(outputs[: self._outputs]) if suspects else ()
         for output, got, real in zip(expected, actual, strict, strict=False):
-            if output.is_compared and (count := _moved(output, got, real)):
-                *_, number, end = suspects[0]
-                name, node = self._values[number]
+            *_, number, end = suspects[0]
+            name, node = self._values[number]
+            # A cast overflows on every runtime, so only the reference shows what that does.
+            is_plain = node.op_type == "Cast" and _LARGEST < end < np.inf
+            if output.is_compared and (
+                count := _moved(output, output.value if is_plain else got, real)
+            ):
                 message = (
                     f"{output.path}: {count} of {got.size} values differ once float16 overflows\n"
                     f"  the value {name!r} of node {label_of(node)} reaches {end:.6g}, "
                     f"and float16 ends at {_LARGEST:.0f}\n"
-                    "  this runtime hides that by computing in float32; keep that node in float32\n"
+                    f"  {'keep it in float32' if is_plain else _HIDDEN}\n"
                     f"the input was {label}"
                 )
                 return Failure(Verdict.MISMATCH, Stage.COMPARE, message, "range", output.path)

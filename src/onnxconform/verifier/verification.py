@@ -56,6 +56,8 @@ class Verification:
     last_actual: Sequence[Array] = ()
     misdeclared: Failure | None = None
     """The first wrong declaration of a shape. A wrong value is worse, and is reported instead."""
+    has_hidden_range: bool = False
+    """Whether float16 may overflow where the backend does not show it."""
     _overflow: Failure | None = None
     _own_state: Follower = field(default_factory=Follower)
     _has_noted_other_tokens: bool = False
@@ -133,6 +135,7 @@ class Verification:
         try:
             return Float16Range(self.model, self.check.backend, self.workspace.scratch)
         except Exception as error:  # The model itself runs, so this is no verdict on it.
+            self.has_hidden_range = True
             self.notes.append(f"float16's range was not checked: {headline(describe(error))}")
             return None
 

@@ -61,11 +61,12 @@ class Activity:
 
 @dataclass(frozen=True)
 class Advance:
-    """How many of the caller's inputs have been run."""
+    """How far a long piece of work has come."""
 
     done: int
     total: int | None
-    failed: int
+    failed: int = 0
+    what: str = "comparing inputs"
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ from onnxconform.core.places import Site
 from onnxconform.pytorch.calls.arguments import Call, is_scripted
 from onnxconform.pytorch.reachability import slots_of
 
-_OWN = str(Path(__file__).parents[1])
+_OWN = str(Path(__file__).parents[2] / "_")[:-1]
+_OWN_MODELS = tuple(f"{_OWN}{package}" for package in ("suite", "model_defs", "fuzz"))
 _TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 _LIBRARIES = (_TORCH, str(Path(np.__file__).parent / "_")[:-1])
 # These only pass on what their caller asked of a tensor.
@@ -178,7 +179,7 @@ def _begins_the_run(frame: types.FrameType) -> bool:
 
 
 def is_models_code(file: str) -> bool:
-    return not file.startswith((_OWN, *_LIBRARIES))
+    return file.startswith(_OWN_MODELS) or not file.startswith((_OWN, *_LIBRARIES))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""`fix`: the remedies for a failing export, and the search over them."""
