@@ -8,6 +8,7 @@ import onnx
 import onnxruntime
 import torch
 
+import onnxconform as oc
 from onnxconform.pytorch.calls.arguments import Call
 from onnxconform.pytorch.calls.outputs import flat_tensors, to_numpy
 from onnxconform.pytorch.state.copies import private_copy
@@ -66,3 +67,20 @@ def eager(module, call, options):
         module.train(bool(options.get("training")))
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         return list(map(to_numpy, flat_tensors(module(*args, **kwargs))))
+
+
+def assert_mended(model, args, *summaries, kwargs=None, **options):
+    """With a fix that has each of these in its summary. Its code is run in the current folder."""
+    result = oc.fix(model, args, kwargs, **options)
+    assert result.ok, result
+    assert len(result.fixes) == len(summaries), result
+    for fix, words in zip(result.fixes, summaries, strict=True):
+        assert words in fix.summary, result
+        assert "onnxconform" not in fix.code
+    written = graph_written_by(result.fixes[0].code, model, args, kwargs, options)
+    assert oc.graph.operators(written) == oc.graph.operators(result.model)
+    assert written.graph.input == result.model.graph.input
+    assert [x.name for x in written.graph.output] == [x.name for x in result.model.graph.output]
+    if "accept" not in options and "run the file" not in str(result):
+        assert not disagreement(written, model, args, kwargs, options)
+    return result

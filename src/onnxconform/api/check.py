@@ -120,7 +120,7 @@ def export_task(
         ),
         can_be_repeated=not subject.is_streamed,
         is_plain=is_plain and not subject.is_streamed,
-        hint=", or run oc.fix" if is_plain else "",
+        hint="or run oc.fix, which searches for an export that is right" if is_plain else "",
     )
 
 

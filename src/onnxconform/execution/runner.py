@@ -135,9 +135,8 @@ def _concluded(
         result, operators=latest.operators, places=tuple(map(_with_a_line, result.places))
     )
     if task.hint and result.advice and is_mendable(result):
-        result = dataclasses.replace(
-            result, advice=(result.advice[0] + task.hint, *result.advice[1:])
-        )
+        first, *others = result.advice
+        result = dataclasses.replace(result, advice=(first, task.hint, *others))
     has_a_failing_input = not result.ok and result.verdict is not Verdict.INCONCLUSIVE
     if has_a_failing_input and not result.known and policy.artifacts and task.leave_bundle:
         result = task.leave_bundle(result, latest.reproducer, policy)

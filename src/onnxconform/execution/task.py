@@ -61,7 +61,7 @@ class Task:
     is_plain: bool = False
     """Whether it only compares outputs, so that a stored case can take its place."""
     hint: str = ""
-    """Ends the first piece of advice on a failure that is not the model's own."""
+    """Follows the first piece of advice on a failure that is not the model's own."""
 
     def altered(self, change: Alteration) -> Task:
         """A bare run of its check, with one thing changed."""
