@@ -79,8 +79,12 @@ def assert_mended(model, args, *summaries, kwargs=None, **options):
         assert "onnxconform" not in fix.code
     written = graph_written_by(result.fixes[0].code, model, args, kwargs, options)
     assert oc.graph.operators(written) == oc.graph.operators(result.model)
-    assert written.graph.input == result.model.graph.input
+    assert declared_inputs(written) == declared_inputs(result.model)
     assert [x.name for x in written.graph.output] == [x.name for x in result.model.graph.output]
     if "accept" not in options and "run the file" not in str(result):
         assert not disagreement(written, model, args, kwargs, options)
     return result
+
+
+def declared_inputs(model):
+    return [(x.name, x.type) for x in model.graph.input]

@@ -1,5 +1,7 @@
 """`accept` changes how outputs are judged. It turns no kind of probe off, and hides no ruin."""
 
+import functools
+
 import lossy
 import numpy as np
 import pytest
@@ -244,6 +246,23 @@ def test_a_value_that_does_not_fit_float16(largest, passes, tmp_path):
         oc.compare(wide, result.model, x.numpy(), rtol=0.02, atol=0.02), "(Mul) reaches"
     )
     return assert_mismatch(oc.verify(result.model, rms_norm, x, accept=LOOSE), "(Mul) reaches")
+
+
+def test_the_range_is_checked_beside_a_weight_that_the_converter_has_misdeclared():
+    x = randn(64, 32)
+    x[3, 5] = 400
+    [addition] = (n for n in oc.check(rms_norm, x).model.graph.node if n.op_type == "Add")
+    passes = [functools.partial(lossy.to_float16, node_block_list=[addition.name])]
+    assert_mismatch(oc.check(rms_norm, x, passes=passes, accept=LOOSE), "(Mul) reaches")
+
+
+def test_a_cast_that_overflows_on_every_runtime():
+    x = randn(64, 32)
+    x[3, 5] = 400
+    passes = [functools.partial(lossy.to_float16, op_block_list=["Mul"])]
+    result = traced(rms_norm, x, passes=passes, accept=LOOSE)
+    assert_mismatch(result, "(Cast) reaches", "keep it in float32")
+    assert result.metrics[0].cosine > 0.9
 
 
 def test_a_backend_that_cannot_show_float16s_range_gets_a_note():

@@ -103,7 +103,9 @@ def test_fix_keeps_few_products_in_float(minilm, exporter, tmp_path, monkeypatch
     start = time.perf_counter()
     result = oc.fix(model, kwargs=batches[0], **options)
     seconds = time.perf_counter() - start
-    before, after = (sum(n.op_type == "MatMulInteger" for n in x.model.graph.node) for x in (failure, result))
+    before, after = (
+        sum(n.op_type == "MatMulInteger" for n in x.model.graph.node) for x in (failure, result)
+    )
     print(failure.metrics[0], result, f"{after} of {before} in int8, {seconds:.0f} s", sep="\n")
     assert not failure.ok
     assert result.metrics[0].cosine >= 0.99

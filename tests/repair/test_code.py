@@ -13,6 +13,7 @@ from torch import nn, randn, tensor
 from torch.export import Dim
 
 import onnxconform as oc
+from onnxconform.cli import main
 
 MODELS = """
 import torch, torch.nn.functional as F
@@ -80,7 +81,7 @@ class Pair:
     rest: list
 
 
-HOSTILE = "it's \"quoted\"]\nimport sys"
+HOSTILE = 'it\'s "quoted"]\nimport sys'
 
 
 class Nested(nn.Module):
@@ -106,7 +107,7 @@ class Angle(nn.Module):
         self.linear, self.dropout = nn.Linear(3, 3), nn.Dropout()
 
     def forward(self, x, y=None):
-        x = self.dropout(self.linear(x if y is None else x + y[::2]))
+        x = self.dropout(self.linear(x if y is None else x + y.sum(0)))
         return torch.atan2(x.relu(), x)
 
     def encode(self, x):
@@ -162,7 +163,9 @@ def test_export_options_and_a_pass_in_memory():
 
 
 def test_the_command_saves_the_graph_and_prints_its_code(models, tmp_path):
-    done = onnxconform("fix", "models.py:pooled", "-o", "out/right.onnx", "--opset=17", cwd=tmp_path)
+    done = onnxconform(
+        "fix", "models.py:pooled", "-o", "out/right.onnx", "--opset=17", cwd=tmp_path
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "fixes:\n  rewrite adaptive_avg_pool2d" in done.stdout
     assert "opset_version=17" in done.stdout
@@ -180,9 +183,14 @@ def test_the_command_saves_no_wrong_graph(models, tmp_path):
     assert (tmp_path / "model.onnx").read_text() == "an earlier one"
 
 
-@pytest.mark.parametrize("flag", ["--opset=17-18", "--initializers=both", "--remedies=magic"])
-def test_the_command_makes_one_graph(flag, models, capsys):
-    from onnxconform.cli import main
-
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--opset=17-18", "give --opset one value"),
+        ("--initializers=both", "must be constants or inputs"),
+        ("--remedies=magic", "unknown remedy 'magic'"),
+    ],
+)
+def test_flags_that_the_command_refuses(flag, words, models, capsys):
     assert main(["fix", "models.py:hopeless", flag]) == 2
-    assert flag.partition("=")[0].strip("-s") in capsys.readouterr().err.replace("remedy", "remedie")
+    assert words in capsys.readouterr().err

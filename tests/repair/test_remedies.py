@@ -198,7 +198,9 @@ def test_an_int8_head_gets_its_scores_back(exporter):
     model, x = Head(), randn(2, 50, 16)
     passes = [lossy.calibrated_on(feeds for feeds in [{"x": x.numpy()}])]
     result = oc.fix(model, x, exporter=exporter, passes=passes, accept=oc.Accuracy(cosine=0.999))
-    assert [fix.summary.endswith("cat in float, with nodes_to_exclude") for fix in result.fixes] == [1]
+    assert [
+        fix.summary.endswith("cat in float, with nodes_to_exclude") for fix in result.fixes
+    ] == [1]
     assert np.abs(result.outputs[0] - model(x).detach().numpy())[..., 4:].max() < 0.02
 
 

@@ -13,7 +13,6 @@ from plain_runs import assert_mended
 from torch import nn, rand, randn, tensor
 
 import onnxconform as oc
-from onnxconform.backends.onnxruntime import load
 
 TRACED = {"exporter": "torchscript"}
 NEGATIVE = tensor([-7, 8])
@@ -37,9 +36,9 @@ def test_a_right_export_costs_one_check():
 
 def test_a_report_points_to_fix_only_where_that_applies():
     failure = oc.check(halved, NEGATIVE, **TRACED)
-    assert "oc.fix" in str(failure)
-    assert "oc.fix" not in str(oc.verify(failure.model, halved, NEGATIVE))
-    assert "oc.fix" not in str(oc.check(torch.rand_like, rand(3), **TRACED))
+    of_a_file = oc.verify(failure.model, halved, NEGATIVE)
+    of_the_model = oc.check(torch.rand_like, rand(3), **TRACED)
+    assert ["oc.fix" in str(x) for x in (failure, of_a_file, of_the_model)] == [True, False, False]
 
 
 def test_one_failure_gives_way_to_the_next():
@@ -49,18 +48,17 @@ def test_one_failure_gives_way_to_the_next():
         return angle + steps if mask.all() else (angle + steps) * mask
 
     args = -rand(4) - 1, torch.ones(4, dtype=torch.bool)
-    result = assert_mended(model, args, "atan2", "floordiv", "input that failed", **TRACED)
+    result = assert_mended(model, args, "floordiv", "atan2", "input that failed", **TRACED)
     assert all(fix.summary in str(result) for fix in result.fixes)
 
 
 def test_a_fix_that_a_later_one_makes_needless_is_dropped():
-    def model(x):
-        if not torch.is_grad_enabled():
-            return (x / 2).floor() * 3
-        half = (x // 2).float()
-        return half * 2
+    def model(x, mask):
+        return x // 2 if mask.all() else (x / 2).floor().long() * mask
 
-    assert_mended(model, NEGATIVE, "no_grad", remedies=["rewrite", "settings"], **TRACED)
+    args = NEGATIVE, tensor([True, True])
+    assert not oc.fix(model, args, remedies="example", **TRACED), "a rewrite must come first"
+    assert_mended(model, args, "the input that failed", **TRACED)
 
 
 def test_an_attempt_must_pass_the_input_on_which_an_earlier_one_failed(tmp_path):
@@ -74,8 +72,9 @@ def test_an_attempt_must_pass_the_input_on_which_an_earlier_one_failed(tmp_path)
         return x + 1 if x.sum() > 0 else x
 
     result = oc.fix(model, rand(3), probe=probe, remedies=["settings"], **TRACED)
-    assert not result.ok
-    assert "no_grad(): mismatch" in " ".join(result.tried) or "this failure" in result.tried[0]
+    assert result.verdict == "mismatch"
+    assert any("no_grad" in line for line in result.tried)
+    assert oc.check(model, rand(3), probe=probe, **TRACED), "by now, the probe shows nothing"
 
 
 def test_what_no_remedy_mends_names_the_line_that_is_left():
@@ -126,18 +125,16 @@ def test_mistakes(options, words):
 
 
 @pytest.mark.parametrize("ending", [os.abort, lambda: time.sleep(600)], ids=["crash", "hang"])
-def test_a_remedy_that_dies_is_one_failed_attempt(ending):
-    def backend(request):
-        if "ConstantOfShape" not in (operators := oc.graph.operators(request.model)):
-            if "Less" in operators and request.model.producer_version and not is_dynamos(request):
-                ending()
-        return load(request)
+def test_a_remedy_that_dies_is_one_failed_attempt(ending, tmp_path):
+    def model(x):
+        if torch.jit.is_tracing() and torch.overrides.has_torch_function([x]):  # Under a rewrite.
+            (tmp_path / "reached").touch()
+            ending()
+        return x // 2
 
-    def is_dynamos(request):
-        return any(node.metadata_props for node in request.model.graph.node)
-
-    limit = {} if ending is os.abort else {"timeout": 5}
-    result = oc.fix(halved, NEGATIVE, backend=backend, **TRACED, **limit)
+    limit = {} if ending is os.abort else {"timeout": 10}
+    result = oc.fix(model, NEGATIVE, **TRACED, **limit)
+    assert (tmp_path / "reached").exists()
     assert "dynamo" in result.fixes[0].summary
 
 

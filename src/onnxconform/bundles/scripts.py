@@ -33,8 +33,8 @@ BEFORE_PASSES = "before_passes"
 # With any other of a reproducer's terms, it takes onnxconform to judge the outputs.
 _PLAIN_TERMS = {"interface", "may_be_unsorted"}
 # What a script imports for each name that it uses, in this order.
-_STANDARD = "base64 contextlib copy functools inspect math multiprocessing pathlib pickle pkgutil"
-_STANDARD += " runpy subprocess sys tempfile traceback types zlib"
+_STANDARD = "base64 contextlib copy functools graphlib inspect math multiprocessing pathlib pickle"
+_STANDARD += " pkgutil runpy subprocess sys tempfile traceback types zlib"
 _IMPORTS = {
     **{name: f"import {name}" for name in _STANDARD.split()},
     **{x: f"from typing import {x}" for x in ("Any", "Callable", "Iterator", "Sequence")},

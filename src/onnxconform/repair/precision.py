@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import graphlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -38,6 +39,10 @@ def without_round_trips(model: onnx.ModelProto, kept: Sequence[str]) -> onnx.Mod
             used = {x for node in graph.node for x in node.input} | {x.name for x in graph.output}
             for name in casts.keys() - used:
                 graph.node.remove(casts.pop(name))
+        # It also puts its casts last, which ONNX's checker rejects.
+        needs = {name: node.input for node in graph.node for name in node.output if name}
+        rank = {x: n for n, x in enumerate(graphlib.TopologicalSorter(needs).static_order())}
+        graph.node.sort(key=lambda node: min(rank[x] for x in node.output if x))
     return model
 
 

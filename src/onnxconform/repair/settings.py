@@ -101,9 +101,11 @@ class WithoutFastPaths(Remedy):
     @classmethod
     def proposed(cls, attempt: Attempt) -> Iterator[Remedy]:
         modules: Iterable[Any] = getattr(attempt.bench.model, "modules", tuple)()
-        has_them = any(isinstance(module, torch.nn.MultiheadAttention) for module in modules)
-        if has_them and torch.backends.mha.get_fastpath_enabled():
-            yield cls(cost=Cost.SETTING)
+        weights = [x.out_proj.weight for x in modules if isinstance(x, torch.nn.MultiheadAttention)]
+        if weights and torch.backends.mha.get_fastpath_enabled():
+            # Where they are taken this must come before a rewrite, whose mode also turns them off.
+            are_taken = not (torch.is_grad_enabled() and all(x.requires_grad for x in weights))
+            yield cls(cost=Cost.TARGETED if are_taken else Cost.SETTING)
 
     @property
     def summary(self) -> str:

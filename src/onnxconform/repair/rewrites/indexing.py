@@ -14,8 +14,9 @@ def roll(input: Tensor, shifts: Any, dims: Any = None) -> Tensor:
         return roll(input.flatten(), shifts, 0).view_as(input)
     shifts, dims = (x if isinstance(x, list | tuple) else [x] for x in (shifts, dims))
     for shift, dim in zip(shifts, dims, strict=True):
-        size = input.shape[dim]
-        input = input.index_select(dim, (torch.arange(size, device=input.device) - shift) % size)
+        places = torch.arange(input.shape[dim], device=input.device)
+        size = places.new_full((), input.shape[dim])  # dynamo has no remainder by a dynamic size.
+        input = input.index_select(dim, (places - shift) % size)
     return input
 
 
