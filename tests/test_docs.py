@@ -26,14 +26,16 @@ def test_example(project, code):
     assert result.parseoutcomes()["passed"]
 
 
-def test_the_readme_shows_a_real_failure(tmp_path, capsys):
+def test_the_readme_shows_a_real_failure_and_its_fix(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (script := tmp_path / "model.py").write_text(EXAMPLES[0].values[0])
     runpy.run_path(str(script))
     printed = capsys.readouterr().out.replace(f"{tmp_path}{os.sep}", "")
-    [shown] = re.findall(r"```text\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    shown = "".join(re.findall(r"```text\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S))
     lines = [line for line in shown.splitlines() if not re.search("worst at|values differ", line)]
     assert set(lines) <= set(printed.splitlines())
     assert printed.startswith("mismatch (blame: optimizer)")
+    assert (tmp_path / "entropy.onnx").exists()
 
 
 def test_the_example_of_an_exporter_passes_the_awkward_cases(project):

@@ -8,7 +8,7 @@ import onnx
 import pytest
 import torch
 from commands import onnxconform, python
-from plain_runs import assert_mended, disagreement
+from plain_runs import assert_mended, disagreement, graph_written_by
 from torch import nn, randn, tensor
 from torch.export import Dim
 
@@ -149,6 +149,18 @@ def test_an_exporter_of_ones_own():
         return path
 
     assert_mended(Angle(), randn(2, 3), "atan2", exporter=exporter)
+
+
+def test_the_code_raises_once_its_line_has_changed():
+    def before(x):
+        return x // 2
+
+    def after(x):
+        return x // 3
+
+    [fix] = oc.fix(before, tensor([-7]), exporter="torchscript").fixes
+    with pytest.raises(RuntimeError, match="no line `return x // 2` has called it"):
+        graph_written_by(fix.code, after, tensor([-7]))
 
 
 def test_export_options_and_a_pass_in_memory():

@@ -143,6 +143,29 @@ def test_a_rewrite_stays_on_its_line():
     assert oc.graph.operators(result.model).count("Mod") == 1
 
 
+def test_two_rolls_in_a_row_are_both_rewritten():
+    def model(x):
+        y = x.roll(-5, 0) * 2
+        return y.roll(9, 0)
+
+    options = {"exporter": "torchscript", "dynamic_axes": {"x": [0]}, **KEPT}
+    result = oc.fix(model, randn(8, 8), **options)
+    assert result.ok, result
+    assert "Slice" not in oc.graph.operators(result.model)
+
+
+def test_forms_that_write_in_place(exporter):
+    def model(x):
+        angle = x.relu()
+        angle.atan2_(x)
+        steps = x.long()
+        steps //= 2
+        return angle, steps
+
+    summaries = ["atan2", "floor_divide"] if exporter == "torchscript" else ["atan2"]
+    assert_mended(model, tensor([-7.0, 2]), *summaries, exporter=exporter, **KEPT)
+
+
 def test_one_line_is_rewritten_in_every_layer(exporter):
     class Angle(nn.Module):
         def forward(self, x):

@@ -12,7 +12,7 @@ from torch import tensor
 import onnxconform as oc
 from onnxconform.pytorch.calls.tree import tensors_in
 from onnxconform.pytorch.modes.watcher import Watcher
-from onnxconform.repair.rewrites.table import REWRITES
+from onnxconform.repair.rewrites.table import IN_PLACE, REWRITES
 
 AWKWARD = [0.0, -0.0, 1e-9, -1e-9, 0.25, -0.7, 1.0, -1.0, 2.5, -7.0, 30.0, -200.0, inf, -inf, nan]
 GENERATOR = torch.Generator().manual_seed(0)
@@ -225,7 +225,8 @@ def test_every_rewrite_is_among_the_calls():
     with Rewritten() as rewritten:
         for function, args in CALLS.values():
             function(*args)
-    assert rewritten.used == REWRITES.keys() - {"_pad_packed_sequence"}  # test_remedies.py has it.
+    elsewhere = {"_pad_packed_sequence", *IN_PLACE}  # test_remedies.py has these.
+    assert rewritten.used | elsewhere == REWRITES.keys()
 
 
 @pytest.mark.parametrize("name", CALLS)

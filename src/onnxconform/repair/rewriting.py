@@ -27,17 +27,19 @@ _LONGEST_LINE = 60
 
 @contextlib.contextmanager
 def rewriting(
-    model: torch.nn.Module, name: str, rewrite: Callable[..., Any], line: str
+    model: torch.nn.Module, name: str, rewrite: Callable[..., Any], line: str, strict: bool = True
 ) -> Iterator[None]:
     """While the model runs, `rewrite` stands in for torch's `name` on that line, or on any."""
+    was_reached = False
 
     class Mode(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            nonlocal was_reached
             result, kwargs = NotImplemented, kwargs or {}
             if getattr(func, "__name__", "") == name and (
                 not line or any(frame.line == line for frame in traceback.extract_stack())
             ):
-                result = rewrite(*args, **kwargs)
+                result, was_reached = rewrite(*args, **kwargs), True
             return func(*args, **kwargs) if result is NotImplemented else result
 
     def begin(*_: object) -> None:
@@ -49,6 +51,8 @@ def rewriting(
         model.register_forward_hook(lambda *_: running.close(), prepend=True, always_call=True),
     ):
         yield
+    if strict and not was_reached:
+        raise RuntimeError(f"{name} was not rewritten, since no line `{line}` has called it")
 
 
 @dataclass(frozen=True)
@@ -56,12 +60,15 @@ class Rewrite(Remedy):
     kind = "rewrite"
     name: str
     line: str
-    """By its text, which stays the same when the lines above it change."""
+    """By its text, which stays the same when the lines above it change. Empty for any."""
 
     @classmethod
     def proposed(cls, attempt: Attempt) -> Iterator[Remedy]:
-        for rank, name in enumerate(attempt.findings.rewritable):
-            yield cls(name, attempt.findings.line, cost=Cost.SETTING if rank else Cost.TARGETED)
+        names, line = attempt.findings.rewritable, attempt.findings.line
+        for rank, name in enumerate(names):
+            yield cls(name, line, cost=Cost.SETTING if rank else Cost.TARGETED)
+        # A location may confuse two calls in a row, if they only move the same values about.
+        yield from (cls(name, "", cost=Cost.SETTING) for name in names[:1])
 
     @property
     def summary(self) -> str:
@@ -72,7 +79,8 @@ class Rewrite(Remedy):
         return (*plan, self)
 
     def around(self, model: torch.nn.Module) -> contextlib.AbstractContextManager[Any]:
-        return rewriting(model, self.name, REWRITES[self.name], self.line)
+        # Another example may lead past the line, and the search then finds this needless.
+        return rewriting(model, self.name, REWRITES[self.name], self.line, strict=False)
 
     def write(self, script: FixScript) -> None:
         function, rewrite = script.include(rewriting), script.include(REWRITES[self.name])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -99,8 +100,9 @@ def index_add(
     return input.scatter_add(dim, along.expand_as(source), source * alpha)
 
 
-def index_add_in_place(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return input.copy_(index_add(input, *args, **kwargs))
+def in_place(rewrite: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = rewrite(input, *args, **kwargs)
+    return result if result is NotImplemented else input.copy_(result.to(input.dtype))
 
 
 def scatter_reduce(

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
 from onnxconform.repair.rewrites import elementwise, indexing, layers, reductions
 
 _BY_NAMES: dict[str, Callable[..., Any]] = {
@@ -46,7 +48,6 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     "diag_embed": indexing.diag_embed,
     "diagonal": indexing.diagonal,
     "index_add": indexing.index_add,
-    "index_add_": indexing.index_add_in_place,
     "index_put": indexing.index_put,
     "one_hot": indexing.one_hot,
     "roll": indexing.roll,
@@ -86,3 +87,6 @@ for _rank in (1, 2, 3):
     REWRITES[f"adaptive_max_pool{_rank}d"] = partial(layers.adaptive_pool, "max", _rank)
     REWRITES[f"avg_pool{_rank}d"] = partial(layers.avg_pool, _rank)
     REWRITES[f"max_pool{_rank}d"] = partial(layers.pool, "max", _rank)
+IN_PLACE = {f"{name}_": name for name in REWRITES if hasattr(torch.Tensor, f"{name}_")}
+IN_PLACE |= {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}
+REWRITES |= {own: partial(indexing.in_place, REWRITES[name]) for own, name in IN_PLACE.items()}
