@@ -49,8 +49,9 @@ def disagreement(graph, model, args, kwargs=None, options=()):
                 return f"got {got.dtype}{got.shape}, expected {wanted.dtype}{wanted.shape}"
             is_random = wanted.tobytes() != again.tobytes()
             rtol = 1e-2 if wanted.dtype == np.float16 else 1e-3 if wanted.dtype.kind == "f" else 0
-            if not is_random and not np.allclose(got, wanted, rtol, rtol / 100, equal_nan=True):
-                return f"got {got.ravel()[:6]}, expected {wanted.ravel()[:6]}"
+            off = ~np.isclose(got, wanted, rtol, rtol / 100, equal_nan=True)
+            if not is_random and off.any():
+                return f"{off.sum()} of {off.size}: got {got[off][:4]}, expected {wanted[off][:4]}"
     return ""
 
 

@@ -176,11 +176,13 @@ def test_one_line_is_rewritten_in_every_layer(exporter):
     assert not model._forward_pre_hooks
 
 
-def test_packed_sequences_lose_the_padding_that_none_fills():
+@pytest.mark.parametrize(("batch_first", "padding"), [(False, 0.0), (False, 9.0), (True, -1.0)])
+def test_packed_sequences_get_their_padding(batch_first, padding):
     layer = nn.GRU(2, 3)
 
     def model(x, lengths):
-        return rnn.pad_packed_sequence(layer(rnn.pack_padded_sequence(x, lengths))[0])[0]
+        packed, _ = layer(rnn.pack_padded_sequence(x, lengths))
+        return rnn.pad_packed_sequence(packed, batch_first, padding)[0]
 
     result = oc.fix(model, (randn(5, 2, 2), tensor([3, 1])), exporter="torchscript")
     assert "pad_packed_sequence" in result.fixes[0].summary

@@ -83,11 +83,16 @@ def convolution(name: str, input: Tensor, weight: Tensor, *args: Any, **kwargs: 
 def pad_packed(
     data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: float, total_length: Any
 ) -> Any:
-    """TorchScript keeps padding that no sequence fills, unless the caller has given a length."""
+    """TorchScript pads with zeros, and keeps padding that no sequence fills."""
     unpack = torch.ops.aten._pad_packed_sequence
     padded, lengths = unpack(data, batch_sizes, batch_first, padding_value, total_length)
-    if torch.is_tensor(total_length):
+    if torch.is_tensor(total_length):  # Else the caller has given it.
         padded = padded.index_select(int(batch_first), torch.arange(lengths.max()))
+    if padding_value:
+        steps = torch.arange(padded.shape[int(batch_first)]).int()  # As ONNX has the lengths.
+        is_past = (steps >= lengths.int()[:, None]).transpose(0, int(not batch_first))
+        is_past = is_past[(..., *[None] * (padded.ndim - 2))]
+        padded = padded.masked_fill(is_past.to(padded.device), padding_value)
     return padded, lengths
 
 
