@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import os
 import site
 import sys
 import sysconfig
@@ -17,6 +18,8 @@ from onnxconform.core.places import Site
 
 _OWN = str(Path(__file__).parents[1])
 _INSTALLED = (_OWN, "<", sysconfig.get_path("stdlib"), *site.getsitepackages())
+# Packages may also come from a further environment, or from `pip install --user`.
+_SITE, _DIST = (f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
 _INNERMOST = 2
 STACK_MODULES = frozenset({"torch", "numpy", "onnx", "onnx_ir", "onnxscript", "onnxruntime"})
 _MACHINERY = frozenset(
@@ -26,7 +29,7 @@ _MACHINERY = frozenset(
 
 def is_users_code(file: str) -> bool:
     """As opposed to that of Python, of an installed package or of onnxconform."""
-    return not file.startswith(_INSTALLED)
+    return not (file.startswith(_INSTALLED) or _SITE in file or _DIST in file)
 
 
 def is_torchs_code(file: str) -> bool:
