@@ -106,21 +106,29 @@ def run(results: Path, extra: list[str]) -> None:
 
 def summarise(records: list[dict[str, Any]]) -> None:
     mended = [each for each in records if each["ok"]]
-    mismatches = [each for each in records if "kept" in each]
     graphs = [x for each in records for x in (each, each.get("when kept")) if x and x["ok"]]
     for record in records:
         for each in filter(None, (record, record.get("when kept"))):
             for part in filter(each.get, ("graph", "code")):
                 print(f"  {record['case']}, its {part}: {each[part]}")
-    print(f"mended: {len(mended)} of {len(records)}, {len(mended) / len(records):.1%}")
-    print(f"  by {dict(Counter(x.split()[0] for each in mended for x in each['fixes']))}")
-    kept = sum(each["kept"] for each in mismatches)
-    print(f"mismatches mended with their exporter: {kept} of {len(mismatches)}")
+    for exporter in ("torchscript", "dynamo"):
+        if own := [each for each in records if f"[{exporter}" in each["case"]]:
+            print(f"{exporter}: {figures(own)}")
+    print(f"both: {figures(records)}")
+    print(f"fixes: {dict(Counter(x.split()[0] for each in mended for x in each['fixes']))}")
     for part in ("graph", "code"):
         agreeing = sum(not each[part] for each in graphs)
         print(f"fresh inputs agree, by its {part}: {agreeing} of {len(graphs)}")
+
+
+def figures(records: list[dict[str, Any]]) -> str:
+    kept = [each["kept"] for each in records if "kept" in each]
     ratio = statistics.median(each["fix"] / each["check"] for each in records)
-    print(f"the median search takes {ratio:.1f} times its failing check")
+    return (
+        f"mended {sum(each['ok'] for each in records)} of {len(records)}, "
+        f"and {sum(kept)} of {len(kept)} mismatches with their exporter; "
+        f"the median search takes {ratio:.1f} times its failing check"
+    )
 
 
 if __name__ == "__main__":
