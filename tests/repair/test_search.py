@@ -9,6 +9,7 @@ import time
 import broken
 import pytest
 import torch
+from commands import python
 from plain_runs import assert_mended
 from torch import nn, rand, randn, tensor
 
@@ -148,6 +149,29 @@ def test_a_model_that_cannot_be_sent_is_mended_here():
     result = oc.fix(model, NEGATIVE, **TRACED)
     assert result.fixes
     assert "the attempts ran in this process" in str(result)
+
+
+AT_THE_TOP = """
+import torch, onnxconform as oc
+
+def halved(x):
+    return x // 2
+
+print(oc.{}(halved, torch.tensor([-7]), exporter="torchscript", isolate=True))
+with open("ends", "a") as file:
+    file.write("x")
+"""
+
+
+def test_a_module_that_starts_a_worker_as_it_is_imported(tmp_path):
+    (tmp_path / "export.py").write_text(AT_THE_TOP.format("fix").replace(", isolate=True", ""))
+    (tmp_path / "checked.py").write_text(AT_THE_TOP.format("check"))
+    (tmp_path / "main.py").write_text("import sys; sys.path.insert(0, '.'); import export, checked")
+    done = python(tmp_path / "main.py", cwd=tmp_path)
+    assert "rewrite floordiv" in done.stdout
+    assert "cannot rebuild the model" in done.stderr
+    assert all("starts a check on import" in text for text in (done.stdout, done.stderr))
+    assert (tmp_path / "ends").read_text() == "x"
 
 
 def test_data_that_can_be_read_once_serves_every_attempt():

@@ -33,7 +33,13 @@ from onnxconform.isolation.processes import STARTUP_SECONDS, start_python
 from onnxconform.isolation.streams import Supplier, Wanted
 from onnxconform.isolation.transfer import Differing, Ledger
 from onnxconform.isolation.variables import digests_from, patched_variables
-from onnxconform.isolation.worker import ACTIVITY_FILE, Assignment, Finished, last_activity
+from onnxconform.isolation.worker import (
+    ACTIVITY_FILE,
+    Assignment,
+    Finished,
+    last_activity,
+    refuse_while_loading,
+)
 from onnxconform.verifier.workspace import Checkpoint, Progress, Workspace
 
 T = TypeVar("T")
@@ -245,6 +251,7 @@ class Isolation:
         self, job: Job[T], report: Callable[[Progress], None] = lambda _: None
     ) -> Iterator[T | WorkerLost]:
         """The job's outcome. Files that it reported stay until the block ends."""
+        refuse_while_loading()
         worker, parcel = self._worker, _Parcel(job)
         self._modules |= dict.fromkeys(job.requirements.modules)
         if (

@@ -45,6 +45,7 @@ _GRACE_SECONDS = 10
 _TIGHT_SECONDS = 60
 ACTIVITY_FILE = "activity"
 """In the worker's folder. A check begins dozens of activities, and only its last ever matters."""
+_loading = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,15 @@ def _sendable(error: Exception) -> Exception:
     return RuntimeError(f"the isolated check failed:\n{traceback.format_exc()}")
 
 
+def refuse_while_loading() -> None:
+    """Else a module that starts a worker would be imported by that worker, and so on for ever.
+
+    It is no `UsageError`, which `fix` would catch, and so run the rest of the module here too.
+    """
+    if _loading.locked():
+        raise RuntimeError("its module starts a check on import; move that into a function")
+
+
 def last_activity(home: Path) -> Activity | None:
     """Of a worker that has died."""
     written = (home / ACTIVITY_FILE).read_bytes()
@@ -150,13 +160,14 @@ def _carry_out(
         return supplied
 
     _adopt(assignment)
-    notes = list(_import_all(assignment.module_files))
-    catch_up(assignment.digests, exchange)
-    try:
-        work, settings, warm_up = loads(assignment.job, ask)
-    except Exception as error:
-        causes = "; ".join([describe(error), *notes])
-        raise NotTransferable(f"cannot rebuild the model in another process: {causes}") from None
+    with _loading:
+        notes = list(_import_all(assignment.module_files))
+        catch_up(assignment.digests, exchange)
+        try:
+            work, settings, warm_up = loads(assignment.job, ask)
+        except Exception as error:
+            why = "; ".join([describe(error), *notes])
+            raise NotTransferable(f"cannot rebuild the model in another process: {why}") from None
     if warm_up and timeout and timeout < _TIGHT_SECONDS:
         warm_up()
     _freeze_imports()
