@@ -1,5 +1,6 @@
 """The rules that hold whichever remedies are tried."""
 
+import contextlib
 import io
 import os
 import sys
@@ -14,6 +15,7 @@ from plain_runs import assert_mended
 from torch import nn, rand, randn, tensor
 
 import onnxconform as oc
+from onnxconform.repair.rewrites.table import REWRITES
 
 TRACED = {"exporter": "torchscript"}
 NEGATIVE = tensor([-7, 8])
@@ -172,6 +174,27 @@ def test_a_module_that_starts_a_worker_as_it_is_imported(tmp_path):
     assert "cannot rebuild the model" in done.stderr
     assert all("starts a check on import" in text for text in (done.stdout, done.stderr))
     assert (tmp_path / "ends").read_text() == "x"
+
+
+@pytest.mark.parametrize("mishap", ["none", "unsendable", "search raises", "other examples raise"])
+def test_a_wrong_rewrite_is_no_fix_whatever_else_goes_wrong(mishap, monkeypatch):
+    monkeypatch.setitem(REWRITES, "__floordiv__", lambda x, y: x * 0 - 4)
+    if mishap == "search raises":
+        monkeypatch.setattr("onnxconform.repair.attempts.rewritable_at", None)
+    lock = threading.Lock() if mishap == "unsendable" else contextlib.nullcontext()
+
+    def model(x):
+        assert mishap != "other examples raise" or x.shape[0] == 2
+        with lock:
+            return x // 2
+
+    options = {"remedies": ["rewrite", "example"], "dynamic_axes": {"x": [0]}, **TRACED}
+    # The patches are of this process alone.
+    result = oc.fix(model, NEGATIVE, isolate=None if mishap == "unsendable" else False, **options)
+    assert (result.verdict, result.fixes) == ("mismatch", ())
+    words = {"unsendable": "in this process", "search raises": "a rewrite failed"}
+    words |= {"none": "rewrite floordiv", "other examples raise": "skipped"}
+    assert words[mishap] in "".join([*result.notes, *result.tried])
 
 
 def test_data_that_can_be_read_once_serves_every_attempt():

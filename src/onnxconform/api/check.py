@@ -109,6 +109,7 @@ def export_task(
     """
     subject = TorchModel.of(model, args, kwargs, options)
     is_plain &= comparing is Allclose
+    can_be_stored = is_plain and not subject.is_streamed
     return Task(
         partial(export_check, subject, comparing=comparing, warm=warm, group=group),
         conditions=as_for_a_check,
@@ -116,10 +117,10 @@ def export_task(
         leave_bundle=Bundler(
             subject.name,
             lambda: [*packages_of(resolve_exporter(options.exporter)), *options.packages],
-            partial(_script, subject, is_plain and not subject.is_streamed),
+            partial(_script, subject, can_be_stored),
         ),
         can_be_repeated=not subject.is_streamed,
-        is_plain=is_plain and not subject.is_streamed,
+        is_plain=can_be_stored,
         hint="or run oc.fix, which searches for an export that is right" if is_plain else "",
     )
 

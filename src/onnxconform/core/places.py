@@ -24,8 +24,12 @@ class Site(NamedTuple):
     columns: tuple[int | None, int | None] = (None, None)
 
     @property
+    def whole_source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    @property
     def source(self) -> str:
-        return shortened(linecache.getline(self.file, self.line).strip(), _LONGEST_SOURCE)
+        return shortened(self.whole_source, _LONGEST_SOURCE)
 
     def __str__(self) -> str:
         if not self.line:  # A node of a graph.

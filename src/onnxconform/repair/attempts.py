@@ -32,7 +32,7 @@ from onnxconform.probes.series import EarlierFailures
 from onnxconform.pytorch.calls.arguments import Call
 from onnxconform.pytorch.eager import Eager
 from onnxconform.repair.remedy import Attempt, Findings, Plan
-from onnxconform.repair.rewriting import line_of, rewritable_at
+from onnxconform.repair.rewrite_remedy import rewritable_at
 from onnxconform.repair.script import FixScript
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.outcome import Outcome, outcome_of
@@ -220,7 +220,8 @@ def _with_findings(result: Result, outcome: Outcome) -> Result:
     for place in result.places[:1]:
         try:
             rewritable = rewritable_at(place, check.reference, sample.inputs)
-            findings = replace(findings, rewritable=rewritable, line=line_of(place))
+            line = place.site.whole_source if place.site else ""
+            findings = replace(findings, rewritable=rewritable, line=line)
         except Exception as error:  # The other remedies remain.
             result = result.noting(f"the search for a rewrite failed: {headline(describe(error))}")
     return _Returned.of(result, findings)

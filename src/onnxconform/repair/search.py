@@ -17,7 +17,7 @@ from onnxconform.repair.attempts import Workbench
 from onnxconform.repair.example import OtherExample
 from onnxconform.repair.precision import KeptInFloat
 from onnxconform.repair.remedy import Attempt, Cost, Plan, Remedy
-from onnxconform.repair.rewriting import Rewrite
+from onnxconform.repair.rewrite_remedy import Rewrite
 from onnxconform.repair.runtime import LowerLevel, WithoutTransformer
 
 # Of two that cost the same, the earlier is tried first.

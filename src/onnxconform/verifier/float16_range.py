@@ -60,15 +60,16 @@ class Float16Range:
             for end in both
             if abs(end) > _LARGEST
         )
-        strict = flat_arrays(outputs[: self._outputs]) if suspects else ()
+        if not suspects:
+            return None
+        *_, number, end = suspects[0]
+        name, node = self._values[number]
+        # A cast overflows on every runtime, so only the reference shows what that does.
+        is_plain = node.op_type == "Cast" and _LARGEST < end < np.inf
+        strict = flat_arrays(outputs[: self._outputs])
         for output, got, real in zip(expected, actual, strict, strict=False):
-            *_, number, end = suspects[0]
-            name, node = self._values[number]
-            # A cast overflows on every runtime, so only the reference shows what that does.
-            is_plain = node.op_type == "Cast" and _LARGEST < end < np.inf
-            if output.is_compared and (
-                count := _moved(output, output.value if is_plain else got, real)
-            ):
+            without_overflow = output.value if is_plain else got
+            if output.is_compared and (count := _moved(output, without_overflow, real)):
                 message = (
                     f"{output.path}: {count} of {got.size} values differ once float16 overflows\n"
                     f"  the value {name!r} of node {label_of(node)} reaches {end:.6g}, "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,10 +17,6 @@ def promoted(a: Any, b: Any) -> tuple[Tensor, Tensor]:
 
 def floating(x: Tensor) -> Tensor:
     return x if x.is_floating_point() else x.to(torch.get_default_dtype())
-
-
-def swapped(function: Callable[[Any, Any], Any], right: Any, left: Any) -> Any:
-    return function(left, right)
 
 
 def signbit(input: Tensor) -> Tensor:

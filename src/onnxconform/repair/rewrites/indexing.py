@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -98,11 +97,6 @@ def index_add(
 ) -> Tensor:
     along = index.long().view([-1] + [1] * (input.ndim - 1 - dim % input.ndim))
     return input.scatter_add(dim, along.expand_as(source), source * alpha)
-
-
-def in_place(rewrite: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    result = rewrite(input, *args, **kwargs)
-    return result if result is NotImplemented else input.copy_(result.to(input.dtype))
 
 
 def scatter_reduce(

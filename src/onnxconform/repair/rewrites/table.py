@@ -6,9 +6,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from onnxconform.repair.rewrites import elementwise, indexing, layers, reductions
+
+
+def swapped(function: Callable[[Any, Any], Any], right: Any, left: Any) -> Any:
+    return function(left, right)
+
+
+def in_place(rewrite: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = rewrite(input, *args, **kwargs)
+    return result if result is NotImplemented else input.copy_(result.to(input.dtype))
+
 
 _BY_NAMES: dict[str, Callable[..., Any]] = {
     "add": elementwise.add,
@@ -22,7 +32,7 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     "fake_quantize_per_channel_affine": elementwise.fake_quantize_per_channel,
     "fake_quantize_per_tensor_affine": elementwise.fake_quantize,
     "floor_divide __floordiv__": elementwise.floor_divide,
-    "__rfloordiv__": partial(elementwise.swapped, elementwise.floor_divide),
+    "__rfloordiv__": partial(swapped, elementwise.floor_divide),
     "fmax": elementwise.fmax,
     "fmin": elementwise.fmin,
     "hardshrink": elementwise.hardshrink,
@@ -87,6 +97,6 @@ for _rank in (1, 2, 3):
     REWRITES[f"adaptive_max_pool{_rank}d"] = partial(layers.adaptive_pool, "max", _rank)
     REWRITES[f"avg_pool{_rank}d"] = partial(layers.avg_pool, _rank)
     REWRITES[f"max_pool{_rank}d"] = partial(layers.pool, "max", _rank)
-IN_PLACE = {f"{name}_": name for name in REWRITES if hasattr(torch.Tensor, f"{name}_")}
+IN_PLACE = {f"{name}_": name for name in REWRITES if hasattr(Tensor, f"{name}_")}
 IN_PLACE |= {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}
-REWRITES |= {own: partial(indexing.in_place, REWRITES[name]) for own, name in IN_PLACE.items()}
+REWRITES |= {own: partial(in_place, REWRITES[name]) for own, name in IN_PLACE.items()}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import linecache
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -85,10 +84,6 @@ class Rewrite(Remedy):
     def write(self, script: FixScript) -> None:
         function, rewrite = script.include(rewriting), script.include(REWRITES[self.name])
         script.contexts.append(f"{function}(exported, {self.name!r}, {rewrite}, {self.line!r})")
-
-
-def line_of(place: Place) -> str:
-    return linecache.getline(place.site.file, place.site.line).strip() if place.site else ""
 
 
 def rewritable_at(place: Place, eager: Eager, inputs: NamedValues) -> list[str]:
