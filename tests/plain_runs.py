@@ -25,15 +25,17 @@ def graph_written_by(code, model, args, kwargs=None, options=()):
     return onnx.load("model.onnx")
 
 
-def disagreement(graph, model, args, kwargs=None, options=()):
-    """Empty if it agrees with eager on the example and on each fresh input that eager takes."""
+def disagreement(graph, model, args, kwargs=None, options=(), floats_only=False):
+    """Empty if it agrees with eager on the example and on the fresh inputs that eager takes."""
     options = dict(options)
     module = as_module(model, options.get("state_dict"))
     call = Call.of(module, args, kwargs, options.get("input_names", ()))
     names = call.input_names(options.get("input_names", ()), options.get("output_names", ()))
     session = onnxruntime.InferenceSession(graph.SerializeToString())
     generator = torch.Generator().manual_seed(1)
-    draws = ([fresh(x, generator) for x in call.tensors] for _ in range(DRAWS))
+    pairs = [(x, x.is_floating_point() or not floats_only) for x in call.tensors]
+    draws = ([fresh(x, generator) if varies else x for x, varies in pairs] for _ in range(DRAWS))
+    rejected = 0
     for tensors in (call.tensors, *draws):
         feeds = {name: to_numpy(x) for name, x in zip(names, tensors, strict=True)}
         try:
@@ -41,6 +43,7 @@ def disagreement(graph, model, args, kwargs=None, options=()):
         except Exception:
             if tensors is call.tensors:
                 raise
+            rejected += 1
             continue
         actual = session.run(None, {x.name: feeds[x.name] for x in session.get_inputs()})
         actual = [x for each in actual for x in (each if isinstance(each, list) else [each])]
@@ -52,7 +55,11 @@ def disagreement(graph, model, args, kwargs=None, options=()):
             off = ~np.isclose(got, wanted, rtol, rtol / 100, equal_nan=True)
             if not is_random and off.any():
                 return f"{off.sum()} of {off.size}: got {got[off][:4]}, expected {wanted[off][:4]}"
-    return ""
+    if rejected < DRAWS:
+        return ""
+    if floats_only or not any(x.is_floating_point() for x in call.tensors):
+        return "eager rejects every fresh input"
+    return disagreement(graph, model, args, kwargs, options, True)  # Lengths must stay sorted.
 
 
 def fresh(x, generator):
