@@ -44,7 +44,7 @@ class Option(NamedTuple):
     flag: Flag | None = None
 
 
-class _CommonOptions(TypedDict, total=False):
+class CommonOptions(TypedDict, total=False):
     """What every check takes."""
 
     passes: Annotated[
@@ -153,7 +153,7 @@ class _CommonOptions(TypedDict, total=False):
     ]
 
 
-class CompareOptions(_CommonOptions, total=False):
+class CompareOptions(CommonOptions, total=False):
     """With those that `check_generation` sets itself."""
 
     where: Annotated[
@@ -184,7 +184,7 @@ class VerifyOptions(CompareOptions, total=False):
     state_dict: Annotated[Mapping[str, Any] | None, Option()]
 
 
-class GenerationOptions(_CommonOptions, total=False):
+class GenerationOptions(CommonOptions, total=False):
     """With those that say how to export a model."""
 
     exporter: Annotated[

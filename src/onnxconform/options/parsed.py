@@ -30,6 +30,7 @@ from onnxconform.options.keywords import (
     EXPORT_ONLY,
     OPTIONS,
     CheckOptions,
+    CommonOptions,
     GenerationOptions,
     VerifyOptions,
 )
@@ -177,8 +178,11 @@ class Options:
 
 
 def _refusal(name: str, allowed: Any) -> UsageError:
-    if allowed is GenerationOptions and name in CheckOptions.__optional_keys__:
-        return UsageError(f"check_generation takes no {name}: it makes the inputs and steps itself")
+    generating = {GenerationOptions: "check_generation", CommonOptions: "verify_generation"}
+    if allowed in generating and name in OPTIONS.keys() - GenerationOptions.__optional_keys__:
+        return UsageError(
+            f"{generating[allowed]} takes no {name}: it makes the inputs and steps itself"
+        )
     if name in EXPORT_ONLY:
         return UsageError(
             f"{name} is an option for exporting, and this model is exported already: "
