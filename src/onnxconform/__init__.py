@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from onnxconform.api.run_node import random_inputs, run_node
     from onnxconform.api.testcase import TestCase, for_opsets
     from onnxconform.api.verify import verify
+    from onnxconform.api.verify_generation import verify_generation
     from onnxconform.backends.onnxruntime import OnnxRuntime
     from onnxconform.backends.request import BackendRequest
     from onnxconform.core.accuracy import Accuracy
@@ -66,6 +67,7 @@ __all__ = [
     "run_node",
     "scoped_anchor",
     "verify",
+    "verify_generation",
 ]
 
 # Every pytest run in the environment imports this package, so nothing is imported until it is used.
@@ -74,6 +76,7 @@ _HOMES = {
     "api.export_testcase": ("export_testcase",),
     "api.compare": ("compare",),
     "api.check_generation": ("check_generation",),
+    "api.verify_generation": ("verify_generation",),
     "api.fix": ("fix",),
     "api.marks": ("max_opset", "min_opset"),
     "api.run_node": ("random_inputs", "run_node"),

@@ -70,6 +70,21 @@ class Coverage:
     undefined: int = 0
     """How many inputs differed in elements for which the reference defines no value."""
 
+    @classmethod
+    def of_all(cls, parts: Sequence[Coverage]) -> Coverage:
+        sizes: dict[str, tuple[int, ...]] = {}
+        for name, own in (each for part in parts for each in part.sizes.items()):
+            sizes[name] = tuple(sorted({*sizes.get(name, ()), *own}))
+        return cls(
+            sum(part.inputs for part in parts),
+            sizes,
+            tuple(dict.fromkeys(site for part in parts for site in part.untested)),
+            sum(part.dropped for part in parts),
+            sum(part.rounded for part in parts),
+            max(part.worst_error for part in parts),
+            sum(part.undefined for part in parts),
+        )
+
     def __str__(self) -> str:
         tried = [_count(self.inputs, "input") + " compared"]
         tried += [f"{name} {_span(sizes)}" for name, sizes in self.sizes.items()]
@@ -176,7 +191,10 @@ class Result:
         return self.tested.whole if self.tested else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the graph that was tested. Past 2 GB, its weights go beside it, into NAME.data."""
+        """Write the graph that was tested, or a generation check's graphs into a folder.
+
+        Past 2 GB, a graph's weights go beside it, into NAME.data.
+        """
         if self.tested is None:
             raise UsageError(f"there is no model to save: the verdict is {self.verdict}")
         self.tested.save(Path(path))

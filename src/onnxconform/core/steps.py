@@ -46,6 +46,21 @@ class Rollout:
         return [inputs for step, inputs in self.changing_calls.items() if step < number]
 
 
+class FirstStep(dict[str, Any]):
+    """A model's inputs for its first step, which other models may have had a hand in."""
+
+    def __init__(self, right: NamedValues, steps_before: int) -> None:
+        super().__init__(right)
+        self.right = right
+        """The reference's."""
+        self.steps_before = steps_before
+
+    def with_own(self, values: NamedValues) -> FirstStep:
+        own = FirstStep(self.right, self.steps_before)
+        own.update(values)
+        return own
+
+
 class LaterStep(LaterCall):
     """The reference's inputs for a step after the first."""
 
@@ -86,7 +101,8 @@ class Follower:
 
 
 def step_label(number: int, start: Sample) -> str:
-    return f"step {number} from {start.label}"
+    before = start.inputs.steps_before if isinstance(start.inputs, FirstStep) else 0
+    return f"step {before + number} from {start.label}"
 
 
 def changes_from(

@@ -21,6 +21,7 @@ from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Blame, Scope, Verdict, first_match
 from onnxconform.diagnosis.advice import after_a_death, is_mendable
 from onnxconform.diagnosis.blame import diagnose_crash, stray_crash, suspect_in
+from onnxconform.execution.folder import Folder, run_folder
 from onnxconform.execution.pipeline import run_check
 from onnxconform.execution.progress import ProgressBar
 from onnxconform.execution.task import RunPolicy, Task
@@ -103,6 +104,8 @@ def _carry_out(task: Task, policy: RunPolicy, workspace: Workspace) -> Result:
         built = task.build(workspace)
         if task.judge:
             return task.judge(built, policy, workspace)
+        if isinstance(built, Folder):
+            return run_folder(built, policy, workspace)
         return run_check(built, policy, workspace)[0]
 
 

@@ -48,7 +48,7 @@ class Task:
     """`build`, `judge` and `conditions` may be sent to another process. The rest stays here."""
 
     build: Callable[[Workspace], Any]
-    """Makes what is judged, as a rule a `Check`. That runs the reference, which may crash too."""
+    """Makes what is judged, a `Check` or a `Folder`. That runs the reference, which may crash."""
     judge: Callable[[Any, RunPolicy, Workspace], Result] | None = None
     """By default, the pipeline."""
     conditions: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -65,10 +65,9 @@ class Task:
 
     def altered(self, change: Alteration) -> Task:
         """A bare run of its check, with one thing changed."""
-        return replace(self, build=partial(_changed, self.build, change), judge=None)
+        return replace(self, build=partial(changed, self.build, change), judge=None)
 
 
-def _changed(
-    build: Callable[[Workspace], Check], change: Alteration, workspace: Workspace
-) -> Check:
-    return change(build(workspace))
+def changed(build: Callable[[Workspace], Any], change: Alteration, workspace: Workspace) -> Any:
+    built = build(workspace)
+    return change(built) if isinstance(built, Check) else built.altered(change)

@@ -20,6 +20,7 @@ from onnxconform.core.steps import (
     Carried,
     Carry,
     Feedback,
+    FirstStep,
     LaterStep,
     Rollout,
     changes_from,
@@ -56,7 +57,8 @@ class EagerSteps:
 
     def __call__(self, start: Sample, notes: list[str]) -> Iterator[Sample]:
         rollout, model = Rollout(start.inputs), _OneModel(self.eager)
-        inputs, label = start.inputs, step_label(1, start)
+        inputs = start.inputs.right if isinstance(start.inputs, FirstStep) else start.inputs
+        label = step_label(1, start)
         returned, outputs = model.call(inputs, label)
         for number in range(2, self.steps + 1):
             if model.has_changed:

@@ -1,0 +1,1 @@
+"""Decoding with a transformers model, as checks of the graphs that take its place."""
