@@ -35,7 +35,7 @@ from onnxconform.generation.facades import (
     is_cross_attention,
 )
 from onnxconform.generation.probes import BATCH, ENCODER_LENGTH
-from onnxconform.generation.prompts import Prompt, padding_mask
+from onnxconform.generation.prompts import STEPS, Prompt, padding_mask
 from onnxconform.options.keywords import GenerationOptions
 from onnxconform.options.parsed import Options
 from onnxconform.pytorch.eager import Eager
@@ -54,7 +54,7 @@ def check_generation(
     attention_mask: Any = None,
     *,
     decoder_input_ids: Any = None,
-    steps: int = 16,
+    steps: int = STEPS,
     **options: Unpack[GenerationOptions],
 ) -> Result:
     """Export a transformers model with its cache, and compare `steps` steps of greedy decoding.

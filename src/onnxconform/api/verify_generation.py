@@ -32,8 +32,8 @@ from onnxconform.generation.checks import (
 from onnxconform.generation.decoder import Caching, Decoder
 from onnxconform.generation.facades import ENCODED, PAST, Encoder
 from onnxconform.generation.probes import BATCH
-from onnxconform.generation.prompts import PaddingSide, Prompt
-from onnxconform.graph.reading import declared_dtype, declared_shape, fed_inputs, operators
+from onnxconform.generation.prompts import STEPS, PaddingSide, Prompt
+from onnxconform.graph.reading import declared_dtype, declared_shape, fed_inputs, nodes
 from onnxconform.options.keywords import CommonOptions
 from onnxconform.options.parsed import Options, chosen_comparator
 from onnxconform.pytorch.eager import Eager
@@ -61,7 +61,7 @@ def verify_generation(
     attention_mask: Any = None,
     *,
     decoder_input_ids: Any = None,
-    steps: int = 16,
+    steps: int = STEPS,
     **options: Unpack[CommonOptions],
 ) -> Result:
     """Decode greedily with a decoder's file or a folder of graphs, and compare each step.
@@ -69,11 +69,14 @@ def verify_generation(
     Returns a `Result` whatever the verdict. Raises `UsageError` for the caller's own mistakes.
     """
     parsed = Options.parse(options, CommonOptions).but(steps=steps)
-    prompt = Prompt.of(model, input_ids, attention_mask, decoder_input_ids)
-    return run_task(verify_generation_task(path, model, prompt, parsed), parsed.policy)
+    task = verify_generation_task(path, model, input_ids, attention_mask, parsed, decoder_input_ids)
+    return run_task(task, parsed.policy)
 
 
-def verify_generation_task(path: Any, model: Any, prompt: Prompt, options: Options) -> Task:
+def verify_generation_task(
+    path: Any, model: Any, main: Any, mask: Any, options: Options, decoder_tokens: Any = None
+) -> Task:
+    prompt = Prompt.of(model, main, mask, decoder_tokens)
     layout = layouts.find_layout(path, has_an_encoder=bool(prompt.encoder))
     return dataclasses.replace(
         verify_task(path, model, (), None, options),
@@ -182,7 +185,7 @@ def _padding(
     if decoder.prompt.encoder:
         return "left"
     # Of the mask, this operator gets only the number of tokens in each row.
-    if "GroupQueryAttention" in operators(proto):
+    if any(node.op_type == "GroupQueryAttention" for node in nodes(proto)):
         return "right"
     needed = ["attention_mask", *(["position_ids"] * decoder.step.takes_positions)]
     if lacking := [name for name in needed if name not in inputs]:

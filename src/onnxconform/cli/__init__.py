@@ -151,7 +151,10 @@ def _parser() -> argparse.ArgumentParser:
     verify = command(
         "verify", "Check an ONNX file against its PyTorch model.", for_files, isolates=True
     )
-    verify.add_argument("model", metavar="MODEL.onnx")
+    verify.add_argument("model", metavar="MODEL", help="an ONNX file, or a folder of decoders")
+    verify.add_argument(
+        "--steps", type=int, metavar="N", help="decode N tokens; for a folder, by default 16"
+    )
     for_a_search = [x for name, x in flags_of().items() if name != "diagnose"] + [NO_ISOLATION]
     fix = command("fix", "Search for an export that is right.", for_a_search, isolates=True)
     fix.add_argument("-o", "--output", metavar="MODEL.onnx", help="save the graph if it is right")

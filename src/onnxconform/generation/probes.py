@@ -26,7 +26,7 @@ ENCODER_LENGTH = "encoder_sequence_length"
 # The long prompt has this many tokens for each weight, within these bounds.
 _PROMPT_WORK, _SHORTEST_LONG_PROMPT, _LONGEST_PROMPT = 1 << 33, 16, 520
 _CACHE_BYTES, _LONGEST_CACHE = 1 << 25, 1 << 14
-_MOST_LIMITS = 4
+_MOST_LIMITS, _FURTHEST = 4, 1 << 24
 _NAMES_OF_THE_CONTEXT = ("max_target_positions", "max_position_embeddings", "n_positions")
 
 
@@ -75,7 +75,7 @@ class DecoderProbes(_GeneratedInputs):
         other_text = 7 if self.decoder.prompt.encoder else None
         yield from (_Sizes(1, 0, 1, other_text and 1), _Sizes(1, 1, 1, other_text and 1))
         yield from (_Sizes(3, 0, 6, other_text), _Sizes(3, 6, 1, other_text), _Sizes(1, 4, 3))
-        for limit in _limits(tracker):
+        for limit in _limits(tracker, context or _FURTHEST):
             if limit < prompt:  # On this very step, `generate()` may read all the tokens again.
                 yield from (_Sizes(1, limit, 1), _Sizes(1, 0, limit + 1))
             yield self._reaching(limit + 2)
@@ -128,6 +128,8 @@ class DecoderProbes(_GeneratedInputs):
             return caching is not Caching.AFTER_THE_PROMPT
         # optimum traces a graph that follows the prompt with one token, and runs it so.
         takes_chunks = caching is Caching.ALWAYS and BRANCH not in self.decoder.dtypes
+        # And GroupQueryAttention takes several on a cache only for one row.
+        takes_chunks &= self.decoder.padding != "right" or sizes.batch == 1
         return caching is not Caching.NONE and (sizes.new == 1 or takes_chunks)
 
     def _call(self, sizes: _Sizes, rng: np.random.Generator) -> Arguments:
@@ -167,8 +169,8 @@ class DecoderProbes(_GeneratedInputs):
         return min(_CACHE_BYTES // per_token, _LONGEST_CACHE)
 
 
-def _limits(tracker: CoverageTracker) -> list[int]:
+def _limits(tracker: CoverageTracker, most: int) -> list[int]:
     """The numbers that the model's code compares a length or a position with."""
     seen = tracker.usual
     numbers = {*(limit for _, limit in seen.size_limits), *seen.numbers.get("position_ids", ())}
-    return sorted(int(n) for n in numbers if 1 < n < 1 << 31)[-_MOST_LIMITS:]
+    return sorted(int(n) for n in numbers if 1 < n <= most)[-_MOST_LIMITS:]

@@ -14,6 +14,7 @@ from onnxconform.generation.facades import Arguments
 from onnxconform.pytorch.calls.tree import is_from_transformers
 
 PaddingSide = Literal["left", "right"]
+STEPS = 16
 PADDED = "a padded batch"
 
 

@@ -1,4 +1,4 @@
-"""`check_generation` and the caches of transformers: `tox -e generation`."""
+"""`check_generation` and the caches of transformers. The slower ones are `tox -e generation`."""
 
 import functools
 import inspect
@@ -8,27 +8,22 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+import transformers
 from broken import scale_initializer
 from lossy import to_int8
 
 import onnxconform as oc
 from onnxconform.cli import main
+from onnxconform.generation.decoder import Caching, Decoder
+from onnxconform.generation.prompts import Prompt
 from onnxconform.graph.origins import module_path
 
-pytestmark = pytest.mark.extended
 generate = functools.partial(oc.check_generation, exporter="torchscript")
 SMALL = {"vocab_size": 50, "num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 16}
 
 
-@pytest.fixture(scope="module")
-def transformers():
-    import transformers
-
-    return transformers
-
-
 @pytest.fixture
-def tiny(transformers):
+def tiny():
     def build(kind="llama", **settings):
         settings = {**SMALL, "intermediate_size": 24, "initializer_range": 0.3, **settings}
         config = transformers.AutoConfig.for_model(kind, **settings)
@@ -38,7 +33,7 @@ def tiny(transformers):
 
 
 @pytest.fixture
-def t5(transformers):
+def t5():
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(vocab_size=50, decoder_start_token_id=0, **sizes)
     return transformers.T5ForConditionalGeneration(config).eval()
@@ -55,8 +50,8 @@ def names(values):
 def test_one_graph_with_optimums_names_decodes_as_generate_does(tiny, exporter):
     model, ids = tiny(), prompt(5)
     result = generate(model, ids, exporter=exporter)
-    assert (result.verdict, result.notes, result.coverage.inputs) == ("pass", (), 2 * 16 + 1)
-    assert result.coverage.sizes["past_sequence_length"] == (0, *range(4, 20))
+    assert (result.verdict, result.notes) == ("pass", ())
+    assert {0, *range(4, 20), 2047} <= set(result.coverage.sizes["past_sequence_length"])
     pasts = ["past_key_values.0.key", "past_key_values.0.value"]
     assert names(result.model.graph.input) == [
         "input_ids",
@@ -82,9 +77,9 @@ def test_one_graph_with_optimums_names_decodes_as_generate_does(tiny, exporter):
     assert tokens.tolist() == greedy.tolist()
 
 
-def dynamic_rope(tiny):
+def dynamic_rope(tiny, limit=32):
     rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
-    return tiny(max_position_embeddings=32, rope_parameters=rope)
+    return tiny(max_position_embeddings=limit, rope_parameters=rope)
 
 
 @pytest.mark.parametrize("isolate", [False, True])
@@ -97,8 +92,45 @@ def test_dynamic_rope_fails_at_the_step_that_crosses_its_limit(tiny, tmp_path, i
     assert main(["replay", str(result.bundle)]) == 1
 
 
-def test_short_of_the_limit_it_passes_and_names_the_untested_decision(tiny):
-    result = generate(dynamic_rope(tiny), prompt(28), steps=5)
+def test_by_default_a_short_prompt_finds_it_too(tiny):
+    result = generate(dynamic_rope(tiny), prompt(4))
+    assert (result.verdict, result.blame) == ("mismatch", "exporter")
+    assert "the input was generated (1 token on a cache of 32)" in result.message
+    assert "modeling_rope_utils.py" in result.location
+    sizes = {"sequence_length": (1, 16), "past_sequence_length": (0, 31)}
+    assert generate(dynamic_rope(tiny), prompt(4), sizes=sizes, steps=2)
+
+
+def test_a_limit_that_no_affordable_cache_reaches_is_probed_by_position(tiny):
+    result = generate(dynamic_rope(tiny, 131072), prompt(4), steps=2, diagnose=False)
+    assert "from position 131073" in result.message
+
+
+def test_the_reference_starts_again_where_generate_does(tiny):
+    """Phi-3 drops its cache as it passes to the long factors, which no graph can."""
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 100.0}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 8, **factors}
+    settings = {"max_position_embeddings": 64, "pad_token_id": 0, "eos_token_id": None}
+    model = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=8, **settings)
+    ids = prompt(4)
+    result = generate(model, ids)
+    assert result.verdict == "mismatch"
+    assert "this was step 6 from " in result.message
+
+    decoder = Decoder(model, Prompt.of(model, ids), Caching.ALWAYS)
+    call, logits = decoder.first_call(decoder.openings[0]), []
+    with torch.no_grad():
+        for _ in range(8):
+            returned = decoder.step(**call)
+            call = decoder.greedy(call, returned)
+            logits.append(returned["logits"][:, -1])
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    right = model.generate(ids, max_new_tokens=8, **options).logits
+    torch.testing.assert_close(torch.cat(logits), torch.cat(right))
+
+
+def test_without_probes_it_passes_and_names_the_untested_decision(tiny):
+    result = generate(dynamic_rope(tiny), prompt(28), steps=5, probe=False)
     assert result.ok
     assert any("modeling_rope_utils.py" in decision for decision in result.coverage.untested)
 
@@ -120,8 +152,8 @@ def test_the_callers_own_padding_on_either_side(tiny, exporter, hidden):
     ids = prompt(6, rows=3)
     mask = torch.ones_like(ids)
     mask[1, hidden] = 0
-    result = generate(tiny(), ids, mask, exporter=exporter, steps=4)
-    assert (result.verdict, result.coverage.inputs) == ("pass", 5)
+    result = generate(tiny(), ids, mask, exporter=exporter, steps=4, probe=False)
+    assert (result.verdict, result.coverage.inputs) == ("pass", 4)
 
 
 @pytest.mark.parametrize(
@@ -132,18 +164,36 @@ def test_other_decoders_from_one_token(tiny, kind, settings):
     assert generate(tiny(kind, **settings), prompt(1), steps=9).ok
 
 
-def test_an_encoder_decoder_is_one_graph_with_its_encoder(t5):
-    result = generate(t5, prompt(7))
-    assert result.ok
-    assert names(result.model.graph.input)[2:4] == [
-        "decoder_input_ids",
-        "past_key_values.0.decoder.key",
-    ]
+def test_an_encoder_decoder_is_saved_as_the_files_that_people_run(t5, exporter, tmp_path):
+    result = generate(t5, ids := prompt(7), exporter=exporter, steps=4)
+    assert (result.verdict, result.notes) == ("pass", ()), str(result)
+    cache = [f"past_key_values.0.{x}.{y}" for x in ("decoder", "encoder") for y in ("key", "value")]
+    assert names(result.model.graph.input) == ["input_ids", "encoder_attention_mask", *cache]
+    weights = "".join(names(result.model.graph.initializer))
+    assert "encoder.block" not in weights
+    assert "EncDecAttention.k" not in weights
+    with pytest.raises(oc.UsageError, match=r"cannot save 3 graphs as .*; name a folder"):
+        result.save(tmp_path / "t5.onnx")
+    result.save(tmp_path)
+    assert len(list(tmp_path.iterdir())) == 3
+    assert oc.verify_generation(tmp_path, t5, ids, probe=False)
+
+
+def test_a_lone_decoder_is_saved_as_a_file_or_into_a_folder(tiny, tmp_path):
+    result = generate(model := tiny(), ids := prompt(3), steps=2, probe=False)
+    for path in (tmp_path / "llama-3.2", tmp_path / "mine.onnx"):
+        result.save(path)
+        assert oc.verify_generation(path, model, ids, steps=2, probe=False)
+    assert (tmp_path / "llama-3.2" / "model.onnx").is_file()
+
+
+def test_a_fault_in_the_encoder_is_located_there(t5):
     result = generate(t5, prompt(7), passes=[lambda model: scale_initializer(model, (16, 24), 2)])
     assert "in submodule encoder.block.0.layer.1.DenseReluDense.wi " in result.location
+    assert result.message.endswith("the file was encoder_model.onnx")
 
 
-def test_speech_goes_in_the_place_of_the_prompt(transformers):
+def test_speech_goes_in_the_place_of_the_prompt():
     halves = ("encoder", "decoder")
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
     config = transformers.WhisperConfig(
@@ -179,10 +229,6 @@ def test_a_quantized_decoder_is_gated_on_its_logits(tiny):
     assert " adds the most error" in result.location
 
 
-def test_probes_can_be_asked_for(tiny):
-    assert generate(tiny(), prompt(5), steps=2, probe=True).coverage.inputs > 10
-
-
 def test_through_the_fixture(project):
     project.makepyfile(
         test_mine=f"""
@@ -190,13 +236,13 @@ def test_through_the_fixture(project):
 
         def test_it(conform):
             model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**{SMALL}))
-            assert conform.generation(model, torch.tensor([[4, 5]]), steps=3).coverage.inputs == 7
+            assert conform.generation(model, torch.tensor([[4, 5]]), steps=3).coverage.inputs > 10
         """
     )
     project.runpytest_inprocess("--onnx-exporter=torchscript").assert_outcomes(passed=1)
 
 
-def test_bad_input(tiny, transformers):
+def test_bad_input(tiny):
     model, ids = tiny(), prompt(4)
     mistakes = {
         "takes a model of transformers, not a Linear": (torch.nn.Linear(1, 1), ids),
@@ -237,7 +283,7 @@ def test_a_cache_is_a_plain_argument_and_result_of_check(tiny, exporter):
     assert cache.get_seq_length() == 5
 
 
-def test_a_model_as_it_is_called_returns_its_cache(tiny, t5, transformers, exporter):
+def test_a_model_as_it_is_called_returns_its_cache(tiny, t5, exporter):
     assert len(oc.run_model_test(tiny(), prompt(4), exporter=exporter).outputs) == 3
     empty = {cache_parameter(tiny()): transformers.DynamicCache()}
     assert len(oc.run_model_test(tiny(), prompt(4), empty, exporter=exporter).outputs) == 3
@@ -245,7 +291,7 @@ def test_a_model_as_it_is_called_returns_its_cache(tiny, t5, transformers, expor
     assert oc.check(sliding, prompt(4), exporter=exporter).ok
 
 
-def test_an_encoder_decoders_cache_and_a_static_one(tiny, t5, transformers):
+def test_an_encoder_decoders_cache_and_a_static_one(tiny, t5):
     check = functools.partial(oc.check, exporter="torchscript", probe=False)
     kwargs = {"input_ids": prompt(4), "decoder_input_ids": prompt(2)}
     with torch.no_grad():
@@ -287,8 +333,9 @@ PRETRAINED = {
 }
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", PRETRAINED)
-def test_pretrained(transformers, name, exporter):
+def test_pretrained(name, exporter):
     repository, kind = PRETRAINED[name]
     tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
     tokens = tokenizer(
@@ -298,7 +345,7 @@ def test_pretrained(transformers, name, exporter):
     result = oc.check_generation(model, **tokens, exporter=exporter)
     print(result)
     assert result.ok
-    assert result.coverage.inputs == 2 * 16 + 1
+    assert result.coverage.dropped == 0
 
 
 def test_nodes_and_weights_have_the_models_own_names(tiny, exporter):
