@@ -1,4 +1,4 @@
-"""`check_generation` and the caches of transformers. The slower ones are `tox -e generation`."""
+"""`check_generation` and the caches of transformers. Pretrained models are `tox -e generation`."""
 
 import functools
 import inspect
@@ -111,9 +111,10 @@ def test_the_reference_starts_again_where_generate_does(tiny):
     factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 100.0}
     rope = {"rope_type": "longrope", "original_max_position_embeddings": 8, **factors}
     settings = {"max_position_embeddings": 64, "pad_token_id": 0, "eos_token_id": None}
-    model = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=8, **settings)
+    settings |= {"original_max_position_embeddings": 8, "num_hidden_layers": 2}
+    model = tiny("phi3", rope_parameters=rope, **settings)
     ids = prompt(4)
-    result = generate(model, ids)
+    result = oc.check_generation(model, ids, diagnose=False)
     assert result.verdict == "mismatch"
     assert "this was step 6 from " in result.message
 

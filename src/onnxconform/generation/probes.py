@@ -27,7 +27,7 @@ ENCODER_LENGTH = "encoder_sequence_length"
 _PROMPT_WORK, _SHORTEST_LONG_PROMPT, _LONGEST_PROMPT = 1 << 33, 16, 520
 _CACHE_BYTES, _LONGEST_CACHE = 1 << 25, 1 << 14
 _MOST_LIMITS, _FURTHEST = 4, 1 << 24
-_NAMES_OF_THE_CONTEXT = ("max_target_positions", "max_position_embeddings", "n_positions")
+_NAMES_OF_THE_CONTEXT = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 
 
 class _Sizes(NamedTuple):
