@@ -170,9 +170,9 @@ def test_a_broken_reference_is_the_callers_and_a_broken_candidate_a_verdict():
         oc.compare(invalid, unary("Relu"))
 
 
-def test_a_random_reference_gets_the_blame():
+def test_a_candidate_that_has_lost_a_draw_gets_the_blame():
     result = oc.compare(unary("RandomNormalLike"), unary("Relu"))
-    assert (result.verdict, result.blame) == ("mismatch", "model")
+    assert (result.verdict, result.blame) == ("mismatch", "exporter")
 
 
 def test_rounding_is_excused_also_where_only_weights_can_be_nudged():

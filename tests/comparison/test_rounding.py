@@ -175,7 +175,7 @@ def test_a_wrong_rule_for_ties_is_never_rounding(model, x, wrong_rule):
 
 
 def test_a_model_that_is_not_repeatable_gets_the_blame_and_advice():
-    result = traced(nn.Dropout(), randn(100), training=True)
+    result = traced(lambda x: x.multinomial(9, True), torch.ones(4, 100))
     assert (result.verdict, result.blame) == ("mismatch", "model")
     assert "training=False" in str(result)
 

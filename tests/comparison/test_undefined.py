@@ -73,7 +73,9 @@ def test_only_the_element_that_is_reached_may_hold_anything(kind, wrong):
 
         return run
 
-    result = traced(model, tuple(example), probe=drawing(*probe), backend=backend, diagnose=False)
+    options = {"probe": drawing(*probe), "backend": backend, "diagnose": False}
+    opset = 10 if kind == "draw" else None  # A later one would share eager's draws.
+    result = traced(model, tuple(example), opset_version=opset, **options)
     assert (result.verdict, result.coverage.undefined) == (
         ("mismatch", 0) if wrong else ("pass", 4)
     )
@@ -83,7 +85,7 @@ def with_noise(longer_from):
     """Like a voice: its noise moves every value at once, but the length only now and then."""
 
     def model(scale):
-        noise = scale * torch.rand(3)
+        noise = scale * torch.from_numpy(np.random.rand(3)).float()
         return (1 + noise[0]).expand(4 if noise[1] > longer_from else 3) * 1
 
     return model

@@ -318,10 +318,10 @@ def test_an_operator_that_an_exporter_of_your_own_names():
     assert_at(in_float64, oc.check(in_float64, randn(3), exporter=exporter))
 
 
-def with_dropout(x):
+def with_sampling(x):
     torch.rand([])  # As transformers does, to drop layers in training.
-    y = F.dropout(x * 2, 0.5)  # Here.
-    return y.sin()
+    y = x.softmax(-1).multinomial(5, True)  # Here.
+    return y + 1
 
 
 def with_numpys_noise(x):
@@ -344,7 +344,7 @@ def with_a_global_count(x):
 
 
 @pytest.mark.parametrize(
-    "model", [with_dropout, with_numpys_noise, with_pythons_noise, with_a_global_count]
+    "model", [with_sampling, with_numpys_noise, with_pythons_noise, with_a_global_count]
 )
 def test_what_makes_a_model_unrepeatable(model):
     assert_at(model, traced(model, randn(8, 4)), "blame: model")
@@ -365,7 +365,7 @@ def test_state_that_does_no_harm_is_not_blamed():
 
 def test_a_random_node_in_compare():
     export = functools.partial(exported, args=(randn(3),))
-    noisy, plain = (export(as_module(f)) for f in (lambda x: x + torch.randn_like(x), torch.relu))
-    result = oc.compare(noisy, plain)
+    noisy = export(as_module(lambda x: x[None].softmax(1).multinomial(50, True) + 1))
+    result = oc.compare(noisy, export(as_module(lambda x: x[:1].long().expand(1, 50))))
     assert result.blame == "model"
-    assert result.location.endswith("(RandomNormalLike)")
+    assert result.location.endswith("(Multinomial)")

@@ -104,7 +104,10 @@ def test_two_random_draws_are_not_compared(suite):
 
 
 def test_nor_where_the_known_fault_is_that_the_model_is_random(project):
-    project.makepyfile("import torch\ndef test_a(conform): conform(torch.rand_like, torch.ones(9))")
+    project.makepyfile("""
+        import torch
+        def test_a(conform): conform(lambda x: x.multinomial(50, True), torch.ones(1, 9))
+    """)
     project.makefile(".toml", known=OWN_ENTRY.format("values differ"))
     assert run(project, "--onnx-baseline=known.toml", "--onnx-pass=broken:add_identity")[0] == 0
 

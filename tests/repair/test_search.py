@@ -21,6 +21,10 @@ TRACED = {"exporter": "torchscript"}
 NEGATIVE = tensor([-7, 8])
 
 
+def sampling(x):
+    return x[None].multinomial(50, True)
+
+
 def halved(x):
     return x // 2
 
@@ -40,7 +44,7 @@ def test_a_right_export_costs_one_check():
 def test_a_report_points_to_fix_only_where_that_applies():
     failure = oc.check(halved, NEGATIVE, **TRACED)
     of_a_file = oc.verify(failure.model, halved, NEGATIVE)
-    of_the_model = oc.check(torch.rand_like, rand(3), **TRACED)
+    of_the_model = oc.check(sampling, rand(3), **TRACED)
     assert ["oc.fix" in str(x) for x in (failure, of_a_file, of_the_model)] == [True, False, False]
 
 
@@ -97,7 +101,7 @@ def test_what_no_remedy_mends_names_the_line_that_is_left():
 
 
 def test_nothing_is_tried_on_a_model_that_is_at_fault_itself():
-    result = oc.fix(torch.rand_like, rand(3), **TRACED)
+    result = oc.fix(sampling, rand(3), **TRACED)
     assert (result.blame, result.tried) == ("model", ())
 
 

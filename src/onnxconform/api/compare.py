@@ -14,6 +14,7 @@ from onnx import numpy_helper
 
 from onnxconform.bundles.writing import Bundler
 from onnxconform.comparison.masks import by_leading_axes
+from onnxconform.core.draws import without_offsets
 from onnxconform.core.errors import UsageError, headline
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.result import Result, about
@@ -102,6 +103,7 @@ def _build(
         pairing.outputs,
         pairing.own_names,
         ignored=pairing.selection.ignored,
+        shares_draws=True,
     )
     own_domain, domain = pairing.domains(options.domain)
 
@@ -230,7 +232,7 @@ class ModelPair:
         return {self.names.get(name, name): value for name, value in arguments.items()}
 
     def as_arguments(self, inputs: NamedValues) -> dict[str, Any]:
-        return {self.own_names.get(name, name): value for name, value in inputs.items()}
+        return {self.own_names.get(name, name): x for name, x in without_offsets(inputs).items()}
 
     @property
     def outputs(self) -> dict[int | str, str]:

@@ -70,7 +70,8 @@ def export_testcase(
 
 def _check_and_write(folder: Path, check: Check, policy: RunPolicy, workspace: Workspace) -> Result:
     """The folder is empty, and is filled only if the check passes."""
-    result, outcome = run_check(check, policy, workspace)
+    # Whoever runs the case has only the graph and its data, and so cannot share draws.
+    result, outcome = run_check(check.with_own_draws(), policy, workspace)
     if result.ok and outcome.model:
         return result.noting(*_write(outcome.check, outcome.model, folder))
     return result

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from onnxconform.core.draws import OFFSETS, offsets_in
 from onnxconform.core.errors import describe, headline
 from onnxconform.core.result import Result
+from onnxconform.core.sample import NamedValues
 from onnxconform.core.verdicts import RUNTIME_BLAMES, Blame, Verdict
 from onnxconform.diagnosis.advice import advice_for
 from onnxconform.diagnosis.blame import Experiments
@@ -17,6 +19,8 @@ from onnxconform.diagnosis.ranking import (
     is_lossy_all_over,
     ranking_for,
 )
+from onnxconform.graph.draws import RandomNodes
+from onnxconform.graph.storage import StoredModel
 from onnxconform.verifier.outcome import Outcome
 from onnxconform.verifier.workspace import Workspace
 
@@ -42,6 +46,8 @@ def diagnose(outcome: Outcome, workspace: Workspace) -> Result:
     workspace.begin("the search for the location", Blame.UNKNOWN)
     models, sound = experiments.models, experiments.sound_backend
     try:
+        if failure.fed and OFFSETS in failure.fed:
+            models = [_with_the_draws_of(failure.fed, each, workspace) for each in models]
         result = _located(result, Locator(outcome.check, failure, blame, models, sound, workspace))
     except Exception as error:  # A model that cannot be taken apart still has its verdict.
         result = result.noting(f"the search for the location failed: {headline(describe(error))}")
@@ -50,6 +56,11 @@ def diagnose(outcome: Outcome, workspace: Workspace) -> Result:
 
 def advised(result: Result, outcome: Outcome, guilty_pass: str = "") -> Result:
     return replace(result, advice=tuple(advice_for(result, outcome, guilty_pass)))
+
+
+def _with_the_draws_of(fed: NamedValues, model: StoredModel, workspace: Workspace) -> StoredModel:
+    random = RandomNodes(model)
+    return random.replaced(workspace.scratch, offsets_in(fed, random.count))
 
 
 def _located(result: Result, locator: Locator) -> Result:

@@ -144,7 +144,12 @@ def _beyond_the_known_fault(
         return None if is_the_same else outcome  # Else the known fault does not show here.
     outputs = {n: f"output {n}" for n in range(len(origin.model.proto.graph.output))}
     reference = OnnxModel(
-        origin.model, origin.check.backend, workspace.scratch, outputs, contract=check.contract
+        origin.model,
+        origin.check.backend,
+        workspace.scratch,
+        outputs,
+        contract=check.contract,
+        shares_draws=bool(check.reference.draws),
     )
     inputs = dict(sample.inputs)  # A later step is judged alone.
     held = dataclasses.replace(

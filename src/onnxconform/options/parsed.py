@@ -35,6 +35,7 @@ from onnxconform.options.keywords import (
     VerifyOptions,
 )
 from onnxconform.probes.domain import Domain, read_domain
+from onnxconform.probes.draws import OtherDraws
 from onnxconform.probes.series import Draws, LaterCalls, Probes
 from onnxconform.verifier.inputs import Inputs
 from onnxconform.verifier.source import Pass
@@ -253,7 +254,7 @@ def chosen_probes(
     if not (choice := options.probe):
         return []
     if not callable(choice):
-        return [Probes(domain, vary_values=choice != "shapes"), LaterCalls()]
+        return [Probes(domain, vary_values=choice != "shapes"), LaterCalls(), OtherDraws()]
 
     def draw(rng: np.random.Generator, label: str) -> NamedValues:
         try:
@@ -262,4 +263,4 @@ def chosen_probes(
             raise UsageError(f"the probe function raises: {describe(error)}") from error
         return read(drawn, label)
 
-    return [Draws(draw), LaterCalls()]
+    return [Draws(draw), LaterCalls(), OtherDraws()]

@@ -14,6 +14,7 @@ import torch
 from onnxconform.comparison.noise import Choice, Nudge
 from onnxconform.comparison.run import Reordered, Reruns, observed
 from onnxconform.core.compare import Output
+from onnxconform.core.draws import offsets_of, other_offsets, with_offsets
 from onnxconform.core.errors import UsageError
 from onnxconform.core.introspection import with_origin
 from onnxconform.core.operators import Operators
@@ -24,6 +25,7 @@ from onnxconform.core.verdicts import Blame
 from onnxconform.pytorch.calls.arguments import Call, is_scripted
 from onnxconform.pytorch.calls.outputs import from_numpy, to_numpy
 from onnxconform.pytorch.lines import line_that_keeps_state, lines_that_draw
+from onnxconform.pytorch.modes.draws import Generators, SharedDraws
 from onnxconform.pytorch.modes.numbers import filled_like
 from onnxconform.pytorch.modes.operators import OperatorTracer
 from onnxconform.pytorch.modes.orders import Choices, OpenOrders
@@ -76,10 +78,26 @@ class Eager(Reference):
         self.example = example
         self.input_names = list(input_names)
         self.selection = OutputSelection()
-        self._is_steady = False
+        self._is_steady = self._has_run = False
+        self._shares_draws = True
         self.remembered: ObservationCache | None = None
         self.copies = Copies(model, example, input_names, training=training)
         self.observer = Observer(self.copies, self.input_names, self.compared)
+
+    @property
+    def draws(self) -> int:
+        return self.copies.draws if self._shares_draws else 0
+
+    def with_own_draws(self) -> Eager:
+        other = copy.copy(self)
+        other._shares_draws = False
+        return other
+
+    def seeded(self, inputs: NamedValues, seed: int) -> NamedValues:
+        """A seed changes only the draws that the graph does not share."""
+        if self._shares_draws or not (seed and self.copies.draws):
+            return inputs
+        return with_offsets(inputs, other_offsets(self.copies.draws, seed))
 
     def inputs_of(self, tensors: Sequence[torch.Tensor]) -> NamedValues:
         return Tensors(dict(zip(self.input_names, tensors, strict=True)))
@@ -92,7 +110,7 @@ class Eager(Reference):
         """A sample of the caller's own, so it is the caller's mistake if the model rejects it."""
         inputs = self.inputs_of(tensors)
         try:
-            sample = Sample(label, inputs, self.run(inputs))
+            sample = Sample(label, inputs, (self.run if self._has_run else self._run_first)(inputs))
             if not (may_seed() or self._is_steady or self.repeats(sample, seeds=[0])):
                 insist_on_seeds()
                 return Sample(label, inputs, self.run(inputs))
@@ -115,8 +133,18 @@ class Eager(Reference):
         watchers: list[Any] = list(filter(None, (watcher, below)))
         if watcher and self.observer.has_scripts:
             watchers = [AtTheDispatcher(watcher)]
-        with self.copies.lent(inputs) as loan:
+        with self.copies.lent(self.seeded(inputs, seed)) as loan:
             return self.compared(call_model(loan.model, loan.call, seed, watchers))
+
+    def _run_first(self, inputs: NamedValues) -> list[Output]:
+        """It finds out whether the model draws, so that no other model pays for being watched."""
+        self._has_run, generators, counter = True, Generators(), SharedDraws(offsets_of([]))
+        outputs = self.run(inputs, below=generators.watched())
+        # A model that cannot be watched keeps its draws, and the report says that it is random.
+        with contextlib.suppress(Exception):
+            if generators.have_moved:
+                outputs, self.copies.draws = self.run(inputs, below=counter), counter.count
+        return outputs
 
     @property
     def paths(self) -> Paths:
@@ -272,6 +300,8 @@ class _EagerReruns(Reruns):
         draws = {each for each in usual if each.kind is IrregularityKind.DRAW}
         if draws and self._eager.repeats(example, _OTHER_SEEDS):
             usual = usual - draws
+        if self._eager.draws:
+            seen -= {Irregularity(IrregularityKind.DRAW, "bernoulli")}  # The graph shares it.
         for attempt in range(ATTEMPTS) if (new := seen - usual) else ():
             yield self._observer.observe(probe.inputs, below=Irregularities(new, attempt))
 
@@ -296,12 +326,12 @@ class _EagerReruns(Reruns):
 
 class _EagerInternals(Internals):
     def __init__(self, eager: Eager) -> None:
-        self._copies, self._compared = eager.copies, eager.compared
+        self._copies, self._compared, self._seeded = eager.copies, eager.compared, eager.seeded
 
     def trace(self, inputs: NamedValues, seed: int = 0) -> Trace | None:
         if is_scripted(self._copies.model):
             return None
-        with self._copies.fresh(inputs) as (model, call):
+        with self._copies.fresh(self._seeded(inputs, seed)) as (model, call):
             tracer = OperatorTracer(model, call.tensors)
             # Only the dispatcher sees into a scripted helper.
             watcher = AtTheDispatcher(tracer) if has_scripts(model) else tracer

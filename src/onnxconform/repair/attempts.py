@@ -145,7 +145,9 @@ def _opened(returned: Result) -> tuple[Result, Any]:
 
 def _are_equal(first: Sample, second: Sample) -> bool:
     pairs = zip(first.inputs.values(), second.inputs.values(), strict=True)
-    return all(x.shape == y.shape and x.tobytes() == y.tobytes() for x, y in pairs)
+    return len(first.inputs) == len(second.inputs) and all(
+        x.shape == y.shape and x.tobytes() == y.tobytes() for x, y in pairs
+    )
 
 
 def _with_remedies(

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 import torch
 
+from onnxconform.core.draws import OFFSETS
 from onnxconform.core.places import Frozen
 from onnxconform.core.sample import NamedValues
 from onnxconform.probes.dimensions import Dimensions
@@ -55,7 +56,7 @@ class OtherExample(Remedy):
         frozen = next((place.frozen for place in attempt.result.places), None)
         has_been_tried = any(isinstance(each, cls) for each in attempt.plan)
         own = _shapes(example)
-        if failing and not has_been_tried:
+        if failing and OFFSETS not in failing.inputs and not has_been_tried:
             shapes = _shapes(failing.inputs)
             is_likely = frozen not in _BEYOND_AN_EXAMPLE and (frozen or shapes != own)
             cost = Cost.EXAMPLE if is_likely else Cost.LONG_SHOT

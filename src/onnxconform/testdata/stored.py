@@ -7,12 +7,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from onnxconform.backends.interface import Backend
 from onnxconform.comparison.accuracy import AccuracyGate
 from onnxconform.comparison.comparators import Allclose, Comparator, ShapesOnly
 from onnxconform.comparison.masks import Masking
 from onnxconform.core.accuracy import Accuracy
 from onnxconform.core.compare import Output
+from onnxconform.core.draws import with_offsets
 from onnxconform.core.errors import UsageError
 from onnxconform.core.sample import Sample
 from onnxconform.core.tolerance import Tolerance
@@ -41,6 +44,11 @@ def stored_check(
         else:
             outputs = meta.get("outputs")
             samples = [Sample(d.name, d.inputs, _described(d.outputs, outputs)) for d in data_sets]
+        if "draws" in meta:
+            offsets = np.array(meta["draws"], np.int64)
+            samples = [
+                dataclasses.replace(x, inputs=with_offsets(x.inputs, offsets)) for x in samples
+            ]
         tolerance = Tolerance(**meta.get("tolerance", {})) if meta else read_tolerance(folder)
         comparator = _comparator(meta, tolerance, notes)
         contract = contract_from(meta, samples[0])

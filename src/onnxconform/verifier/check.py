@@ -11,7 +11,9 @@ from onnxconform.backends.interface import Backend
 from onnxconform.comparison.comparators import Comparator
 from onnxconform.comparison.masks import Masking
 from onnxconform.core.compare import Output
+from onnxconform.core.draws import OFFSETS, offsets_in, without_offsets
 from onnxconform.core.sample import LaterCall, NamedValues, Sample
+from onnxconform.graph.draws import RandomNodes
 from onnxconform.graph.storage import StoredModel
 from onnxconform.verifier.contract import Contract
 from onnxconform.verifier.inputs import Inputs
@@ -53,6 +55,17 @@ class Check:
             "providers": [name for name, _ in self.backend.providers],
         }
 
+    def with_own_draws(self) -> Check:
+        """Each side draws for itself, so a random model cannot pass by its values."""
+        return self.but(reference=self.reference.with_own_draws())
+
+    def for_model(self, model: StoredModel) -> Check:
+        """Draws are shared only if the model can take them, and if its values are compared."""
+        if not self.reference.draws:
+            return self
+        is_of_use = self.comparator.compares_values and RandomNodes(model).are_replaceable
+        return self if is_of_use else self.with_own_draws()
+
     def expected_for(self, sample: Sample) -> Sequence[Output]:
         return self.masking(sample) if self.masking else sample.expected
 
@@ -65,6 +78,10 @@ class Check:
         """`models` are the source's and what each pass has made of it, as far as they exist."""
         sample = sample or self.example
         inputs = fed or sample.inputs
+        arguments = without_offsets(inputs)
+        terms = self.comparator.terms | self.contract.terms
+        if self.reference.draws:
+            terms["draws"] = inputs.get(OFFSETS, offsets_in({}, self.reference.draws)).tolist()
         before = self.but(passes=(), contract=self.contract.before_passes) if self.passes else None
         return Reproducer(
             models[-1].path if models else None,
@@ -72,9 +89,9 @@ class Check:
             self.expected_for(sample),
             self.comparator.tolerance,
             self.target,
-            self.comparator.terms | self.contract.terms,
+            terms,
             before.reproducer(models[:1], sample, fed) if before and models else None,
-            None if isinstance(sample.inputs, LaterCall) else self.source.recipe(inputs),
+            None if isinstance(sample.inputs, LaterCall) else self.source.recipe(arguments),
         )
 
 

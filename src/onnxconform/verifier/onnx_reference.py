@@ -18,6 +18,7 @@ from onnxconform.backends.request import Feeds
 from onnxconform.comparison.noise import Nudge
 from onnxconform.comparison.run import Reruns, observed
 from onnxconform.core.compare import Output, compare
+from onnxconform.core.draws import OFFSETS, offsets_in
 from onnxconform.core.failure import Failure
 from onnxconform.core.places import Site
 from onnxconform.core.sample import (
@@ -32,6 +33,7 @@ from onnxconform.core.sample import (
 from onnxconform.core.tolerance import Array, Tolerance, is_inexact
 from onnxconform.core.verdicts import Blame
 from onnxconform.graph.dataflow import Dataflow, UseFinder, selects_by_value
+from onnxconform.graph.draws import RandomNodes
 from onnxconform.graph.editing import freeze_conditions, in_order, show_conditions, unmask_rows
 from onnxconform.graph.origins import label_of
 from onnxconform.graph.reading import operators
@@ -61,6 +63,15 @@ class OnnxModel(Reference):
     contract: Contract = dataclasses.field(default_factory=Contract)
     ignored: Collection[int] = ()
     """Among `outputs`, the places of those that are not compared."""
+    shares_draws: bool = False
+
+    @functools.cached_property
+    def draws(self) -> int:
+        random = RandomNodes(self.model)
+        return random.count if self.shares_draws and random.are_replaceable else 0
+
+    def with_own_draws(self) -> OnnxModel:
+        return dataclasses.replace(self, shares_draws=False)
 
     def run(self, inputs: NamedValues) -> list[Output]:
         return self.run_with_conditions(inputs)[0]
@@ -88,7 +99,12 @@ class OnnxModel(Reference):
 
     def feeds(self, inputs: NamedValues) -> Feeds:
         renamed = {self.input_names.get(name, name): value for name, value in inputs.items()}
-        return self.contract.feeds(self.model.proto, renamed)
+        feeds = self.contract.feeds(self.model.proto, renamed)
+        return feeds | {OFFSETS: offsets_in(inputs, self.draws)} if self.draws else feeds
+
+    def as_it_is_run(self, model: StoredModel) -> StoredModel:
+        """`model` is its own, or an edited copy."""
+        return RandomNodes(model).replaced(self.scratch) if self.draws else model
 
     def run_with_conditions(self, inputs: NamedValues) -> tuple[list[Output], Sequence[Value]]:
         """The outputs, and the condition of each of the analysis' `branches`."""
@@ -109,14 +125,14 @@ class OnnxModel(Reference):
 
     @functools.cached_property
     def node_by_node(self) -> NodeByNode:
-        return NodeByNode(self.model, self.backend, self.scratch)
+        return NodeByNode(self.as_it_is_run(self.model), self.backend, self.scratch)
 
     @functools.cached_property
     def _session(self) -> Session:
         if not self.analysis.branches:
-            return self.backend.load(self.model)
+            return self.backend.load(self.as_it_is_run(self.model))
         show_conditions(proto := self.model.whole_copy(), list(self.analysis.branches))
-        return self.backend.load(StoredModel.of(proto, self.scratch))
+        return self.backend.load(self.as_it_is_run(StoredModel.of(proto, self.scratch)))
 
     def _as_outputs(self, values: Sequence[Value]) -> list[Output]:
         outputs = []
@@ -265,7 +281,7 @@ class _GraphInternals(Internals):
 
     def trace(self, inputs: NamedValues, seed: int = 0) -> Trace:
         graph = self._graph
-        model = in_order(graph.model, graph.scratch).within(graph.scratch)
+        model = in_order(graph.as_it_is_run(graph.model), graph.scratch).within(graph.scratch)
         return trace_of_graph(model, graph.backend, graph.feeds(inputs))
 
     def run_by_layer(self, inputs: NamedValues, visit: LayerVisitor) -> None:

@@ -85,6 +85,7 @@ def outcome_of(
         verification = Verification(
             outcome.check, models[-1], workspace, outcome.notes, is_known, models[:-1]
         )
+        outcome.check = verification.check
         verification.of_all_inputs()
     except Failure as failure:
         outcome.failure = failure.with_traceback(None)  # Its frames hold the session.

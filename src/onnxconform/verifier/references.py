@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxconform.comparison.run import Reordered, Reruns, RunFunction, observed
 from onnxconform.core.compare import Output, compare
+from onnxconform.core.draws import OFFSETS
 from onnxconform.core.operators import Operators
 from onnxconform.core.places import Place, Site
 from onnxconform.core.sample import NamedValues, Observation, Occurrence, Sample
@@ -53,6 +54,15 @@ class Reference(ABC):
     """Whether it runs code while outputs are compared, and so may be what crashes then."""
     is_specification = False
     """Whether its outputs follow from ONNX's specification, so that no graph can be at fault."""
+
+    @property
+    def draws(self) -> int:
+        """How many of the example's draws it takes from the tables, for a graph to share."""
+        return 0
+
+    def with_own_draws(self) -> Reference:
+        """For a graph that cannot share them. Other seeds then change all of its draws."""
+        return self
 
     @abstractmethod
     def run(self, inputs: NamedValues) -> list[Output]:
@@ -180,6 +190,10 @@ class Stored(Reference):
 
     samples: Sequence[Sample]
     is_run = False
+
+    @property
+    def draws(self) -> int:
+        return len(self.samples[0].inputs.get(OFFSETS, ()))
 
     def run(self, inputs: NamedValues) -> list[Output]:
         for sample in self.samples:

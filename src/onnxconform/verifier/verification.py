@@ -15,8 +15,10 @@ from onnxconform.backends.request import Feeds
 from onnxconform.comparison.judgements import Dropped, Failed, Judgement, Reason, inconclusive
 from onnxconform.comparison.masks import MaskError
 from onnxconform.comparison.metrics import MetricsAccumulator
+from onnxconform.comparison.run import observed
 from onnxconform.core.accuracy import MetricSums
 from onnxconform.core.compare import Output, in_expected_form
+from onnxconform.core.draws import other_offsets, with_offsets
 from onnxconform.core.errors import UsageError, describe, headline
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.limits import growing_at_most, is_out_of_memory
@@ -24,6 +26,7 @@ from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.steps import Follower, LaterStep
 from onnxconform.core.tolerance import Array, distance
 from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.graph.draws import RandomNodes
 from onnxconform.graph.reading import has_16_bit_floats, is_quantized
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import Value, flat_arrays
@@ -31,11 +34,16 @@ from onnxconform.verifier.check import Check
 from onnxconform.verifier.coverage import CoverageTracker
 from onnxconform.verifier.float16_range import Float16Range, hides_float16_range
 from onnxconform.verifier.inputs import Given, Inputs
+from onnxconform.verifier.pairing import Pairing
+from onnxconform.verifier.references import gives_the_same
 from onnxconform.verifier.source import OnnxFile
 from onnxconform.verifier.workspace import Advance, Workspace
 
 # Where memory is really short, no room is enough for the example.
 _MOST_DOUBLINGS = 8
+_SEEDS = range(1, 9)
+_SAME_DRAWS = "\nboth sides were given the same random numbers"
+_NO_DRAWS = "\nthe reference draws random numbers, but the graph has no node that does"
 
 
 @dataclass
@@ -61,6 +69,9 @@ class Verification:
     _overflow: Failure | None = None
     _own_state: Follower = field(default_factory=Follower)
     _has_noted_other_tokens: bool = False
+
+    def __post_init__(self) -> None:
+        self.check = self.check.for_model(self.model)
 
     @functools.cached_property
     def tracker(self) -> CoverageTracker:
@@ -113,11 +124,32 @@ class Verification:
             yield
 
     @functools.cached_property
+    def _as_it_is_run(self) -> StoredModel:
+        """With the reference's draws in place of its own, if they are shared."""
+        if not self.check.reference.draws:
+            return self.model
+        return RandomNodes(self.model).replaced(self.workspace.scratch)
+
+    @functools.cached_property
+    def _pairing(self) -> Pairing | None:
+        if self._as_it_is_run is self.model:
+            return None
+        return Pairing(self.check.reference, RandomNodes(self.model).count)
+
+    @functools.cached_property
     def _session(self) -> Session:
-        self._announce(f"the loading of the model by {self.check.backend.name}", self.check.example)
-        session = self.check.backend.load(self.model)
+        check = self.check
+        self._announce(f"the loading of the model by {check.backend.name}", check.example)
+        session = check.backend.load(self.model)
         self.notes += session.notes
-        return session
+        if not self._pairing:
+            return session
+        try:  # The model that is shipped has its random nodes, so those have to run too.
+            session.outputs(check.contract.feeds(self.model.proto, check.example.inputs))
+        except Failure as failure:
+            raise _attach(failure, check.example, check.example.inputs, None) from None
+        del session
+        return check.backend.load(self._as_it_is_run)
 
     @property
     def _may_be_lossy(self) -> bool:
@@ -133,7 +165,7 @@ class Verification:
         if not hides_float16_range(self.check, [*self.earlier_models, self.model]):
             return None
         try:
-            return Float16Range(self.model, self.check.backend, self.workspace.scratch)
+            return Float16Range(self._as_it_is_run, self.check.backend, self.workspace.scratch)
         except Exception as error:  # The model itself runs, so this is no verdict on it.
             self.has_hidden_range = True
             self.notes.append(f"float16's range was not checked: {headline(describe(error))}")
@@ -179,10 +211,19 @@ class Verification:
             judgement, failure, self.misdeclared = dropped, None, had_misdeclared
         tracker.record(sample, judgement, () if isinstance(judgement, Failed) else expected)
         if failure:
+            if failure.verdict is Verdict.MISMATCH and self._depends_on_shared_draws(sample):
+                failure.message += _SAME_DRAWS if self._pairing else _NO_DRAWS
             failure.message += f"\n{inputs.describe(sample, tracker)}".rstrip()
             failure.advice = inputs.advise(sample, tracker)
         if isinstance(judgement, Failed):
             raise judgement.failure
+
+    def _depends_on_shared_draws(self, sample: Sample) -> bool:
+        reference = self.check.reference
+        if not (reference.draws and reference.is_run):
+            return False
+        others = (with_offsets(sample.inputs, other_offsets(reference.draws, n)) for n in _SEEDS)
+        return not all(gives_the_same(sample, observed(reference.run, x).outputs) for x in others)
 
     def _unfair(self, inputs: Inputs, sample: Sample, failure: Failure) -> Dropped | None:
         """Why a sample that has failed is no fair test, if it is not."""
@@ -212,7 +253,7 @@ class Verification:
     def _makes_room_for_the_example(self) -> bool:
         """Double the room until the example fits in half of it. False if it does already."""
         inputs, tracker = self.check.example.inputs, self.tracker
-        feeds, before = self.check.contract.feeds(self.model.proto, inputs), tracker.doublings
+        feeds, before = self._feeds(self._with_draws(inputs, self.check.example)), tracker.doublings
         while tracker.doublings < _MOST_DOUBLINGS:
             try:
                 with growing_at_most(tracker.room_for(inputs) // 2):
@@ -227,11 +268,23 @@ class Verification:
     def _judged(self, sample: Sample, expected: Sequence[Output], *, is_given: bool) -> Judgement:
         check, proto, session, tracker = self.check, self.model.proto, self._session, self.tracker
         fed, actual = sample.inputs, None
-        try:
-            fed = self._own_inputs(sample)
+
+        def run(fed: NamedValues) -> list[Value]:
             self._announce(f"the run by {check.backend.name} on {sample.label}", sample, fed)
-            feeds = check.contract.feeds(proto, fed)
-            outputs = session.outputs(feeds) if is_given else self._run_within_room(fed, feeds)
+            feeds = self._feeds(fed)
+            return session.outputs(feeds) if is_given else self._run_within_room(fed, feeds)
+
+        try:
+            fed = self._with_draws(self._own_inputs(sample), sample)
+            outputs = run(fed)
+            if self._pairing and self._pairing.improve(
+                sample,
+                fed,
+                self._received(sample, outputs),
+                lambda x: self._received(sample, run(x)),
+            ):
+                outputs = run(fed := self._with_draws(fed, sample))
+            feeds = self._feeds(fed)
             self.first_outputs = self.first_outputs or outputs
             self.last_actual = actual = self._received(sample, outputs)
             check.contract.require_kinds(outputs, expected)
@@ -261,7 +314,7 @@ class Verification:
             return sample.inputs
 
         def run(inputs: NamedValues, _: int) -> list[Array]:
-            feeds = self.check.contract.feeds(self.model.proto, inputs)
+            feeds = self._feeds(self._with_draws(inputs, sample))
             return self._received(sample, self._session.outputs(feeds))
 
         try:
@@ -278,6 +331,12 @@ class Verification:
                 f"{self.check.reference.name}'s (first for {sample.label})"
             )
         return carried.inputs
+
+    def _with_draws(self, inputs: NamedValues, sample: Sample) -> NamedValues:
+        return self._pairing.fed(inputs, sample) if self._pairing else inputs
+
+    def _feeds(self, inputs: NamedValues) -> Feeds:
+        return self.check.contract.feeds(self._as_it_is_run.proto, inputs)
 
     def _received(self, sample: Sample, outputs: Sequence[Value]) -> list[Array]:
         contract, proto = self.check.contract, self.model.proto

@@ -16,6 +16,7 @@ import torch
 from onnxconform.core.errors import UsageError
 from onnxconform.core.limits import MOST_ARGUMENTS
 from onnxconform.core.naming import require_own_names
+from onnxconform.core.tolerance import Array
 from onnxconform.pytorch.calls.outputs import to_numpy
 from onnxconform.pytorch.calls.tree import TreeLeaf, TreeStep, leaves, tensors_in, with_tensors
 
@@ -30,6 +31,8 @@ class Call:
     """The parameter that each of `args`, then each of `kwargs`, is passed for."""
     omitted: tuple[str, ...] = ()
     """The parameters that are left to their defaults."""
+    offsets: Array | None = None
+    """Of its draws, if it is to take them from the tables."""
 
     @classmethod
     def of(cls, model: Any, args: Any, kwargs: Any = None, order: Sequence[str] = ()) -> Call:
@@ -74,7 +77,8 @@ class Call:
     def with_tensors(self, tensors: Iterable[torch.Tensor]) -> Call:
         supply = iter(tensors)
         args = tuple(with_tensors(arg, supply) for arg in self.args)
-        return Call(args, {k: with_tensors(v, supply) for k, v in self.kwargs.items()}, self.names)
+        kwargs = {name: with_tensors(value, supply) for name, value in self.kwargs.items()}
+        return Call(args, kwargs, self.names, offsets=self.offsets)
 
     def input_names(self, given: Sequence[str], taken: Collection[str]) -> list[str]:
         """A name for each tensor: those `given`, then ones made from the arguments' own."""

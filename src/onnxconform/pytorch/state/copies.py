@@ -12,7 +12,7 @@ import functools
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +21,7 @@ from torch.nn.parameter import UninitializedBuffer
 
 from onnxconform.core import machine
 from onnxconform.core.compare import Output
+from onnxconform.core.draws import offsets_in
 from onnxconform.core.introspection import globals_read
 from onnxconform.core.sample import NamedValues, earlier_calls
 from onnxconform.core.tolerance import Array
@@ -28,6 +29,7 @@ from onnxconform.pytorch.annotations import checking_labels, collecting_extra_ou
 from onnxconform.pytorch.calls.arguments import Call
 from onnxconform.pytorch.calls.outputs import flat_outputs, from_numpy, to_numpy
 from onnxconform.pytorch.modes import gpu_guard
+from onnxconform.pytorch.modes.draws import SharedDraws
 from onnxconform.pytorch.modes.watcher import call_watched
 from onnxconform.pytorch.reachability import (
     COLLECTIONS,
@@ -168,6 +170,8 @@ class Copies:
         self._example = example
         self._inputs = dict(zip(input_names, example.tensors, strict=True))
         self._training = training
+        self.draws = 0
+        """Of the example. If it makes any, every call takes its draws from the tables."""
         self._shared = SharedState((model, example.args, example.kwargs))
         self._spare: tuple[Any, Call, Snapshot, Snapshot] | None = None
         self._keeps_a_spare = tensor_bytes(model) <= _LARGEST_KEPT
@@ -181,6 +185,8 @@ class Copies:
         With `inputs`, each is a tensor of its own, even where the caller passed one twice.
         """
         model, call = self._copy(convert)
+        if self.draws:  # Or each export of a diagnosis would freeze another side of a coin.
+            reseed("a fresh copy")
         try:
             for earlier in () if inputs is None else earlier_calls(inputs):
                 call_model(model, self.arguments(earlier, convert))
@@ -245,7 +251,8 @@ class Copies:
             tensors = [tensor.detach().clone() for tensor in inputs.tensors.values()]
         else:
             tensors = [from_numpy(np.copy(inputs[n]), like) for n, like in self._inputs.items()]
-        return call.with_tensors(map(convert, tensors) if convert else tensors)
+        call = call.with_tensors(map(convert, tensors) if convert else tensors)
+        return replace(call, offsets=offsets_in(inputs, self.draws)) if self.draws else call
 
 
 def returned_by(
@@ -253,6 +260,8 @@ def returned_by(
 ) -> tuple[Any, dict[str, torch.Tensor]]:
     """What the model returns, and the outputs that `as_output` adds."""
     reseed(f"eager {seed}")
+    if call.offsets is not None:  # Below the others, which see only the model's own operators.
+        watchers = [SharedDraws(call.offsets), *watchers]
     if gpu_guard.uses_a_gpu():
         watchers = [gpu_guard.GpuGuard(), *watchers]
     with (
