@@ -185,8 +185,9 @@ def export_check(
         notes += _notes_on_repeated_tensors(call)
     notes += _notes_on_dynamic_numbers(options, model, call, flatten)
     comparator = (comparing or Allclose)(options.tolerance)
+    postprocess = subject.postprocess(eager, example) if comparing else None
     if comparing is Allclose:
-        comparator = chosen_comparator(options, example.expected, output_names, notes)
+        comparator = chosen_comparator(options, example.expected, output_names, notes, postprocess)
     aliases = dict(zip(call.input_names((), ()), input_names, strict=True))
     domain = domain_for(options.domain, axes, example.inputs, aliases)
     probes = chosen_probes(options, domain, reading_arguments(eager))
@@ -218,6 +219,7 @@ def export_check(
         inputs=[given, *probes] if comparing else [],
         comparator=comparator,
         masking=subject.masking(eager),
+        postprocess=postprocess,
         notes=notes,
     )
 
@@ -230,8 +232,11 @@ def _script(
     policy: RunPolicy,
 ) -> ReproScript | None:
     """A stored graph stays wrong when its exporter is mended, so that script exports again."""
-    by_the_backend = result.blame in RUNTIME_BLAMES
-    if reproducer and not by_the_backend and not reproducer.given_to_the_passes(result):
+    is_of_the_graph = result.blame in RUNTIME_BLAMES or (
+        reproducer and reproducer.given_to_the_passes(result)
+    )
+    # A replay would have to do without `postprocess`.
+    if reproducer and (subject.options.postprocess or not is_of_the_graph):
         if is_plain:
             draft = ScriptDraft(subject.options, result.verdict, policy.timeout)
             return export_script(

@@ -14,11 +14,13 @@ from onnx import numpy_helper
 
 from onnxconform.bundles.writing import Bundler
 from onnxconform.comparison.masks import by_leading_axes
+from onnxconform.comparison.postprocess import Postprocess
 from onnxconform.core.draws import without_offsets
 from onnxconform.core.errors import UsageError, headline
 from onnxconform.core.failure import Failure, Stage
+from onnxconform.core.naming import ByOutput
 from onnxconform.core.result import Result, about
-from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.core.sample import NamedValues, Sample, converted
 from onnxconform.core.steps import GraphSteps
 from onnxconform.core.tolerance import Array, is_inexact
 from onnxconform.execution.runner import run_task
@@ -127,7 +129,8 @@ def _build(
     if not any(axis.required and (axis.input_name, axis.axis) in fixed for axis in axes):
         contract.require_fit(tested.proto, example)
     output_names = [value.name for value in tested.proto.graph.output]
-    comparator = chosen_comparator(options, example.expected, output_names, notes)
+    postprocess = _postprocess(options, pairing, example)
+    comparator = chosen_comparator(options, example.expected, output_names, notes, postprocess)
     probes = chosen_probes(options, domain, pairing.read)
     if options.probe is True and pairing.defaults:
         probes.append(Defaults(pairing.defaults, domain))
@@ -142,7 +145,20 @@ def _build(
         inputs=[given, *probes],
         comparator=comparator,
         masking=where and by_leading_axes(lambda x: np.asarray(where(pairing.as_arguments(x)))),
+        postprocess=postprocess,
         notes=notes,
+    )
+
+
+def _postprocess(options: Options, pairing: ModelPair, example: Sample) -> Postprocess | None:
+    if options.postprocess is None:
+        return None
+    paths = [output.path for output in example.expected]
+    return Postprocess(
+        options.postprocess,
+        lambda inputs: dict(converted(pairing.as_arguments(inputs), np.copy)),
+        lambda outputs: ByOutput(outputs, paths),
+        example,
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from onnxconform.comparison.masks import Masking, by_leading_axes
+from onnxconform.comparison.postprocess import Postprocess
 from onnxconform.core.compare import Output
 from onnxconform.core.loading import name_of
 from onnxconform.core.naming import aliases, require_own_names
@@ -23,11 +24,12 @@ from onnxconform.isolation.supervisor import Requirements
 from onnxconform.options.parsed import Options
 from onnxconform.pytorch.calls.arguments import Call, require_within_limits, tensors_like
 from onnxconform.pytorch.calls.outputs import to_numpy
-from onnxconform.pytorch.calls.tree import cloned
+from onnxconform.pytorch.calls.tree import cloned, tensors_in, with_leaves, with_tensors
 from onnxconform.pytorch.dynamic_shapes import of_program, spelled_out
 from onnxconform.pytorch.eager import Eager
 from onnxconform.pytorch.pickling import pickler_for
 from onnxconform.pytorch.reachability import holds_state
+from onnxconform.pytorch.state.copies import returned_by
 from onnxconform.pytorch.state.process import RandomState, may_seed, preserved_random_state
 from onnxconform.pytorch.state.settings import TorchSettings
 from onnxconform.pytorch.steps import EagerSteps
@@ -110,6 +112,21 @@ class TorchModel:
             return to_numpy(mask) if isinstance(mask, torch.Tensor) else np.asarray(mask)
 
         return by_leading_axes(mask_for)
+
+    def postprocess(self, eager: Eager, example: Sample) -> Postprocess | None:
+        if (function := self.options.postprocess) is None:
+            return None
+        with eager.copies.lent(example.inputs) as loan:
+            returned, _ = returned_by(loan.model, loan.call)
+
+        def arguments(inputs: NamedValues) -> dict[str, Any]:
+            by_name = eager.copies.arguments(inputs).by_name
+            return dict(with_tensors(by_name, map(to_numpy, tensors_in(by_name))))
+
+        def structure(outputs: Mapping[str, Array]) -> Any:
+            return with_leaves(returned, lambda leaf: outputs.get(f"out{leaf.path}"))
+
+        return Postprocess(function, arguments, structure, example)
 
 
 def reading_arguments(eager: Eager) -> Callable[[Any, str], NamedValues]:

@@ -104,7 +104,8 @@ def _build(onnx_model: ModelSource, subject: TorchModel, workspace: Workspace) -
     own_names = dict(zip(call.input_names((), ()), names, strict=True))
     domain = domain_for(options.domain, axes, example.inputs, own_names)
     output_names = [value.name for value in stored.proto.graph.output]
-    comparator = chosen_comparator(options, example.expected, output_names, notes)
+    postprocess = subject.postprocess(eager, example)
+    comparator = chosen_comparator(options, example.expected, output_names, notes, postprocess)
     return Check(
         source=OnnxFile(stored),
         passes=passes,
@@ -118,6 +119,7 @@ def _build(onnx_model: ModelSource, subject: TorchModel, workspace: Workspace) -
         ],
         comparator=comparator,
         masking=subject.masking(eager),
+        postprocess=postprocess,
         notes=notes,
     )
 

@@ -74,6 +74,7 @@ class Reason(Enum):
     """Its values are beyond those that a lossy graph was made for."""
     MEMORY = auto()
     NO_MASK = auto()
+    NO_RESULT = auto()
     MOVED_SHAPE = auto()
     CAVEAT = auto()
 
@@ -138,6 +139,7 @@ class InputRecord:
 _NOTES = {
     Reason.MEMORY: "a probe was dropped, as it needs far more memory than the example",
     Reason.NO_MASK: "a probe without a mask was dropped",
+    Reason.NO_RESULT: "a probe was dropped, as postprocess has no result for it",
     Reason.MOVED_SHAPE: (
         "a probe was dropped, as an error that accept allows may change a data-dependent shape"
     ),

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxconform.comparison.run import Run
 from onnxconform.core.accuracy import ANY_NUMBERS, Accuracy, Criterion, Metrics, MetricSums
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError
@@ -42,9 +43,10 @@ _CHANNELS_SHOWN = 8
 class _WorstInput(NamedTuple):
     rank: tuple[bool, float]
     metrics: Metrics
+    output: Output
     sample: Sample
     fed: NamedValues
-    actual: Sequence[Array]
+    returned: Sequence[Array]
 
 
 @dataclass
@@ -64,9 +66,9 @@ class MetricsAccumulator:
     _short_alone: Counter[int] = field(default_factory=Counter)
     _worst: dict[int, _WorstInput] = field(default_factory=dict)
 
-    def add(
-        self, sample: Sample, fed: NamedValues, expected: Sequence[Output], actual: Sequence[Array]
-    ) -> None:
+    def add(self, run: Run, sample: Sample, fed: NamedValues, returned: Sequence[Array]) -> None:
+        """The others are for a failure: the run's own, as they were before any `postprocess`."""
+        expected, actual = run.expected, run.actual
         if len(expected) != len(actual):
             return
         self._inputs += 1
@@ -86,7 +88,7 @@ class MetricsAccumulator:
             self._short_alone[position] += falls_short
             rank = falls_short, -metrics.sqnr_db
             if position not in self._worst or rank > self._worst[position].rank:
-                self._worst[position] = _WorstInput(rank, metrics, sample, fed, actual)
+                self._worst[position] = _WorstInput(rank, metrics, output, sample, fed, returned)
             if criterion != ANY_NUMBERS:
                 self._add_channels(position, _Channels.by_axis(output, got))
 
@@ -136,7 +138,7 @@ class MetricsAccumulator:
             "values",
             path,
             worst.sample,
-            worst.actual,
+            worst.returned,
             fed=worst.fed,
         )
 
@@ -154,9 +156,7 @@ class MetricsAccumulator:
         criterion, tally = self.criteria[position], self.tallies[position]
         if isinstance(criterion, Accuracy) and (found := criterion.shortfalls(tally.metrics)):
             return found
-        if criterion != ANY_NUMBERS and is_ruined(
-            self._worst[position].sample.expected[position], tally
-        ):
+        if criterion != ANY_NUMBERS and is_ruined(self._worst[position].output, tally):
             return [RUINED]
         return [
             f"{_listed(ruined)} along axis {axis} {'is' if len(ruined) == 1 else 'are'} ruined, "

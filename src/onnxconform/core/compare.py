@@ -11,6 +11,8 @@ import numpy as np
 
 from onnxconform.core.tolerance import BLOCK, Array, Tolerance, in_blocks, is_inexact, widen
 
+_TEXT_SHOWN = 60
+
 
 @dataclass(frozen=True)
 class Output:
@@ -242,7 +244,8 @@ class _Worst(NamedTuple):
 def _describe_output(output: Output, misses: Sequence[Miss], tolerance: Tolerance) -> list[str]:
     lines = [f"{output.path}: {count_of(misses)} of {output.value.size} values differ"]
     if output.value.dtype == object:
-        return [*lines, f"first: got {misses[0].actual[0]!r}, expected {misses[0].expected[0]!r}"]
+        got, wanted = _where_they_part(misses[0].actual[0], misses[0].expected[0])
+        return [*lines, f"first: got {got!r}, expected {wanted!r}"]
     rtol, atol = output.bounds(tolerance)
     by_block = [_Worst.of(miss, rtol, atol) for miss in misses]
     miss, worst, least_atol, _, is_finite = max(by_block, key=lambda each: each.atol)
@@ -256,6 +259,15 @@ def _describe_output(output: Output, misses: Sequence[Miss], tolerance: Toleranc
     if np.isfinite(least_rtol := np.max([each.rtol for each in by_block])):
         remedy += f" or rtol={_rounded_up(least_rtol)}"
     return [*lines, f"tolerance is rtol={rtol:.3g}, atol={atol:.3g}; it would pass with {remedy}"]
+
+
+def _where_they_part(*texts: Any) -> Sequence[Any]:
+    if not all(isinstance(text, str) for text in texts) or max(map(len, texts)) <= _TEXT_SHOWN:
+        return texts
+    in_common = sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, *texts)))
+    start = max(in_common - _TEXT_SHOWN // 3, 0)
+    end = start + _TEXT_SHOWN
+    return ["..." * (start > 0) + x[start:end] + "..." * (len(x) > end) for x in texts]
 
 
 def _rounded_up(value: float) -> str:

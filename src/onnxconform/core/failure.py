@@ -58,6 +58,8 @@ class Failure(Exception):
     """The part of `message` that is someone else's words, of which a report shows an excerpt."""
     advice: str = ""
     """What to do if the model is not meant for the sample."""
+    of_the_results: Failure | None = None
+    """With `postprocess`, itself as the comparator has seen it."""
 
     @classmethod
     def of_error(

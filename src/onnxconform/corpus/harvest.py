@@ -52,8 +52,8 @@ def _harvest(folder: Path, check: Check, policy: RunPolicy, workspace: Workspace
     workspace.report(result)  # The verdict stands, whatever a witness does.
     model, quietly = outcome.models[-1], dataclasses.replace(workspace, wants_reproducer=False)
     for witness in _witnesses(result, check.backend):
-        # Whoever runs the case has only the graph and its data, and so cannot share draws.
-        witnessed = outcome.check.with_own_draws().but(backend=witness)
+        # Whoever runs the case has only the graph and its data, so nothing else may help.
+        witnessed = outcome.check.with_own_draws().without_postprocess().but(backend=witness)
         if samples := _samples_passed(witnessed, model, quietly):
             try:
                 _write(witnessed, model, samples, folder)

@@ -155,7 +155,9 @@ def _beyond_the_known_fault(
     held = dataclasses.replace(
         sample, inputs=inputs, expected=reference.run(inputs), observation=None
     )
-    check = check.but(reference=reference, example=held, inputs=[Given([held])])
+    check = check.without_postprocess().but(
+        reference=reference, example=held, inputs=[Given([held])]
+    )
     if not reference.repeats(held, seeds=[1]):  # Two random draws have only their form in common.
         check = check.but(comparator=ShapesOnly())
     news = outcome_of(check, export, workspace)

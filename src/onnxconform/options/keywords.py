@@ -132,6 +132,10 @@ class CommonOptions(TypedDict, total=False):
             ),
         ),
     ]
+    postprocess: Annotated[
+        Callable[[dict[str, Any], Any], Any] | None,
+        Option(kind=Kind("a function of the inputs and outputs", Callable)),
+    ]
     diagnose: Annotated[
         bool | None, Option(True, _BOOL, Flag("no-diagnose", "", "stop at the verdict"))
     ]

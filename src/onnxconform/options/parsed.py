@@ -15,6 +15,7 @@ import numpy as np
 from onnxconform.backends.interface import Backend
 from onnxconform.comparison.accuracy import AccuracyGate
 from onnxconform.comparison.comparators import Allclose
+from onnxconform.comparison.postprocess import Postprocess
 from onnxconform.core.accuracy import Accuracy, Criterion
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError, describe, unknown_name
@@ -195,8 +196,14 @@ def _refusal(name: str, allowed: Any) -> UsageError:
 
 
 def chosen_comparator(
-    options: Options, outputs: Sequence[Output], graph_names: Sequence[str], notes: list[str]
+    options: Options,
+    outputs: Sequence[Output],
+    graph_names: Sequence[str],
+    notes: list[str],
+    postprocess: Postprocess | None = None,
 ) -> Allclose:
+    if postprocess:
+        outputs, graph_names = postprocess.of(postprocess.example).expected, ()
     if options.accept is None:
         return Allclose(options.tolerance)
     if isinstance(options.accept, Mapping):

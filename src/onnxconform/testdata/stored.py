@@ -72,6 +72,8 @@ def _comparator(meta: Mapping[str, Any], tolerance: Tolerance, notes: list[str])
     if meta.get("is_random"):
         notes.append("the model draws random values, so only dtypes and shapes are compared")
         return ShapesOnly(tolerance)
+    if meta.get("postprocess"):
+        notes.append("a bundle cannot hold postprocess, so the model's own outputs are compared")
     accept = meta.get("accept", {})
     if "function" in accept.values():
         notes.append("accept was a function, which a bundle cannot hold; the tolerance is used")

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxconform.backends.interface import Backend
-from onnxconform.comparison.comparators import Comparator
+from onnxconform.comparison.comparators import Allclose, Comparator
 from onnxconform.comparison.masks import Masking
+from onnxconform.comparison.postprocess import Postprocess
 from onnxconform.core.compare import Output
 from onnxconform.core.draws import OFFSETS, offsets_in, without_offsets
 from onnxconform.core.sample import LaterCall, NamedValues, Sample
@@ -37,6 +38,7 @@ class Check:
     """With none, the model is held to the contract but not run."""
     comparator: Comparator
     masking: Masking | None = None
+    postprocess: Postprocess | None = None
     is_straight_line: bool = False
     """Whether the model is known to make no decision, so that no run has to look for one."""
     notes: Sequence[str] = ()
@@ -59,6 +61,14 @@ class Check:
         """Each side draws for itself, so a random model cannot pass by its values."""
         return self.but(reference=self.reference.with_own_draws())
 
+    def without_postprocess(self) -> Check:
+        """Nor the mask and the criteria, which are for its results."""
+        if not self.postprocess:
+            return self
+        return self.but(
+            postprocess=None, masking=None, comparator=Allclose(self.comparator.tolerance)
+        )
+
     def for_model(self, model: StoredModel) -> Check:
         """Draws are shared only if the model can take them, and if its values are compared."""
         if not self.reference.draws:
@@ -67,6 +77,14 @@ class Check:
         return self if is_of_use else self.with_own_draws()
 
     def expected_for(self, sample: Sample) -> Sequence[Output]:
+        """The model's own outputs. With `postprocess`, a mask is for its results instead."""
+        return sample.expected if self.postprocess else self.compared_in(sample)
+
+    def compared_in(self, sample: Sample) -> Sequence[Output]:
+        if self.postprocess:
+            if self.comparator.criteria:  # They go by position.
+                self.postprocess.require_the_examples_structure(sample)
+            sample = self.postprocess.of(sample)
         return self.masking(sample) if self.masking else sample.expected
 
     def reproducer(
@@ -79,7 +97,8 @@ class Check:
         sample = sample or self.example
         inputs = fed or sample.inputs
         arguments = without_offsets(inputs)
-        terms = self.comparator.terms | self.contract.terms
+        terms = {"postprocess": True} if self.postprocess else self.comparator.terms
+        terms |= self.contract.terms
         if self.reference.draws:
             terms["draws"] = inputs.get(OFFSETS, offsets_in({}, self.reference.draws)).tolist()
         before = self.but(passes=(), contract=self.contract.before_passes) if self.passes else None

@@ -94,9 +94,11 @@ def outcome_of(
     tracker = verification.tracker
     outcome.outputs = verification.first_outputs
     outcome.coverage = tracker.conclude(passed=outcome.failure is None)
-    outcome.metrics = verification.pool.metrics([v.name for v in models[-1].proto.graph.output])
+    names = [] if check.postprocess else [value.name for value in models[-1].proto.graph.output]
+    outcome.metrics = verification.pool.metrics(names)
     if (found := outcome.failure) and found.sample and found.sample.generated:
-        outcome.check = outcome.check.but(comparator=tracker.comparator.pinned_to(found))
+        pinned = tracker.comparator.pinned_to(found.of_the_results or found)
+        outcome.check = outcome.check.but(comparator=pinned)
     is_lossy = bool(check.passes and tracker.comparator.criteria)
     if is_lossy and not outcome.failure and not all(isinstance(x, Given) for x in check.inputs):
         del verification, tracker  # Or two models would be loaded at once.

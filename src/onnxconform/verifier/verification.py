@@ -6,16 +6,25 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from onnxconform.backends.interface import Session
 from onnxconform.backends.request import Feeds
-from onnxconform.comparison.judgements import Dropped, Failed, Judgement, Reason, inconclusive
+from onnxconform.comparison.judgements import (
+    Dropped,
+    Failed,
+    Judgement,
+    Reason,
+    Showing,
+    doubts_in,
+    inconclusive,
+)
 from onnxconform.comparison.masks import MaskError
 from onnxconform.comparison.metrics import MetricsAccumulator
-from onnxconform.comparison.run import observed
+from onnxconform.comparison.postprocess import PostprocessError, trace_to_an_output
+from onnxconform.comparison.run import Run, observed
 from onnxconform.core.accuracy import MetricSums
 from onnxconform.core.compare import Output, in_expected_form
 from onnxconform.core.draws import other_offsets, with_offsets
@@ -104,7 +113,7 @@ class Verification:
                     self._try(inputs, sample)
         if self.misdeclared:
             raise self.misdeclared
-        if doubts := tracker.doubts():
+        if doubts := self._doubts():
             raise inconclusive(doubts)
 
     def of_sample(self, sample: Sample | None) -> None:
@@ -112,10 +121,10 @@ class Verification:
         with self._under_contract():
             if self.check.inputs:
                 sample = sample or self.check.example
-                judgement = self._judged(sample, self.check.expected_for(sample), is_given=True)
+                judgement = self._judged(sample, self.check.compared_in(sample), is_given=True)
                 if isinstance(judgement, Failed):
                     raise judgement.failure
-                self.pool.require_accuracy(self.notes)
+                self._require_accuracy()
 
     @contextlib.contextmanager
     def _under_contract(self) -> Iterator[None]:
@@ -187,21 +196,39 @@ class Verification:
                 self.workspace.report(Advance(tried, given.total, failed.count))
         failed.raise_worst(tried)
         self.pool.require_a_comparison()
-        self.pool.require_accuracy(self.notes)
+        self._require_accuracy()
         if self._overflow:  # A limit that is missed says more, since it comes with a ranking.
             self._overflow.blame = Blame.OPTIMIZER if self.earlier_models else Blame.EXPORTER
             raise self._overflow
+
+    def _require_accuracy(self) -> None:
+        try:
+            self.pool.require_accuracy(self.notes)
+        except Failure as failure:
+            if self.check.postprocess:
+                trace_to_an_output(failure)
+            raise
+
+    def _doubts(self) -> dict[str, Showing]:
+        tracker, doubts = self.tracker, self.tracker.doubts()
+        if not self.check.postprocess:
+            return doubts
+        # Its lists have items for only some inputs, and no graph tells what it selects by value.
+        doubts = {path: doubt for path, doubt in doubts.items() if doubt is not Showing.EMPTY}
+        has_probed = any(record.is_generated for record in tracker.records)
+        return doubts_in(tracker.records) if has_probed and not tracker.shown else doubts
 
     def _try(self, inputs: Inputs, sample: Sample) -> None:
         tracker, had_misdeclared = self.tracker, self.misdeclared
         self.on_sample(inputs, sample)
         self.check.contract.require_fit(self.model.proto, sample)
         try:
-            expected = self.check.expected_for(sample)
-        except MaskError as error:
+            expected = self.check.compared_in(sample)
+        except (MaskError, PostprocessError) as error:
             if not sample.generated:
                 raise
-            tracker.record(sample, Dropped(Reason.NO_MASK, str(error)))
+            reason = Reason.NO_MASK if isinstance(error, MaskError) else Reason.NO_RESULT
+            tracker.record(sample, Dropped(reason, str(error)))
             return
         judgement = self._judged(sample, expected, is_given=isinstance(inputs, Given))
         failure = judgement.failure if isinstance(judgement, Failed) else None
@@ -266,8 +293,8 @@ class Verification:
         return tracker.doublings > before
 
     def _judged(self, sample: Sample, expected: Sequence[Output], *, is_given: bool) -> Judgement:
-        check, proto, session, tracker = self.check, self.model.proto, self._session, self.tracker
-        fed, actual = sample.inputs, None
+        check, proto, tracker = self.check, self.model.proto, self.tracker
+        fed, actual, session = sample.inputs, None, self._session
 
         def run(fed: NamedValues) -> list[Value]:
             self._announce(f"the run by {check.backend.name} on {sample.label}", sample, fed)
@@ -275,37 +302,44 @@ class Verification:
             return session.outputs(feeds) if is_given else self._run_within_room(fed, feeds)
 
         try:
-            fed = self._with_draws(self._own_inputs(sample), sample)
-            outputs = run(fed)
-            if self._pairing and self._pairing.improve(
-                sample,
-                fed,
-                self._received(sample, outputs),
-                lambda x: self._received(sample, run(x)),
-            ):
+            outputs = run(fed := self._with_draws(self._own_inputs(sample), sample))
+            if self._finds_a_better_pairing(sample, fed, outputs, run):
                 outputs = run(fed := self._with_draws(fed, sample))
             feeds = self._feeds(fed)
             self.first_outputs = self.first_outputs or outputs
             self.last_actual = actual = self._received(sample, outputs)
-            check.contract.require_kinds(outputs, expected)
+            check.contract.require_kinds(outputs, sample.expected)
             if is_given and self._float16_range and not self._overflow:
-                found = self._float16_range.overflow(sample.label, feeds, expected, actual)
+                found = self._float16_range.overflow(
+                    sample.label, feeds, check.expected_for(sample), actual
+                )
                 self._overflow = found and _attach(found, sample, fed, actual)
             if check.reference.is_run:
                 self.workspace.report(check.reference.activity)
             if isinstance(sample.inputs, LaterStep):
                 self._own_state.record(sample.inputs, fed, actual)
-            if is_given and check.comparator.compares_values:
-                self.pool.add(sample, fed, expected, actual)
-            judgement = tracker.comparator.judge(tracker.run_of(sample, expected, actual))
+            judgement = self._compared(tracker.run_of(sample, expected, actual), fed, is_given)
         except Failure as failure:
             judgement = Failed(failure)
         if isinstance(judgement, Failed):
             _attach(judgement.failure, sample, fed, actual)
+            if check.postprocess:
+                trace_to_an_output(judgement.failure)
         elif not self.misdeclared and (
-            wrong := check.contract.misdeclared(proto, feeds, outputs, expected)
+            wrong := check.contract.misdeclared(proto, feeds, outputs, sample.expected)
         ):
             self.misdeclared = _attach(wrong, sample, fed, actual)
+        return judgement
+
+    def _compared(self, raw: Run, fed: NamedValues, is_given: bool) -> Judgement:
+        postprocess = self.check.postprocess
+        run = postprocess.applied_to(raw, fed) if postprocess else raw
+        if is_given and self.check.comparator.compares_values:
+            self.pool.add(run, raw.sample, fed, raw.actual)
+        judgement = self.tracker.comparator.judge(run)
+        if postprocess and isinstance(judgement, Failed):
+            seen = replace(judgement.failure, sample=run.sample, actual=run.actual)
+            judgement.failure.of_the_results = seen
         return judgement
 
     def _own_inputs(self, sample: Sample) -> NamedValues:
@@ -334,6 +368,18 @@ class Verification:
 
     def _with_draws(self, inputs: NamedValues, sample: Sample) -> NamedValues:
         return self._pairing.fed(inputs, sample) if self._pairing else inputs
+
+    def _finds_a_better_pairing(
+        self,
+        sample: Sample,
+        fed: NamedValues,
+        outputs: list[Value],
+        run: Callable[[NamedValues], list[Value]],
+    ) -> bool:
+        if not self._pairing:
+            return False
+        received = functools.partial(self._received, sample)
+        return self._pairing.improve(sample, fed, received(outputs), lambda x: received(run(x)))
 
     def _feeds(self, inputs: NamedValues) -> Feeds:
         return self.check.contract.feeds(self._as_it_is_run.proto, inputs)

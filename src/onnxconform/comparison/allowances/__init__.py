@@ -8,6 +8,7 @@ from onnxconform.comparison.allowances.allowance import Allowance
 from onnxconform.comparison.allowances.larger_values import LargerValues
 from onnxconform.comparison.allowances.quantization import QuantizationStep
 from onnxconform.comparison.allowances.rounding import RecordedRounding, Rounding
+from onnxconform.comparison.allowances.texts import RoundedText
 from onnxconform.comparison.allowances.ties import Ties
 from onnxconform.comparison.allowances.undefined import Padding, Undefined
 
@@ -19,4 +20,5 @@ ALLOWANCES: tuple[Allowance, ...] = (
     Ties(),
     QuantizationStep(),
     Rounding(),
+    RoundedText(),
 )

@@ -61,9 +61,19 @@ def tensors_in(node: Any) -> list[torch.Tensor]:
     return [leaf.value for leaf in leaves(node) if isinstance(leaf.value, torch.Tensor)]
 
 
-def with_tensors(node: Any, tensors: Iterable[torch.Tensor]) -> Any:
+def with_tensors(node: Any, tensors: Iterable[Any]) -> Any:
     """The same structure, with `tensors` in the places of its own."""
     return _replace(node, iter(tensors))
+
+
+def with_leaves(
+    node: Any, change: Callable[[TreeLeaf], Any], steps: tuple[TreeStep, ...] = ()
+) -> Any:
+    if (container := _open(node)) is None:
+        return change(TreeLeaf(steps, node))
+    further = ((*steps, TreeStep(n, *key)) for n, key in enumerate(container.keys))
+    pairs = zip(container.children, further, strict=True)
+    return container.rebuild([with_leaves(child, change, path) for child, path in pairs])
 
 
 def cloned(node: Any) -> Any:

@@ -96,5 +96,5 @@ class Generators:
 
     @staticmethod
     def _states() -> list[Tensor]:
-        is_in_use = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-        return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if is_in_use else ())]
+        on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ()
+        return [torch.get_rng_state(), *on_gpus]
