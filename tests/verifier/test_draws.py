@@ -96,6 +96,11 @@ def test_dropout_in_training(exporter):
     assert_passes(oc.check(model, randn(3, 4), exporter=exporter, training=True))
 
 
+def test_float16_does_not_move_a_value_across_a_chance():
+    x = randn(300, 300).half()
+    assert_passes(traced(RANDOM["bernoulli"], x, probe=False))
+
+
 def test_a_draw_may_be_empty():
     assert_passes(traced(lambda x: x + torch.randn_like(x), randn(2, 0), probe=False))
 
@@ -218,6 +223,21 @@ def voice(weight):
 def test_a_draw_whose_size_is_random():
     assert_passes(oc.compare(voice(2), voice(2)))
     assert_mismatch(oc.compare(voice(2), voice(2.01)), "y (Mul)")
+
+
+def test_a_failure_names_the_file(tmp_path):
+    onnx.save(voice(3), path := tmp_path / "loud.onnx")
+    assert_mismatch(oc.compare(voice(2), path), "the tested file is loud.onnx")
+
+
+def test_runtimes_that_round_otherwise_still_share_a_fault():
+    def rounding(request):
+        run = oc.OnnxRuntime()(request)
+        return lambda feeds: [run(feeds)[0] + np.float32(5e-4)]
+
+    options = {"backend": rounding, "passes": [lambda model: voice(3)], "probe": False}
+    result = oc.compare(voice(2), voice(2), np.zeros(200, np.float32), **options)
+    assert_mismatch(result, "on onnxruntime: wrong in the same way")
 
 
 def test_a_diffusion_loop():

@@ -37,7 +37,7 @@ from onnxconform.probes.series import Defaults
 from onnxconform.verifier.axes import DynamicAxis, declared_axes, fixed_sizes, size_formulas
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.inputs import Given
-from onnxconform.verifier.onnx_file import interface_of, name_for, open_model
+from onnxconform.verifier.onnx_file import file_name_of, interface_of, name_for, open_model
 from onnxconform.verifier.onnx_reference import OnnxModel
 from onnxconform.verifier.ports import (
     OutputSelection,
@@ -136,7 +136,7 @@ def _build(
         probes.append(Defaults(pairing.defaults, domain))
     where = options.where
     return Check(
-        source=OnnxFile(tested),
+        source=OnnxFile(tested, file_name_of(second)),
         passes=passes,
         backend=backend,
         contract=contract,

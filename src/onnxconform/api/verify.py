@@ -39,7 +39,7 @@ from onnxconform.pytorch.state.process import as_for_a_check
 from onnxconform.pytorch.wrappers import as_module
 from onnxconform.verifier.axes import declared_axes
 from onnxconform.verifier.check import Check
-from onnxconform.verifier.onnx_file import interface_of, name_for, open_model
+from onnxconform.verifier.onnx_file import file_name_of, interface_of, name_for, open_model
 from onnxconform.verifier.ports import (
     OutputSelection,
     Port,
@@ -107,7 +107,7 @@ def _build(onnx_model: ModelSource, subject: TorchModel, workspace: Workspace) -
     postprocess = subject.postprocess(eager, example)
     comparator = chosen_comparator(options, example.expected, output_names, notes, postprocess)
     return Check(
-        source=OnnxFile(stored),
+        source=OnnxFile(stored, file_name_of(onnx_model)),
         passes=passes,
         backend=backend,
         contract=interface_of(stored.proto, example, axes, halves, fixed),

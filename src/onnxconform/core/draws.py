@@ -23,6 +23,7 @@ OFFSETS = "onnxconform.draws"
 TABLE_LENGTH = 65_521
 # The golden section of it, which keeps any number of offsets far apart.
 _STRIDE = 40_494
+_CLEARANCE = 1e-3
 
 
 class Distribution(StrEnum):
@@ -32,11 +33,14 @@ class Distribution(StrEnum):
 
 @functools.cache
 def table_of(distribution: Distribution) -> Array:
-    """No uniform value is 0, 1 or equal to another, since models take logarithms and sort them."""
     generator = np.random.RandomState(0)  # NumPy keeps only this generator's stream fixed.
     if distribution is Distribution.NORMAL:
         return generator.standard_normal(TABLE_LENGTH).astype(np.float32)
-    return ((generator.permutation(TABLE_LENGTH) + 0.5) / TABLE_LENGTH).astype(np.float32)
+    # None is 0, 1 or equal to another, since models take logarithms and sort them.
+    values = (generator.permutation(2 * TABLE_LENGTH) + 0.5) / (2 * TABLE_LENGTH)
+    # Nor is one so near a round chance, such as 0.3, that float16 could put it on the other side.
+    is_clear = np.abs(values - values.round(2).clip(0.01, 0.99)) > _CLEARANCE
+    return np.asarray(values[is_clear][:TABLE_LENGTH], np.float32)
 
 
 def drawn(distribution: Distribution, offset: int, shape: tuple[int, ...]) -> Array:

@@ -351,7 +351,8 @@ def _are_alike(own: Failure, other: Failure | None) -> bool:
     if own.verdict is not Verdict.MISMATCH:
         return True
     if own.kind == "values":
-        return agree(_compared(own), _compared(other)) or _shares_infinities(own, other)
+        are_equal = agree(_compared(own), _compared(other))
+        return are_equal or _shares_the_error(own, other) or _shares_infinities(own, other)
     return own.signature == other.signature and _wrong_form(own) == _wrong_form(other)
 
 
@@ -360,6 +361,16 @@ def _compared(failure: Failure) -> list[Array]:
         failure.sample.expected if failure.sample else (), failure.actual or (), strict=False
     )
     return [got for output, got in pairs if output.is_compared]
+
+
+def _shares_the_error(own: Failure, other: Failure) -> bool:
+    """Deep in a model, runtimes round beyond the tolerance, but far below a fault's error."""
+    if own.signature != other.signature or not (own.sample and own.actual and other.actual):
+        return False
+    expected, got = own.sample.expected[own.position], own.actual[own.position]
+    error = MetricSums.of(expected, got)
+    apart = MetricSums.of(dataclasses.replace(expected, value=got), other.actual[own.position])
+    return bool(error and apart and _ORDER**2 * apart.rms_error < error.rms_error < math.inf)
 
 
 def _shares_infinities(own: Failure, other: Failure) -> bool:

@@ -144,6 +144,8 @@ class Eager(Reference):
         with contextlib.suppress(Exception):
             if generators.have_moved:
                 outputs, self.copies.draws = self.run(inputs, below=counter), counter.count
+        if self.copies.draws:
+            insist_on_seeds()
         return outputs
 
     @property

@@ -51,6 +51,10 @@ def open_model(source: object, role: str, scratch: Path) -> StoredModel:
     return StoredModel.of(copy.deepcopy(source) if is_too_large(source) else source, scratch)
 
 
+def file_name_of(source: ModelSource) -> str:
+    return Path(source).name if isinstance(source, str | os.PathLike) else ""
+
+
 def name_for(source: ModelSource) -> str:
     return Path(source).stem if isinstance(source, str | os.PathLike) else "model"
 
