@@ -10,7 +10,7 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from broken import add_identity, scale_initializer
+from broken import add_identity, dangling_input, scale_initializer
 from onnx import helper, numpy_helper
 from onnx_files import exported, parsed
 from planted import assert_mismatch, assert_passes, traced
@@ -146,7 +146,8 @@ def one_row_for_all(model):
 )
 def test_a_wrong_draw_fails(fault):
     result = traced(Vae(), randn(3, 6), passes=[fault])
-    assert_mismatch(result, "blame: optimizer", "torch.randn_like(mean)")
+    words = "the graph has no node that does" if fault is frozen else SAME_DRAWS
+    assert_mismatch(result, "blame: optimizer", "torch.randn_like(mean)", words)
 
 
 def test_wrong_bounds_fail():
@@ -165,7 +166,7 @@ def test_a_slightly_wrong_chance_shows_on_other_draws():
 @pytest.mark.parametrize("chance", [0.2, 0.8])
 def test_a_coin_that_tracing_has_frozen_fails_whichever_way_it_fell(chance):
     result = traced(lambda x: x + 1 if rand(()) < chance else x - 1, randn(3))
-    assert_mismatch(result, "blame: exporter", "the graph has no node that does")
+    assert_mismatch(result, "blame: exporter")
 
 
 def two_draws(first="RandomNormalLike(x)", second="RandomNormalLike(x)", order="ab"):
@@ -266,6 +267,10 @@ def test_a_lossy_random_model_gets_metrics():
     assert_passes(traced(Vae(), randn(32, 6), **options))
     options["accept"] = oc.Accuracy(sqnr_db=80)
     assert traced(Vae(), randn(32, 6), **options).layers[0].sqnr_db > 20
+
+
+def test_an_invalid_random_graph_gets_its_own_verdict():
+    assert oc.check(RANDOM["dropout"], randn(3), exporter=dangling_input).verdict == "invalid_model"
 
 
 def test_the_random_nodes_themselves_must_run():
