@@ -232,9 +232,8 @@ def _script(
     policy: RunPolicy,
 ) -> ReproScript | None:
     """A stored graph stays wrong when its exporter is mended, so that script exports again."""
-    is_of_the_graph = result.blame in RUNTIME_BLAMES or (
-        reproducer and reproducer.given_to_the_passes(result)
-    )
+    by_a_pass = reproducer and reproducer.given_to_the_passes(result)
+    is_of_the_graph = by_a_pass or result.blame in RUNTIME_BLAMES
     # A replay would have to do without `postprocess`.
     if reproducer and (subject.options.postprocess or not is_of_the_graph):
         if is_plain:

@@ -144,10 +144,10 @@ def _opened(returned: Result) -> tuple[Result, Any]:
 
 
 def _are_equal(first: Sample, second: Sample) -> bool:
+    if first.inputs.keys() != second.inputs.keys():  # One has other draws.
+        return False
     pairs = zip(first.inputs.values(), second.inputs.values(), strict=True)
-    return len(first.inputs) == len(second.inputs) and all(
-        x.shape == y.shape and x.tobytes() == y.tobytes() for x, y in pairs
-    )
+    return all(x.shape == y.shape and x.tobytes() == y.tobytes() for x, y in pairs)
 
 
 def _with_remedies(
