@@ -14,10 +14,13 @@ from onnx import numpy_helper
 
 from onnxconform.bundles.writing import Bundler
 from onnxconform.comparison.masks import by_leading_axes
+from onnxconform.comparison.postprocess import Postprocess
+from onnxconform.core.draws import without_offsets
 from onnxconform.core.errors import UsageError, headline
 from onnxconform.core.failure import Failure, Stage
+from onnxconform.core.naming import ByOutput
 from onnxconform.core.result import Result, about
-from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.core.sample import NamedValues, Sample, converted
 from onnxconform.core.steps import GraphSteps
 from onnxconform.core.tolerance import Array, is_inexact
 from onnxconform.execution.runner import run_task
@@ -34,7 +37,7 @@ from onnxconform.probes.series import Defaults
 from onnxconform.verifier.axes import DynamicAxis, declared_axes, fixed_sizes, size_formulas
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.inputs import Given
-from onnxconform.verifier.onnx_file import interface_of, name_for, open_model
+from onnxconform.verifier.onnx_file import file_name_of, interface_of, name_for, open_model
 from onnxconform.verifier.onnx_reference import OnnxModel
 from onnxconform.verifier.ports import (
     OutputSelection,
@@ -102,6 +105,7 @@ def _build(
         pairing.outputs,
         pairing.own_names,
         ignored=pairing.selection.ignored,
+        shares_draws=True,
     )
     own_domain, domain = pairing.domains(options.domain)
 
@@ -125,13 +129,14 @@ def _build(
     if not any(axis.required and (axis.input_name, axis.axis) in fixed for axis in axes):
         contract.require_fit(tested.proto, example)
     output_names = [value.name for value in tested.proto.graph.output]
-    comparator = chosen_comparator(options, example.expected, output_names, notes)
+    postprocess = _postprocess(options, pairing, example)
+    comparator = chosen_comparator(options, example.expected, output_names, notes, postprocess)
     probes = chosen_probes(options, domain, pairing.read)
     if options.probe is True and pairing.defaults:
         probes.append(Defaults(pairing.defaults, domain))
     where = options.where
     return Check(
-        source=OnnxFile(tested),
+        source=OnnxFile(tested, file_name_of(second)),
         passes=passes,
         backend=backend,
         contract=contract,
@@ -140,7 +145,20 @@ def _build(
         inputs=[given, *probes],
         comparator=comparator,
         masking=where and by_leading_axes(lambda x: np.asarray(where(pairing.as_arguments(x)))),
+        postprocess=postprocess,
         notes=notes,
+    )
+
+
+def _postprocess(options: Options, pairing: ModelPair, example: Sample) -> Postprocess | None:
+    if options.postprocess is None:
+        return None
+    paths = [output.path for output in example.expected]
+    return Postprocess(
+        options.postprocess,
+        lambda inputs: dict(converted(pairing.as_arguments(inputs), np.copy)),
+        lambda outputs: ByOutput(outputs, paths),
+        example,
     )
 
 
@@ -230,7 +248,7 @@ class ModelPair:
         return {self.names.get(name, name): value for name, value in arguments.items()}
 
     def as_arguments(self, inputs: NamedValues) -> dict[str, Any]:
-        return {self.own_names.get(name, name): value for name, value in inputs.items()}
+        return {self.own_names.get(name, name): x for name, x in without_offsets(inputs).items()}
 
     @property
     def outputs(self) -> dict[int | str, str]:

@@ -39,7 +39,7 @@ from onnxconform.pytorch.state.process import as_for_a_check
 from onnxconform.pytorch.wrappers import as_module
 from onnxconform.verifier.axes import declared_axes
 from onnxconform.verifier.check import Check
-from onnxconform.verifier.onnx_file import interface_of, name_for, open_model
+from onnxconform.verifier.onnx_file import file_name_of, interface_of, name_for, open_model
 from onnxconform.verifier.ports import (
     OutputSelection,
     Port,
@@ -104,9 +104,10 @@ def _build(onnx_model: ModelSource, subject: TorchModel, workspace: Workspace) -
     own_names = dict(zip(call.input_names((), ()), names, strict=True))
     domain = domain_for(options.domain, axes, example.inputs, own_names)
     output_names = [value.name for value in stored.proto.graph.output]
-    comparator = chosen_comparator(options, example.expected, output_names, notes)
+    postprocess = subject.postprocess(eager, example)
+    comparator = chosen_comparator(options, example.expected, output_names, notes, postprocess)
     return Check(
-        source=OnnxFile(stored),
+        source=OnnxFile(stored, file_name_of(onnx_model)),
         passes=passes,
         backend=backend,
         contract=interface_of(stored.proto, example, axes, halves, fixed),
@@ -118,6 +119,7 @@ def _build(onnx_model: ModelSource, subject: TorchModel, workspace: Workspace) -
         ],
         comparator=comparator,
         masking=subject.masking(eager),
+        postprocess=postprocess,
         notes=notes,
     )
 

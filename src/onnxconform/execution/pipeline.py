@@ -144,13 +144,20 @@ def _beyond_the_known_fault(
         return None if is_the_same else outcome  # Else the known fault does not show here.
     outputs = {n: f"output {n}" for n in range(len(origin.model.proto.graph.output))}
     reference = OnnxModel(
-        origin.model, origin.check.backend, workspace.scratch, outputs, contract=check.contract
+        origin.model,
+        origin.check.backend,
+        workspace.scratch,
+        outputs,
+        contract=check.contract,
+        shares_draws=bool(check.reference.draws),
     )
     inputs = dict(sample.inputs)  # A later step is judged alone.
     held = dataclasses.replace(
         sample, inputs=inputs, expected=reference.run(inputs), observation=None
     )
-    check = check.but(reference=reference, example=held, inputs=[Given([held])])
+    check = check.without_postprocess().but(
+        reference=reference, example=held, inputs=[Given([held])]
+    )
     if not reference.repeats(held, seeds=[1]):  # Two random draws have only their form in common.
         check = check.but(comparator=ShapesOnly())
     news = outcome_of(check, export, workspace)

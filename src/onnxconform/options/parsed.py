@@ -15,6 +15,7 @@ import numpy as np
 from onnxconform.backends.interface import Backend
 from onnxconform.comparison.accuracy import AccuracyGate
 from onnxconform.comparison.comparators import Allclose
+from onnxconform.comparison.postprocess import Postprocess
 from onnxconform.core.accuracy import Accuracy, Criterion
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import UsageError, describe, unknown_name
@@ -35,6 +36,7 @@ from onnxconform.options.keywords import (
     VerifyOptions,
 )
 from onnxconform.probes.domain import Domain, read_domain
+from onnxconform.probes.draws import OtherDraws
 from onnxconform.probes.series import Draws, LaterCalls, Probes
 from onnxconform.verifier.inputs import Inputs
 from onnxconform.verifier.source import Pass
@@ -194,8 +196,14 @@ def _refusal(name: str, allowed: Any) -> UsageError:
 
 
 def chosen_comparator(
-    options: Options, outputs: Sequence[Output], graph_names: Sequence[str], notes: list[str]
+    options: Options,
+    outputs: Sequence[Output],
+    graph_names: Sequence[str],
+    notes: list[str],
+    postprocess: Postprocess | None = None,
 ) -> Allclose:
+    if postprocess:
+        outputs, graph_names = postprocess.of(postprocess.example).expected, ()
     if options.accept is None:
         return Allclose(options.tolerance)
     if isinstance(options.accept, Mapping):
@@ -253,7 +261,7 @@ def chosen_probes(
     if not (choice := options.probe):
         return []
     if not callable(choice):
-        return [Probes(domain, vary_values=choice != "shapes"), LaterCalls()]
+        return [Probes(domain, vary_values=choice != "shapes"), LaterCalls(), OtherDraws()]
 
     def draw(rng: np.random.Generator, label: str) -> NamedValues:
         try:
@@ -262,4 +270,4 @@ def chosen_probes(
             raise UsageError(f"the probe function raises: {describe(error)}") from error
         return read(drawn, label)
 
-    return [Draws(draw), LaterCalls()]
+    return [Draws(draw), LaterCalls(), OtherDraws()]

@@ -144,6 +144,8 @@ def _opened(returned: Result) -> tuple[Result, Any]:
 
 
 def _are_equal(first: Sample, second: Sample) -> bool:
+    if first.inputs.keys() != second.inputs.keys():  # One has other draws.
+        return False
     pairs = zip(first.inputs.values(), second.inputs.values(), strict=True)
     return all(x.shape == y.shape and x.tobytes() == y.tobytes() for x, y in pairs)
 

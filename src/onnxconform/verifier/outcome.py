@@ -16,7 +16,7 @@ from onnxconform.graph.storage import StoredModel, TestedModel
 from onnxconform.graph.values import Value, flat_arrays
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.inputs import Given
-from onnxconform.verifier.source import ExportOutcome
+from onnxconform.verifier.source import ExportOutcome, OnnxFile
 from onnxconform.verifier.verification import Verification
 from onnxconform.verifier.workspace import Workspace
 
@@ -85,17 +85,22 @@ def outcome_of(
         verification = Verification(
             outcome.check, models[-1], workspace, outcome.notes, is_known, models[:-1]
         )
+        outcome.check = verification.check
         verification.of_all_inputs()
     except Failure as failure:
         outcome.failure = failure.with_traceback(None)  # Its frames hold the session.
+        if isinstance(check.source, OnnxFile) and check.source.name:
+            failure.message += f"\nthe tested file is {check.source.name}"
     if verification is None:
         return outcome
     tracker = verification.tracker
     outcome.outputs = verification.first_outputs
     outcome.coverage = tracker.conclude(passed=outcome.failure is None)
-    outcome.metrics = verification.pool.metrics([v.name for v in models[-1].proto.graph.output])
+    names = [] if check.postprocess else [value.name for value in models[-1].proto.graph.output]
+    outcome.metrics = verification.pool.metrics(names)
     if (found := outcome.failure) and found.sample and found.sample.generated:
-        outcome.check = outcome.check.but(comparator=tracker.comparator.pinned_to(found))
+        pinned = tracker.comparator.pinned_to(found.of_the_results or found)
+        outcome.check = outcome.check.but(comparator=pinned)
     is_lossy = bool(check.passes and tracker.comparator.criteria)
     if is_lossy and not outcome.failure and not all(isinstance(x, Given) for x in check.inputs):
         del verification, tracker  # Or two models would be loaded at once.
