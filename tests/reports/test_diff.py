@@ -1,9 +1,15 @@
 import dataclasses
+import json
+import math
 
 import pytest
 from runs import MARKUP, record, write
 
 from onnxconform.cli import main
+from onnxconform.core.accuracy import Metrics
+from onnxconform.core.result import Coverage
+from onnxconform.results.measurements import Measurement
+from onnxconform.results.records import Record
 
 
 def diff(capsys, *arguments):
@@ -97,3 +103,59 @@ def test_across_passes_backends_providers_and_whole_targets(tmp_path, capsys, fi
     if field != "initializers":
         files = write(tmp_path / "old", *plain), write(tmp_path / "new", *other)
         assert diff(capsys, *files) == (status, out)
+
+
+def measured(*checks, case="a", verdict="pass"):
+    """Each check is the metrics of one output."""
+    coverage = Coverage(3, {"n": (1, 2)}, ("model.py:3",), worst_error=math.inf)
+    kept = tuple(Measurement({"out": Metrics(*each)}, coverage) for each in checks)
+    return record(case, verdict, checks=kept)
+
+
+INT8, BROKEN = (0.1, 0.99, 30.0, 1.0), (math.inf, math.nan, -math.inf, None)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line"),
+    [
+        ((0.0, 1.0, math.inf, 1.0), (1e-7, 1.0, 135.0, 1.0), None),
+        (INT8, (0.101, 0.99, 29.95, 1.0), None),
+        (BROKEN, BROKEN, None),
+        (INT8, (0.1, 0.98, 27.0, 1.0), "sqnr_db 30 -> 27, cosine 0.99 -> 0.98"),
+        (INT8, (0.1, 0.99, 30.0, 0.9), "top1 1 -> 0.9"),
+        (INT8, (0.2, 0.99, 30.0, 1.0), "max_abs 0.1 -> 0.2"),
+        (
+            INT8,
+            BROKEN,
+            "sqnr_db 30 -> -inf, cosine 0.99 -> nan, top1 1 -> none, max_abs 0.1 -> inf",
+        ),
+    ],
+)
+def test_accuracy_that_has_moved_beyond_noise_is_shown(tmp_path, capsys, old, new, line):
+    files = write(tmp_path / "old", measured(old)), write(tmp_path / "new", measured(new))
+    moved = f"Accuracy has moved (1)\n  a on dynamo-opset20\n      out: {line}\n"
+    assert diff(capsys, *files) == (0, moved if line else "No result differs.\n")
+
+
+def test_the_largest_loss_comes_first_and_names_its_check(tmp_path, capsys):
+    old = write(tmp_path / "old", measured(INT8), measured(INT8, INT8, case="b"))
+    better, worse = (0.1, 0.99, 50.0, 1.0), (0.1, 0.99, 20.0, 1.0)
+    new = write(tmp_path / "new", measured(better), measured(INT8, worse, case="b"))
+    assert diff(capsys, old, new)[1].splitlines()[1:] == [
+        "  b on dynamo-opset20",
+        "      check 2, out: sqnr_db 30 -> 20",
+        "  a on dynamo-opset20",
+        "      out: sqnr_db 30 -> 50",
+    ]
+
+
+def test_a_result_without_metrics_has_not_moved(tmp_path, capsys):
+    old, new = write(tmp_path / "old", record("a")), write(tmp_path / "new", measured(INT8))
+    assert diff(capsys, old, new) == (0, "No result differs.\n")
+
+
+def test_measurements_are_strict_json_and_are_read_back():
+    kept = measured(INT8, BROKEN)
+    line = json.loads(json.dumps(kept.to_json(), allow_nan=False))
+    line["checks"][0]["coverage"]["from_a_later_release"] = 1
+    assert repr(Record.from_json(line).checks) == repr(kept.checks)

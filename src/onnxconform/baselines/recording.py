@@ -29,7 +29,7 @@ from onnxconform.baselines.patterns import pattern_for
 from onnxconform.core.errors import UsageError
 from onnxconform.core.files import FORMAT, read_text, replace_text, taking_turns
 from onnxconform.core.packages import STACK, installed
-from onnxconform.core.target import Target, format_opsets
+from onnxconform.core.target import NO_OPSET, Target, format_opsets
 from onnxconform.core.verdicts import AGAINST_THE_HOME_BACKEND, Blame, KnownFailure, Verdict
 from onnxconform.results.records import Record
 
@@ -296,7 +296,7 @@ def _boxes(targets: Iterable[Target]) -> list[Box]:
 
 def _written(name: str, values: frozenset[Any]) -> Any:
     if name == "opset":
-        return format_opsets(values)
+        return format_opsets(values - {NO_OPSET})
     if name == "passes":
         [passes] = values
         return list(passes)

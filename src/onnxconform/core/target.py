@@ -12,6 +12,8 @@ from onnxconform.core.errors import UsageError
 
 INITIALIZER_STYLES = ("constants", "inputs")
 USUAL_OPSET = 20
+NO_OPSET = 0
+"""That of a target for files, each of which has its own."""
 _OPSET_SPAN = re.compile(r"([0-9]{1,3})(?:\s*-\s*([0-9]{1,3}))?")
 
 
@@ -31,12 +33,18 @@ class Target:
         """On onnxruntime's CPU provider, so the same for all that differ only in where they run."""
         return dataclasses.replace(self, backend=Target.backend, provider=Target.provider)
 
+    @property
+    def is_for_files(self) -> bool:
+        return self.opset == NO_OPSET
+
     def __str__(self) -> str:
         return self.label(str(self.opset))
 
     def label(self, opsets: str) -> str:
         """It leaves out the defaults; what follows an @ is not exported."""
-        label = f"{'+'.join((self.exporter, *self.passes))}-opset{opsets}"
+        label = "+".join((self.exporter, *self.passes))
+        if opsets != str(NO_OPSET):
+            label += f"-opset{opsets}"
         if self.initializers != Target.initializers:
             label += f"-{self.initializers}"
         if self.backend != Target.backend:

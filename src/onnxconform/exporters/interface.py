@@ -13,7 +13,7 @@ import onnx
 from onnxconform.core.errors import Unsupported, UsageError, causes, unknown_name
 from onnxconform.core.loading import load_named, name_of
 from onnxconform.core.packages import packages_behind
-from onnxconform.core.target import USUAL_OPSET
+from onnxconform.core.target import NO_OPSET, USUAL_OPSET
 from onnxconform.graph.storage import ModelSource
 
 if TYPE_CHECKING:
@@ -162,3 +162,10 @@ class NoExporter(Exporter):
         raise UsageError(
             "a test of single nodes has no exporter; give your test a class of its own"
         )
+
+
+class FromFile(NoExporter):
+    """It stands in a target whose models exist already."""
+
+    name = "file"
+    opsets = (NO_OPSET,)

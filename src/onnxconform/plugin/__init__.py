@@ -25,6 +25,7 @@ _MARKS = (
     "onnx_min_opset(opset): skip below this opset",
     "onnx_max_opset(opset): skip above this opset",
     "onnx_needs(feature): skip for exporters that do not declare this feature",
+    "onnx_files: the test checks ONNX files and exports none, so it has no exporter or opset",
     *(f"{tier.key}: collect only with {tier.flag}" for tier in TIERS),
 )
 _TIERS_BY_FOLDER = {tier.folder: tier for tier in TIERS}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -52,7 +53,9 @@ def case_id(item: pytest.Function, cell: Cell) -> str:
 
 
 def without_target(test_name: str, target: Target) -> str:
-    name = test_name.removesuffix("]").replace(_id_of(target), "\0")
+    # As a whole id, since a word such as "file" may be in the test's name and parameters too.
+    own_id = rf"(?<=[\[-]){re.escape(_id_of(target))}(?=-|$)"
+    name = re.sub(own_id, "\0", test_name.removesuffix("]"), count=1)
     name = name.replace("\0-", "").replace("-\0", "").replace("[\0", "")
     return f"{name}]" if "[" in name else name
 
@@ -86,6 +89,7 @@ def repeat_arguments(
         f"--onnx-{name}={value}"
         for name, value in cell.flags
         if getattr(item.cls, _CLASS_ATTRIBUTES.get(name, ""), None) is None
+        if not (name == "opset" and cell.target.is_for_files)
     )
     tiers = [tier.flag for tier in TIERS if item.get_closest_marker(tier.key)]
     if SWEEP.flag in tiers:

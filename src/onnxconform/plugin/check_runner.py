@@ -13,8 +13,10 @@ from onnxconform.core.result import Result
 from onnxconform.core.target import Target
 from onnxconform.execution.runner import run_task
 from onnxconform.execution.task import RunPolicy, Task
+from onnxconform.options.keywords import CheckOptions
 from onnxconform.options.matrix import Cell
 from onnxconform.options.parsed import Options
+from onnxconform.plugin.file_tests import MARK
 from onnxconform.results.records import Record
 
 
@@ -41,13 +43,23 @@ class CheckRunner:
     def operators(self) -> Operators:
         return merged(result.operators for result in self.results)
 
-    def run(self, task_for: Callable[[Options], Task], given: Mapping[str, Any]) -> Result:
-        """`given` are the options of the call, which come before the target's. It is not public."""
+    def run(
+        self,
+        task_for: Callable[[Options], Task],
+        given: Mapping[str, Any],
+        allowed: Any = CheckOptions,
+    ) -> Result:
+        """`given` are the options of the call, which come before the target's. It is not public.
+
+        Of the target's, the check gets those that are `allowed`.
+        """
         __tracebackhide__ = True
         self.was_called = True
         in_process = {"timeout": None} if given.get("isolate") is False else {}
+        defaults = {n: x for n, x in self._defaults.items() if n in allowed.__optional_keys__}
         try:
-            options = Options.parse({**self._defaults, **in_process, **given})
+            self._require_its_kind_of_target(exports="exporter" in allowed.__optional_keys__)
+            options = Options.parse({**defaults, **in_process, **given}, allowed)
             task = task_for(options)
             result = run_task(task, self._policy_for(options))
         except UsageError as error:
@@ -76,6 +88,16 @@ class CheckRunner:
     def store(self, record: Record, cell: Cell) -> dict[str, str]:
         """While a corpus is written, add the case to it. Returns what `HarvestLog.add` takes."""
         return {}
+
+    def _require_its_kind_of_target(self, *, exports: bool) -> None:
+        """Or the result would be filed under an exporter that has had no part in it."""
+        if exports and self._target.is_for_files:
+            raise UsageError(f"a test marked {MARK} has no exporter; export in a test of its own")
+        if not (exports or self._target.is_for_files or self.results):
+            raise UsageError(
+                "this test runs for each exporter, but checks a file before it has exported; "
+                f"if it checks only files, mark it with @pytest.mark.{MARK}"
+            )
 
     def _policy_for(self, options: Options) -> RunPolicy:
         policy = self._policy

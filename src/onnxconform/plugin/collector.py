@@ -15,9 +15,10 @@ from onnxconform.core.errors import UsageError, printable
 from onnxconform.core.packages import installed
 from onnxconform.core.quiet import quiet
 from onnxconform.corpus.reading import corpus_digest
-from onnxconform.exporters.interface import BUILT_IN, NoExporter, resolve_exporter
+from onnxconform.exporters.interface import BUILT_IN, FromFile, NoExporter, resolve_exporter
 from onnxconform.options.matrix import Cell, packages_of_all
 from onnxconform.plugin.case_ids import capture_key, case_id, export_key, with_cells
+from onnxconform.plugin.file_tests import cells_for_files, checks_only_files
 from onnxconform.plugin.settings import Settings
 from onnxconform.plugin.tiers import TIERS
 from onnxconform.results.journal import Plan
@@ -34,21 +35,20 @@ class Collector:
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self._config = config
         self._settings = settings
-        self._cells: dict[type | None, list[Cell]] = {}
+        self._cells: dict[tuple[type | None, bool], list[Cell]] = {}
         self._selected: list[Cell] = []
         self._without_a_target: dict[type | None, list[str]] = {}
         self._modules: set[str] = set()
         self._exporters: set[str] = set()
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
-        if metafunc.cls not in self._cells:
-            matrix = self._settings.matrix
+        kind = metafunc.cls, checks_only_files(metafunc)
+        if kind not in self._cells:
             try:
-                dataclasses.replace(matrix, opsets=None).for_class(metafunc.cls).require_opsets()
-                self._cells[metafunc.cls] = matrix.for_class(metafunc.cls).cells()
+                self._cells[kind] = self._cells_for(*kind)
             except UsageError as error:
                 pytest.fail(f"{metafunc.definition.nodeid}: {error}", pytrace=False)
-        cells = self._cells[metafunc.cls]
+        cells = self._cells[kind]
         left_out = pytest.mark.skip(reason=NO_TARGET)
         if not cells:
             specs = self._settings.matrix.for_class(metafunc.cls).exporters
@@ -98,7 +98,14 @@ class Collector:
     @property
     def own_exporters(self) -> list[str]:
         """The user's, which the selected tests were to run on, if only at other opsets."""
-        return sorted(self._exporters - {*BUILT_IN, NoExporter.name})
+        return sorted(self._exporters - {*BUILT_IN, NoExporter.name, FromFile.name})
+
+    def _cells_for(self, cls: type | None, are_files: bool) -> list[Cell]:
+        matrix = self._settings.matrix
+        if are_files:
+            return cells_for_files(matrix.for_class(cls))
+        dataclasses.replace(matrix, opsets=None).for_class(cls).require_opsets()
+        return matrix.for_class(cls).cells()
 
     def _sources(self) -> dict[str, str]:
         cells = {cell.target: cell for cell in self._selected}.values()

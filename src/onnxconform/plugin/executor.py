@@ -65,7 +65,7 @@ class Executor:
         cell: Cell | None = getattr(request, "param", None)
         if cell is None:
             pytest.fail("`conform` must be a parameter of a pytest-style test", pytrace=False)
-        marks = item.iter_markers()
+        marks = () if cell.target.is_for_files else item.iter_markers()
         if reason := reason_to_skip(marks, cell.target.opset, cell.exporter.features):
             item.stash[IS_NOT_FOR_ITS_TARGET] = True
             pytest.skip(reason)

@@ -10,8 +10,10 @@ import onnx
 
 from onnxconform.api.check import export_task
 from onnxconform.api.check_generation import generation_options, generation_task
+from onnxconform.api.compare import compare_task
 from onnxconform.api.observe import observe_task
 from onnxconform.api.run_node import node_check
+from onnxconform.api.verify import verify_task
 from onnxconform.bundles.writing import Bundler
 from onnxconform.comparison.comparators import Allclose, Comparator, ShapesOnly
 from onnxconform.core.result import Result
@@ -19,7 +21,14 @@ from onnxconform.core.target import Target
 from onnxconform.core.tolerance import Array
 from onnxconform.execution.task import RunPolicy, Task
 from onnxconform.exporters.cache.sharing import SharingGroup
-from onnxconform.options.keywords import CheckOptions, GenerationOptions
+from onnxconform.graph.storage import ModelSource
+from onnxconform.options.inputs import GivenInputs
+from onnxconform.options.keywords import (
+    CheckOptions,
+    CompareOptions,
+    GenerationOptions,
+    VerifyOptions,
+)
 from onnxconform.options.parsed import Options
 from onnxconform.plugin.check_runner import CheckRunner
 
@@ -90,6 +99,31 @@ class Conform(CheckRunner):
 
         task = partial(generation_task, model, input_ids, attention_mask, warm=self._warm)
         return self.run(task, {"probe": False, **options, "steps": steps})
+
+    def verify(
+        self,
+        onnx_model: ModelSource,
+        model: Any,
+        args: Any = (),
+        kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[VerifyOptions],
+    ) -> Result:
+        """`verify` for this target, which raises unless the verdict is a pass."""
+        __tracebackhide__ = True
+        task = partial(verify_task, onnx_model, model, args, kwargs)
+        return self.run(task, options, VerifyOptions)
+
+    def compare(
+        self,
+        reference: ModelSource,
+        candidate: ModelSource,
+        inputs: GivenInputs | None = None,
+        **options: Unpack[CompareOptions],
+    ) -> Result:
+        """`compare` for this target, which raises unless the verdict is a pass."""
+        __tracebackhide__ = True
+        task = partial(compare_task, reference, candidate, inputs)
+        return self.run(task, options, CompareOptions)
 
     def observe(self, test: Callable[[Callable[..., onnx.ModelProto]], object]) -> None:
         """Call `test(export)`, in isolation, for assertions on what the exporter itself does.

@@ -14,6 +14,7 @@ from onnxconform.corpus import writing
 from onnxconform.corpus.harvest import harvesting
 from onnxconform.execution.task import Task
 from onnxconform.exporters.interface import packages_of
+from onnxconform.options.keywords import CheckOptions
 from onnxconform.options.matrix import Cell
 from onnxconform.options.parsed import Options
 from onnxconform.plugin.fixture import Conform
@@ -33,7 +34,12 @@ class Harvester(Conform):
         __tracebackhide__ = True
         return cast(Result, _WatchedResult(super().__call__(*args, **options), self._rule_out))
 
-    def run(self, task_for: Callable[[Options], Task], given: Mapping[str, Any]) -> Result:
+    def run(
+        self,
+        task_for: Callable[[Options], Task],
+        given: Mapping[str, Any],
+        allowed: Any = CheckOptions,
+    ) -> Result:
         __tracebackhide__ = True
 
         def harvest_for(options: Options) -> Task:
@@ -43,7 +49,7 @@ class Harvester(Conform):
             self._rule_out()
             return task
 
-        return super().run(harvest_for, given)
+        return super().run(harvest_for, given, allowed)
 
     def store(self, record: Record, cell: Cell) -> dict[str, str]:
         if reason := self._why_left_out(record):
@@ -61,6 +67,8 @@ class Harvester(Conform):
 
     def _why_left_out(self, record: Record) -> str:
         """Empty if the draft is a whole case."""
+        if record.target.is_for_files:
+            return "the test exports nothing"
         if record.failed and record.blame not in RUNTIME_BLAMES:
             return "the export fails"
         if not self._is_one_comparison or not self.results or record.failed == self.results[0].ok:

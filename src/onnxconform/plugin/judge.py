@@ -24,6 +24,7 @@ from onnxconform.plugin.case_ids import case_id, repeat_arguments, repeat_comman
 from onnxconform.plugin.check_runner import CheckRunner
 from onnxconform.plugin.collector import PLAN, Collector
 from onnxconform.plugin.settings import Settings, worker_input_of
+from onnxconform.results.measurements import Measurement
 from onnxconform.results.records import NOT_TESTED, Record
 
 LEFT_TO_THE_CPU = KnownFailure(Verdict.NO_KERNEL, TAKES_NO_NODE, Blame.RUNTIME)
@@ -173,6 +174,7 @@ class Judge:
             operators=operators,
             whole_message=result.whole_message,
             reason=assessment.reason if is_accepted else "",
+            checks=tuple(map(Measurement.of, test.conform.results)),
         )
         attachment = self._attach(report, record)
         if stored := test.conform.store(record, cell):

@@ -14,9 +14,11 @@ from onnxconform.core.errors import UsageError, headline, printable, unknown_nam
 from onnxconform.core.result import EXAMPLE_PASSED
 from onnxconform.core.target import Target, format_opsets
 from onnxconform.core.verdicts import DEATHS, Verdict
+from onnxconform.reports.movement import movements
 from onnxconform.results.records import Key, Record
 
 _LONGEST_REASON = 200
+_MOST_MOVED, _MOST_OUTPUTS = 20, 3
 
 
 class ChangeKind(StrEnum):
@@ -25,6 +27,7 @@ class ChangeKind(StrEnum):
     CHANGED = "Changed failures"
     VANISHED = "Vanished or now skipped"
     ADDED = "Failures that had not been checked"
+    ACCURACY = "Accuracy has moved"
 
 
 @dataclass(frozen=True)
@@ -97,11 +100,11 @@ def between_targets(
 
 
 def as_text(changes: Sequence[Change]) -> str:
-    sections = [
-        "\n".join([f"{kind} ({len(of_kind)})", *_lines(of_kind)])
-        for kind in ChangeKind
-        if (of_kind := [change for change in changes if change.kind is kind])
-    ]
+    sections = []
+    for kind in ChangeKind:
+        lines = _accuracy_lines if kind is ChangeKind.ACCURACY else _lines
+        if of_kind := [change for change in changes if change.kind is kind]:
+            sections.append("\n".join([f"{kind} ({len(of_kind)})", *lines(of_kind)]))
     return printable("\n\n".join(sections)) or "No result differs."
 
 
@@ -124,8 +127,9 @@ def _changes(old: dict[Key, Record], new: dict[Key, Record], *, same_wording: bo
         raise UsageError(
             "the two have no case and target in common; to compare targets, give --from and --to"
         )
-    pairs = ((old.get(key), new.get(key)) for key in sorted(old.keys() | new.keys()))
-    return [Change(kind, *pair) for pair in pairs if (kind := _kind(*pair, same_wording))]
+    pairs = [(old.get(key), new.get(key)) for key in sorted(old.keys() | new.keys())]
+    changes = [Change(kind, *pair) for pair in pairs if (kind := _kind(*pair, same_wording))]
+    return changes + [Change(ChangeKind.ACCURACY, *pair) for pair in pairs if movements(*pair)]
 
 
 def _kind(old: Record | None, new: Record | None, same_wording: bool) -> ChangeKind | None:
@@ -157,6 +161,19 @@ def _lines(changes: Sequence[Change]) -> Iterator[str]:
                 if EXAMPLE_PASSED in side.message:
                     reason += f" ({EXAMPLE_PASSED})"
                 yield f"      {word} (blame: {side.blame}): {reason}"
+
+
+def _accuracy_lines(changes: Sequence[Change]) -> Iterator[str]:
+    """The largest losses first."""
+    moved = [(change.record, movements(change.old, change.new)) for change in changes]
+    moved.sort(key=lambda pair: pair[1][0].gain_db)
+    for record, outputs in moved[:_MOST_MOVED]:
+        yield f"  {_on_one_line(record.case)} on {_labels([record.target])}"
+        yield from (f"      {_on_one_line(str(each))}" for each in outputs[:_MOST_OUTPUTS])
+        if rest := outputs[_MOST_OUTPUTS:]:
+            yield f"      and {len(rest)} more outputs"
+    if len(moved) > _MOST_MOVED:
+        yield f"  and {len(moved) - _MOST_MOVED:,} more, which lost less or gained"
 
 
 def _labels(targets: Iterable[Target]) -> str:

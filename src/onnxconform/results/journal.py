@@ -74,7 +74,7 @@ class ResultsFile:
                     records.append(Record.from_json(written))  # type: ignore[arg-type]
             except UsageError:
                 raise
-            except (ValueError, KeyError, TypeError, RecursionError) as error:
+            except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
                 if line.endswith(b"\n"):
                     cause = TOO_DEEP if isinstance(error, RecursionError) else repr(error)
                     raise UsageError(f"{path}, line {number}: not a result ({cause})") from error

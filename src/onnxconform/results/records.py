@@ -13,6 +13,7 @@ from onnxconform.core.operators import Operators
 from onnxconform.core.result import message_in
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.results.measurements import Measurement
 
 Key = tuple[str, Target]
 NOT_TESTED = "not tested: "
@@ -37,6 +38,8 @@ class Record:
     """Where `message` has only an excerpt of an error."""
     reason: str = ""
     """For a known failure, that of its entry."""
+    checks: tuple[Measurement, ...] = field(default=(), compare=False)
+    """One for each that the test has made."""
 
     @property
     def messages(self) -> list[str]:
@@ -74,6 +77,7 @@ class Record:
             **({"repeat": self.repeat} if self.repeat else {}),
             **({"stale": True} if self.stale else {}),
             **({"operators": self.operators} if self.operators else {}),
+            **({"checks": [each.to_json() for each in self.checks]} if self.checks else {}),
         }
 
     @classmethod
@@ -90,6 +94,7 @@ class Record:
             message=line["message"],
             stale=line.get("stale") is True,
             operators=operators_from(line.get("operators", {})),
+            checks=tuple(map(Measurement.from_json, line.get("checks", ()))),
             **optional,
         )
 
