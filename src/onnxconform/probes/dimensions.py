@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
-import itertools
+import functools
 import math
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -51,6 +52,7 @@ class Dimensions:
         fixed = fixed_sizes(model)
         axes = [a for a in axes if a.input_name in self._shapes and _place(a) not in fixed]
         self.axes: list[DynamicAxis] = []
+        self._by_name: defaultdict[str, list[DynamicAxis]] = defaultdict(list)
         self.values: dict[str, int] = {}
         """Of each name, in the example."""
         joined = _with_one_name(axes, model)
@@ -70,15 +72,15 @@ class Dimensions:
             return None
         if any(value not in self.allowed.get(name, [value]) for name, value in changes.items()):
             return None
-        shapes = {name: list(shape) for name, shape in self._shapes.items()}
-        for axis in self.axes:
-            if changes.keys() & axis.formula.names:
-                size = axis.formula.size(self.values | dict(changes))
-                is_wanted = any(self.least(name) == 0 for name in axis.formula.names)
-                if size < min(shapes[axis.input_name][axis.axis], not is_wanted):
-                    return None
-                shapes[axis.input_name][axis.axis] = size
-        return {name: tuple(shape) for name, shape in shapes.items()}
+        shapes, values = dict(self._shapes), self.values | dict(changes)
+        for axis in (axis for name in changes for axis in self._axes_of(name)):
+            size, shape = axis.formula.size(values), list(shapes[axis.input_name])
+            is_wanted = any(self.least(name) == 0 for name in axis.formula.names)
+            if size < min(self._shapes[axis.input_name][axis.axis], not is_wanted):
+                return None
+            shape[axis.axis] = size
+            shapes[axis.input_name] = tuple(shape)
+        return shapes
 
     def least(self, name: str) -> int:
         if allowed := self.allowed.get(name):
@@ -120,18 +122,25 @@ class Dimensions:
             if total in taken or not all(axis.formula.is_plain for axis in self._axes_of(total)):
                 continue
             apart = [n for n in self.values if homes.isdisjoint(self.inputs_with(n))]
-            candidates = [Sum(total, pair) for pair in itertools.combinations(apart, 2)]
-            candidates += [
-                Sum(total, (name,), size)
-                for name in apart
-                for size in sorted(self._static_sizes(homes | self.inputs_with(name)))
-            ]
-            for candidate in candidates:
-                is_telling = ranks[total][1] or all(self.values[part] for part in candidate.parts)
-                if is_telling and candidate.of(self.values) == self.values[total]:
+            for candidate in self._sums_to(total, apart):
+                if ranks[total][1] or all(self.values[part] for part in candidate.parts):
                     taken.update(candidate.parts)
                     yield candidate
                     break
+
+    def _sums_to(self, total: str, names: Sequence[str]) -> Iterator[Sum]:
+        """Of two of these; then of one, and a static size of some third input."""
+        lacking = {name: self.values[total] - self.values[name] for name in names}
+        later: defaultdict[int, deque[str]] = defaultdict(deque)
+        for name in names:
+            later[self.values[name]].append(name)
+        for name in names:
+            later[self.values[name]].popleft()
+            yield from (Sum(total, (name, other)) for other in later[lacking[name]])
+        for name in names:
+            homes = self.inputs_with(total) | self.inputs_with(name)
+            if not homes.issuperset(self._with_static_size.get(lacking[name], ())):
+                yield Sum(total, (name,), lacking[name])
 
     def _add(self, axis: DynamicAxis, size: int, notes: list[str]) -> None:
         formula = axis.formula
@@ -142,6 +151,8 @@ class Dimensions:
         if formula.is_plain or formula.size(values) == size:
             self.values = values
             self.axes.append(axis)
+            for name in formula.names:
+                self._by_name[name].append(axis)
             return
         problem = (
             f" is named {formula.text!r}, which does not come to its size in the example, {size}; "
@@ -151,7 +162,7 @@ class Dimensions:
         self._add(dataclasses.replace(axis, formula=SizeFormula.named(formula.text)), size, notes)
 
     def _axes_of(self, name: str) -> list[DynamicAxis]:
-        return [axis for axis in self.axes if name in axis.formula.names]
+        return self._by_name[name]
 
     def _allow(self, name: str, allowed: Sequence[int], axis: DynamicAxis) -> None:
         allowed = allowed[
@@ -162,14 +173,15 @@ class Dimensions:
             allowed = [value for value in shorter if value in longer]
         self.allowed[name] = allowed
 
-    def _static_sizes(self, except_in: set[str]) -> set[int]:
-        dynamic = set(map(_place, self.axes))
-        return {
-            size
-            for name, shape in self._shapes.items()
-            for axis, size in enumerate(shape)
-            if name not in except_in and size and (name, axis) not in dynamic
-        }
+    @functools.cached_property
+    def _with_static_size(self) -> dict[int, set[str]]:
+        """By size, the inputs that have an axis fixed at it."""
+        dynamic, inputs = set(map(_place, self.axes)), defaultdict(set)
+        for name, shape in self._shapes.items():
+            for axis, size in enumerate(shape):
+                if size and (name, axis) not in dynamic:
+                    inputs[size].add(name)
+        return inputs
 
 
 def elements(shapes: Shapes) -> int:

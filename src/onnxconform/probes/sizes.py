@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 
@@ -39,8 +39,8 @@ class SizeProbes:
         """For each direction in which the reference has taken a larger size, that sample."""
         self._vary_values = vary_values
         self._sums: list[Sum] = []
-        self._tried = [self.dimensions.shapes({})]
-        self._taken = list(self._tried)
+        self._tried = {_key(self.dimensions.shapes({}))}
+        self._taken = set(self._tried)
 
     def nearby(self) -> Iterator[Sample]:
         """A little larger and as small as can be: each name alone, then several together."""
@@ -90,13 +90,13 @@ class SizeProbes:
         for changes in attempts:
             samples = self._samples(self._keeping_sums(changes))
             if first := next(samples, None):
-                self._taken.append(self._shapes(changes))
+                self._taken.add(_key(self._shapes(changes)))
                 yield first
                 yield from samples
                 return
 
     def has_run(self, changes: Values) -> bool:
-        return self._shapes(changes) in self._taken
+        return _key(self._shapes(changes)) in self._taken
 
     def elements_at(self, changes: Values) -> int | None:
         """In all the inputs. None if the sizes are out of range."""
@@ -152,9 +152,9 @@ class SizeProbes:
     def _samples(self, changes: Values) -> Iterator[Sample]:
         """With new values; and with the example's if those fail, cost little, or may matter."""
         prober, shapes = self.prober, self.dimensions.shapes(changes)
-        if shapes is None or shapes in self._tried:
+        if shapes is None or _key(shapes) in self._tried:
             return
-        self._tried.append(shapes)
+        self._tried.add(_key(shapes))
         label = ", ".join(f"{name}={value}" for name, value in changes.items())
         sample = None
         if self._vary_values:
@@ -217,6 +217,10 @@ class SizeProbes:
                     )
                     if not records[-1].was_compared:
                         return
+
+
+def _key(shapes: Shapes | None) -> Hashable:
+    return None if shapes is None else tuple(shapes.values())
 
 
 def _equal(first: NamedValues, second: NamedValues) -> bool:

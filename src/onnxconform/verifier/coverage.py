@@ -109,12 +109,12 @@ class CoverageTracker:
 
     def room_for(self, inputs: NamedValues) -> int:
         """The bytes by which the reference, or the model, may grow the process on a probe."""
-        is_resized = shapes_of(inputs) != shapes_of(self.example.inputs)
+        is_resized = shapes_of(inputs) != self._usual_shapes
         return (self._room << self.doublings) * (_FOR_OTHER_SIZES if is_resized else 1)
 
     def may_outgrow_its_room(self, inputs: NamedValues) -> bool:
         """Whether a right graph may need far more memory on these than on the example."""
-        usual = shapes_of(self.example.inputs)
+        usual = self._usual_shapes
         is_far_larger = any(
             math.prod(map(max, shape, usual[name])) >= _FAR_LARGER * math.prod(usual[name])
             for name, shape in shapes_of(inputs).items()
@@ -187,6 +187,10 @@ class CoverageTracker:
             worst_error=max((record.error for record in compared), default=0.0),
             undefined=sum(any(x.allowance.is_undefined for x in each) for each in excused),
         )
+
+    @functools.cached_property
+    def _usual_shapes(self) -> dict[str, tuple[int, ...]]:
+        return shapes_of(self.example.inputs)
 
     @functools.cached_property
     def _room(self) -> int:
