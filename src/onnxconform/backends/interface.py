@@ -81,8 +81,9 @@ class Backend:
 
     def load(self, model: StoredModel) -> Session:
         """Raises a `Failure` if the backend will not have the model."""
-        proto = model.proto if getattr(self.function, "reads_the_file", False) else model.whole
-        request = BackendRequest(proto, model.path, self.providers, self.optimize)
+        if not getattr(self.function, "reads_the_file", False):
+            model = model.in_one_piece()
+        request = BackendRequest(model.proto, model.path, self.providers, self.optimize)
         try:
             return Session(self, self.function(request))
         except UsageError:

@@ -31,8 +31,8 @@ from onnxconform.core.packages import remedy
 from onnxconform.core.target import USUAL_OPSET
 from onnxconform.core.tolerance import Array
 from onnxconform.graph.editing import smallest_model
-from onnxconform.graph.storage import weight_bytes
 from onnxconform.graph.values import Value, flat_arrays, from_raw_bytes, raw_bytes
+from onnxconform.graph.weights import weight_bytes
 
 # A thread pool takes longer to start than a model below this size takes to run.
 _SMALL_MODEL_BYTES = 1 << 20

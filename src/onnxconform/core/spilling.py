@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import tempfile
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,17 +17,15 @@ LARGEST_IN_MEMORY = 1 << 24
 class Kept:
     """A large array is mapped anew each time it is asked for, and takes memory only meanwhile."""
 
-    def __init__(self, array: Array) -> None:
-        self._form = array.dtype, array.shape
-        self._array: Array | None = array
-        if array.nbytes > LARGEST_IN_MEMORY and not array.dtype.hasobject:
-            self._array, self._file = None, tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-            np.ascontiguousarray(array).tofile(self._file)
+    def __init__(self, array: Array | Callable[[], Array]) -> None:
+        """A function maps one that is on disk already."""
+        self._source = array
+        if not (callable(array) or array.nbytes <= LARGEST_IN_MEMORY or array.dtype.hasobject):
+            file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, file.close)
+            np.ascontiguousarray(array).tofile(file)
+            self._source = functools.partial(np.memmap, file, array.dtype, "r", shape=array.shape)
 
     @property
     def array(self) -> Array:
-        if self._array is not None:
-            return self._array
-        dtype, shape = self._form
-        return np.asarray(np.memmap(self._file, dtype, "r", shape=shape))
+        return np.asarray(self._source()) if callable(self._source) else self._source

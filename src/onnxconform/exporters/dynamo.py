@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,12 +23,20 @@ class DynamoExporter(Exporter):
         return torchlib_functions()
 
     def __call__(self, request: ExportRequest) -> ModelSource:
-        # By way of a file, since only saving honours keep_initializers_as_inputs.
-        path, args = request.scratch / "model.onnx", request.args
-        if args and isinstance(args[-1], dict) and not request.kwargs:
-            args += ({},)  # Or that dict would be taken for the keyword arguments.
-        torch.onnx.export(request.model, args, path, **keywords(request))
-        return load_if_small(path)
+        return load_if_small(_written(request, keywords(request)))
+
+    def with_weights_apart(self, request: ExportRequest) -> Path:
+        """The same model, without its weights ever being in a proto."""
+        return _written(request, keywords(request) | {"external_data": True})
+
+
+def _written(request: ExportRequest, options: dict[str, Any]) -> Path:
+    """A file, since only saving honours keep_initializers_as_inputs."""
+    path, args = request.scratch / "model.onnx", request.args
+    if args and isinstance(args[-1], dict) and not request.kwargs:
+        args += ({},)  # Or that dict would be taken for the keyword arguments.
+    torch.onnx.export(request.model, args, path, **options)
+    return path
 
 
 def keywords(request: ExportRequest) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -31,7 +31,7 @@ from onnxconform.exporters.interface import Exporter, ExportRequest, family_of, 
 from onnxconform.exporters.obstacles import ObstacleFinder
 from onnxconform.exporters.optimizer import optimized
 from onnxconform.exporters.torchscript import TorchScriptExporter
-from onnxconform.graph.storage import ModelSource, StoredModel
+from onnxconform.graph.storage import ModelSource, StoredModel, is_heavy, is_too_large
 from onnxconform.pytorch.annotations import return_extra_outputs
 from onnxconform.pytorch.calls.arguments import Call, is_scripted
 from onnxconform.pytorch.dynamic_shapes import axes_from_shapes, shapes_from_axes
@@ -92,8 +92,11 @@ class TorchExport(Source):
                 outcome = StoredModel.of(outcome.proto, workspace.scratch)
             return ExportOutcome(outcome, earlier.notes, earlier.shortcut or "a shared export")
         new = self._export(workspace)
-        if isinstance(new.outcome, Failure) or not new.outcome.data_files:
+        if isinstance(new.outcome, Failure):
             shared.last_export = target, new
+        elif not is_too_large(new.outcome.proto):  # It has to outlast this check's files.
+            whole = StoredModel(new.outcome.whole, new.outcome.path)
+            shared.last_export = target, dataclasses.replace(new, outcome=whole)
         return new
 
     def obstacles(self, failure: Failure, workspace: Workspace) -> list[Place]:
@@ -140,11 +143,14 @@ class TorchExport(Source):
 
     def _exported(self, request: ExportRequest) -> ModelSource:
         """A user's exporter gets the dynamic axes in both forms, and reads the one it likes."""
-        is_built_in = type(self.exporter) in (DynamoExporter, TorchScriptExporter)
+        exporter: Any = self.exporter
         with contextlib.ExitStack() as stack:
             for context in self.contexts:
                 stack.enter_context(context(request.model))
-            return self.exporter(request if is_built_in else in_both_forms(request))
+            if type(exporter) not in (DynamoExporter, TorchScriptExporter):
+                return self.exporter(in_both_forms(request))
+            export = exporter.with_weights_apart if is_heavy(self.eager.copies.size) else exporter
+            return cast(ModelSource, export(request))
 
     def _as_exported(self, model: Any, call: Call) -> tuple[Any, Call]:
         names = self.eager.input_names
@@ -173,9 +179,9 @@ class TorchExport(Source):
         if capture and hooks.blocks:
             capture.clear()  # The blocks are known only to the export that has run the model.
         if hooks.blocks and isinstance(outcome, StoredModel):
-            labelled = outcome.whole_copy()
+            labelled = copy.deepcopy(outcome.proto)
             if hooks.apply_to(labelled):
-                outcome = StoredModel.of(labelled, workspace.scratch)
+                outcome = outcome.variant(labelled, workspace.scratch)
             else:
                 notes.append(
                     "no node of the graph can be traced to a block of annotate or an anchor"

@@ -7,6 +7,7 @@ for without looking. Which ones it has used is known only afterwards.
 from __future__ import annotations
 
 import ast
+import copy
 import dataclasses
 import itertools
 from collections import Counter
@@ -48,11 +49,11 @@ class NamedExport(TorchExport):
         stored = export.outcome
         if not isinstance(stored, StoredModel) or not (stand_ins or _shows_a_facade(stored.proto)):
             return export
-        model = stored.whole_copy()
+        model = copy.deepcopy(stored.proto)
         _rename(model.graph, _real_names(model.graph, stand_ins))
         for node in nodes(model):
             _hide_facades(node)
-        return dataclasses.replace(export, outcome=StoredModel.of(model, workspace.scratch))
+        return dataclasses.replace(export, outcome=stored.variant(model, workspace.scratch))
 
     def _clashes(self, model: StoredModel) -> list[str]:
         if not self.guarded:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import sys
@@ -49,8 +50,9 @@ def optimized(model: StoredModel, scratch: Path, without: str) -> Optimized:
         mock.patch.object(ir.passes.PassBase, "__call__", run_pass),
     ):
         try:
-            editable = optimize(ir.from_proto(model.whole_copy()))
-            outcome = StoredModel.of(ir.to_proto(editable), scratch)
+            editable = ir.from_proto(copy.deepcopy(model.proto))
+            ir.external_data.set_base_dir(editable.graph, model.path.parent)
+            outcome = model.variant(ir.to_proto(optimize(editable)), scratch)
         except Exception as error:
             outcome = Failure.of_error(Verdict.EXPORT_ERROR, Stage.EXPORT, describe(error), error)
     return Optimized(outcome, [*rules, *passes])

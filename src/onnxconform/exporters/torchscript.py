@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -11,12 +12,14 @@ import torch
 
 from onnxconform.exporters.interface import Exporter, ExportRequest
 from onnxconform.exporters.registries import newest_torchscript_opset, symbolic_functions
+from onnxconform.exporters.serializer import weights_written_to
 from onnxconform.graph.storage import ModelSource, load_if_small
 from onnxconform.pytorch.calls.arguments import Call
 from onnxconform.pytorch.dynamic_shapes import DynamicAxes, axes_from_shapes
 from onnxconform.pytorch.reachability import tensor_bytes
 
 _LARGEST_IN_MEMORY = 1 << 24
+_NAME = "model.onnx"
 
 
 class TorchScriptExporter(Exporter):
@@ -35,11 +38,18 @@ class TorchScriptExporter(Exporter):
     def __call__(self, request: ExportRequest) -> ModelSource:
         call = Call.of(request.model, request.args, request.kwargs)
         # Memory is quicker, but only a file can have its weights beside it.
-        path, stream = request.scratch / "model.onnx", io.BytesIO()
+        path, stream = request.scratch / _NAME, io.BytesIO()
         is_large = tensor_bytes(request.model) > _LARGEST_IN_MEMORY
         destination: Any = str(path) if is_large else stream
         torch.onnx.export(request.model, call.args, destination, **keywords(request, call))
         return load_if_small(path) if is_large else onnx.load_model_from_string(stream.getvalue())
+
+    def with_weights_apart(self, request: ExportRequest) -> Path:
+        """The same model, without its weights ever being in a proto."""
+        call, path = Call.of(request.model, request.args, request.kwargs), request.scratch / _NAME
+        with weights_written_to(path.with_suffix(".data")):
+            torch.onnx.export(request.model, call.args, str(path), **keywords(request, call))
+        return path
 
 
 def keywords(request: ExportRequest, call: Call) -> dict[str, Any]:

@@ -39,11 +39,11 @@ def in_order(model: StoredModel, scratch: Path) -> StoredModel:
     import onnx_ir  # It is slow to import, and seldom needed.
 
     try:
-        editable = onnx_ir.serde.deserialize_model(model.whole_copy())
+        editable = onnx_ir.serde.deserialize_model(copy.deepcopy(model.proto))
         editable.graph.sort()
     except (ValueError, onnx_ir.serde.SerdeError):  # The checker says what is wrong with it.
         return model
-    return StoredModel.of(onnx_ir.serde.serialize_model(editable), scratch)
+    return model.variant(onnx_ir.serde.serialize_model(editable), scratch)
 
 
 def _is_sorted(graph: onnx.GraphProto) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -42,10 +43,11 @@ class Float16Range:
     """The model once more, with each float16 value overflowing as it would on a GPU."""
 
     def __init__(self, model: StoredModel, backend: Backend, scratch: Path) -> None:
-        proto = in_order(model, scratch).whole_copy()
+        model = in_order(model, scratch)
+        proto = copy.deepcopy(model.proto)
         self._outputs = len(proto.graph.output)
         self._values = overflow_as_float16(proto)
-        self._session = backend.unoptimized.load(StoredModel.of(proto, scratch))
+        self._session = backend.unoptimized.load(model.variant(proto, scratch))
 
     def overflow(
         self, label: str, feeds: Feeds, expected: Sequence[Output], actual: Sequence[Array]

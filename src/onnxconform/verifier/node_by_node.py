@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from onnxconform.backends.interface import Backend, Session
 from onnxconform.backends.request import Feeds
@@ -23,18 +23,20 @@ from onnxconform.verifier.references import INPUTS, Layer, LayerVisitor
 
 class NodeByNode:
     def __init__(self, model: StoredModel, backend: Backend, scratch: Path) -> None:
-        self._model = in_order(model, scratch).whole_copy()
+        self._model = in_order(model, scratch)
         self._backend = backend.unoptimized
         self._scratch = scratch
         self._sessions: dict[int, Session] = {}
 
     def run(self, feeds: Feeds, visit: LayerVisitor) -> None:
-        graph = self._model.graph
-        values: dict[str, Any] = {w.name: numpy_helper.to_array(w) for w in graph.initializer}
+        graph = self._model.proto.graph
+        values: dict[str, Any] = {weight.name: weight for weight in graph.initializer}
         values |= {name: _visited(INPUTS, x, visit) for name, x in feeds.items()}
         data, spent = set(feeds), last_used(graph)
         for position, node in enumerate(graph.node):
-            read = {name: values[name] for name in values_read(node) if name in values}
+            read = {
+                name: self._at_hand(values[name]) for name in values_read(node) if name in values
+            }
             if position not in self._sessions:
                 self._sessions[position] = self._load(node, read)
             names = list(filter(None, node.output))
@@ -50,11 +52,16 @@ class NodeByNode:
             for name in spent[position]:
                 del values[name]
 
+    def _at_hand(self, value: Any) -> Any:
+        """A weight is read only for the nodes that use it."""
+        return self._model.values_of(value) if isinstance(value, onnx.TensorProto) else value
+
     def _load(self, node: onnx.NodeProto, read: Feeds) -> Session:
         inputs = [_declared(name, x) for name, x in read.items()]
         outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
-        inferred = onnx.shape_inference.infer_shapes(cut_out(self._model, [node], inputs, outputs))
-        return self._backend.load(StoredModel.of(inferred, self._scratch))
+        part = cut_out(self._model.proto, [node], inputs, outputs)
+        inferred = onnx.shape_inference.infer_shapes(part)
+        return self._backend.load(self._model.variant(inferred, self._scratch))
 
 
 def _visited(layer: Layer, value: Any, visit: LayerVisitor) -> Any:

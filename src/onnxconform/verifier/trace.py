@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -87,12 +88,11 @@ def trace_of_graph(model: StoredModel, backend: Backend, feeds: Feeds) -> Trace:
     graph = model.proto.graph
     arrays: dict[str, Kept | None] = {}
     for names in _portions(model.proto, feeds):
-        run = backend.unoptimized.load(with_outputs(model, names)).outputs
-        arrays |= zip(names, map(_tensor, run(feeds)), strict=True)
+        load, part = backend.unoptimized.load, with_outputs(model, names)
+        arrays |= zip(names, map(_tensor, load(part).outputs(feeds)), strict=True)
     values = {
-        weight.name: TracedValue(Kept(onnx.numpy_helper.to_array(weight)), is_data=False)
+        weight.name: TracedValue(_weight(model, weight), is_data=False)
         for weight in graph.initializer
-        if not weight.external_data
     }
     values |= {name: TracedValue(_tensor(value)) for name, value in feeds.items()}
     for node in graph.node:
@@ -133,6 +133,11 @@ def _inferred_bytes(model: onnx.ModelProto) -> dict[str, int]:
         if dtype is not None and axes and all(axis.HasField("dim_value") for axis in axes):
             found[value.name] = dtype.itemsize * math.prod(axis.dim_value for axis in axes)
     return found
+
+
+def _weight(model: StoredModel, tensor: onnx.TensorProto) -> Kept:
+    read = functools.partial(model.values_of, tensor)
+    return Kept(read if tensor.external_data else read())
 
 
 def _tensor(value: object) -> Kept | None:

@@ -13,7 +13,7 @@ import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from onnxconform.core.compare import Output
 from onnxconform.core.introspection import globals_read
 from onnxconform.core.sample import NamedValues, earlier_calls
 from onnxconform.core.tolerance import Array
+from onnxconform.graph.storage import is_heavy
 from onnxconform.pytorch.annotations import checking_labels, collecting_extra_outputs
 from onnxconform.pytorch.calls.arguments import Call
 from onnxconform.pytorch.calls.outputs import flat_outputs, from_numpy, to_numpy
@@ -39,31 +40,38 @@ from onnxconform.pytorch.reachability import (
 from onnxconform.pytorch.state.process import fast_paths, reseed
 from onnxconform.pytorch.state.shared import SharedState
 from onnxconform.pytorch.state.snapshot import Snapshot
+from onnxconform.pytorch.state.weight_file import Clones, WeightFile
 
 T = TypeVar("T")
 Conversion = Callable[[torch.Tensor], torch.Tensor]
 _TRANSPARENT = (dict, *COLLECTIONS, types.MethodType, functools.partial, *STATE)
-# A larger copy is not kept between calls, so that it is not in memory beside the exporter's.
+# A copy that takes more memory is not kept between calls, since the exporter needs one too.
 _LARGEST_KEPT = 1 << 30
 
 
 def private_copy(
-    original: T, convert: Conversion | None = None, shared: SharedState | None = None
+    original: T,
+    convert: Conversion | None = None,
+    shared: SharedState | None = None,
+    weights: Mapping[int, torch.Tensor] | None = None,
 ) -> T:
-    """A deep copy but for what is `shared`, with `convert` applied to each of its tensors."""
-    memo: dict[int, Any] = dict(shared.holders) if shared else {}
+    """A deep copy but for what is `shared`, with `convert` applied to each of its tensors.
+
+    `weights` are copies that exist already, by the id of their original.
+    """
+    memo: dict[int, Any] = {**(shared.holders if shared else {}), **(weights or {})}
     holders = []
     opaque = []
     for value in reachable(original):
-        if id(value) in memo:
+        if isinstance(value, torch.nn.Parameter) and value.is_leaf and vars(value):
+            holders.append((copy.deepcopy(value, memo), vars(value)))  # deepcopy drops those.
+        elif id(value) in memo:
             continue
-        if isinstance(value, UninitializedBuffer):
+        elif isinstance(value, UninitializedBuffer):
             memo[id(value)] = _lazy_like(value)
         elif isinstance(value, torch.Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()
             holders.append((memo[id(value)], vars(value)))
-        elif isinstance(value, torch.nn.Parameter) and vars(value):  # deepcopy drops those.
-            holders.append((copy.deepcopy(value, memo), vars(value)))
         elif type(value) is object:  # A sentinel, which is nothing but its identity.
             memo[id(value)] = value
         elif type(value) in (OrderedDict, set) and not value:
@@ -85,6 +93,12 @@ def private_copy(
         for tensor in {id(v): v for v in memo.values() if isinstance(v, torch.Tensor)}.values():
             tensor.data = convert(tensor).detach()
     return copied
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_floating_point():
+        return tensor.double()
+    return tensor.to(torch.complex128) if tensor.dtype == torch.complex64 else tensor
 
 
 def _lazy_like(buffer: Any) -> Any:
@@ -158,6 +172,14 @@ class Loan:
     """Once it is given back, what the call changed."""
 
 
+class _Spare(NamedTuple):
+    model: Any
+    call: Call
+    weights: Clones
+    of_model: Snapshot
+    of_arguments: Snapshot
+
+
 class Copies:
     """Copying takes longer than a small model's call, so one that is unchanged is used again."""
 
@@ -169,8 +191,9 @@ class Copies:
         self._inputs = dict(zip(input_names, example.tensors, strict=True))
         self._training = training
         self._shared = SharedState((model, example.args, example.kwargs))
-        self._spare: tuple[Any, Call, Snapshot, Snapshot] | None = None
-        self._keeps_a_spare = tensor_bytes(model) <= _LARGEST_KEPT
+        self._spare: _Spare | None = None
+        self.size = tensor_bytes(model)
+        self._files: dict[torch.dtype | None, WeightFile] = {}
 
     @contextlib.contextmanager
     def fresh(
@@ -180,13 +203,17 @@ class Copies:
 
         With `inputs`, each is a tensor of its own, even where the caller passed one twice.
         """
-        model, call = self._copy(convert)
+        file = self._file(torch.float64 if convert is widened else None)
+        model, call = self._copy(weights := file.clones(), convert)
         try:
             for earlier in () if inputs is None else earlier_calls(inputs):
                 call_model(model, self.arguments(earlier, convert))
             yield model, call if inputs is None else self._with_inputs(call, inputs, convert)
         finally:
             self._shared.restore()
+            # An exporter's caches may hold on to them. With a spare, no call writes to them.
+            if self._spare:
+                weights.release()
 
     @contextlib.contextmanager
     def lent(self, inputs: NamedValues, convert: Conversion | None = None) -> Iterator[Loan]:
@@ -196,19 +223,16 @@ class Copies:
                 yield Loan(model, call)
             return
         spare, self._spare = self._spare, None
-        if spare is None:
-            model, call = self._copy()
-            others = [x for x in (*call.args, *call.kwargs.values()) if not torch.is_tensor(x)]
-            call = call.with_tensors(self._inputs.values())  # Only their places are needed.
-            spare = model, call, Snapshot(model), Snapshot(others)
-        model, call, of_model, of_arguments = spare
-        loan = Loan(model, self._with_inputs(call, inputs))
+        spare = spare or self._new_spare()
+        loan = Loan(spare.model, self._with_inputs(spare.call, inputs))
         try:
             yield loan
         finally:
-            loan.changed = of_model.changes()
-            if not loan.changed and not of_arguments.changes() and self._keeps_a_spare:
+            loan.changed = spare.of_model.changes()
+            is_affordable = self.size - self._file().size <= _LARGEST_KEPT
+            if is_affordable and not loan.changed and not spare.of_arguments.changes():
                 self._spare = spare
+                spare.weights.release()
             if self._shared.restore():
                 loan.changed.append("a variable outside the model")
 
@@ -227,11 +251,23 @@ class Copies:
         self._shared.restore()
 
     def replace_model(self, model: Any) -> None:
-        self.model, self._spare = model, None
+        self.model, self._spare, self._files = model, None, {}
 
-    def _copy(self, convert: Conversion | None = None) -> tuple[Any, Call]:
+    def _file(self, dtype: torch.dtype | None = None) -> WeightFile:
+        """An empty one for a small model."""
+        if dtype not in self._files:
+            self._files[dtype] = WeightFile(self.model if is_heavy(self.size) else None, dtype)
+        return self._files[dtype]
+
+    def _new_spare(self) -> _Spare:
+        model, call = self._copy(weights := self._file().clones())
+        others = [x for x in (*call.args, *call.kwargs.values()) if not torch.is_tensor(x)]
+        call = call.with_tensors(self._inputs.values())  # Only their places are needed.
+        return _Spare(model, call, weights, Snapshot(model), Snapshot(others))
+
+    def _copy(self, weights: Clones, convert: Conversion | None = None) -> tuple[Any, Call]:
         original = (self.model, self._example.args, self._example.kwargs)
-        model, args, kwargs = private_copy(original, convert, self._shared)
+        model, args, kwargs = private_copy(original, convert, self._shared, weights.by_id)
         if isinstance(model, torch.nn.Module):
             # The module of an exported program has its mode traced in.
             with contextlib.suppress(NotImplementedError):
