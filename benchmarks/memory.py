@@ -1,6 +1,6 @@
 """The peak memory that a check adds to a loaded model of 400 MB, as a multiple of its weights.
 
-    python benchmarks/memory.py [layers] [matrix] [embedding] [torchscript] [dynamo] [verify]
+    python benchmarks/memory.py [layers transformer matrix embedding] [torchscript dynamo verify]
 
 Each figure is from a fresh process, which has first done the same with a tiny model, so that the
 imports do not count. Of a pair, the first counts all that is resident. The second leaves out the
@@ -58,6 +58,12 @@ def layers(scale: int, is_faulty: bool) -> tuple[nn.Module, torch.Tensor]:
     return nn.Sequential(*(each for pair in pairs for each in pair)), torch.randn(2, 4, width)
 
 
+def transformer(scale: int, is_faulty: bool) -> tuple[nn.Module, torch.Tensor]:
+    width = 16 * scale
+    blocks = (nn.TransformerEncoderLayer(width, 8, 4 * width, batch_first=True) for _ in range(8))
+    return nn.Sequential(*blocks, Activation(is_faulty)), torch.randn(2, 4, width)
+
+
 def matrix(scale: int, is_faulty: bool) -> tuple[nn.Module, torch.Tensor]:
     width = 157 * scale
     return nn.Sequential(nn.Linear(width, width), Activation(is_faulty)), torch.randn(2, width)
@@ -69,7 +75,7 @@ def embedding(scale: int, is_faulty: bool) -> tuple[nn.Module, torch.Tensor]:
     return model, torch.randint(1000, (2, 4))
 
 
-SHAPES = {shape.__name__: shape for shape in (layers, matrix, embedding)}
+SHAPES = {shape.__name__: shape for shape in (layers, transformer, matrix, embedding)}
 TINY, LARGE = 1, 64
 
 
@@ -150,12 +156,12 @@ def _cell(side: Side, shape: str, way: str, is_faulty: bool) -> str:
 
 
 def main(chosen: list[str]) -> None:
-    print(f"{'peak and CPU time':22}", *(f"{x:>17}" for x in ("by hand", "pass", "diagnosis")))
+    print(f"{'peak and CPU time':23}", *(f"{x:>17}" for x in ("by hand", "pass", "diagnosis")))
     for shape in [name for name in SHAPES if name in chosen] or SHAPES:
         for way in [name for name in WAYS if name in chosen] or WAYS:
             columns = ((by_hand, False), (checked, False), (checked, True))
             cells = (f"{_cell(side, shape, way, is_faulty):>17}" for side, is_faulty in columns)
-            print(f"{shape:10} {way:11}", *cells, flush=True)
+            print(f"{shape:11} {way:11}", *cells, flush=True)
 
 
 if __name__ == "__main__":
