@@ -10,7 +10,6 @@ from typing import Any, Unpack
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from onnxconform.bundles.writing import Bundler
 from onnxconform.comparison.masks import by_leading_axes
@@ -26,7 +25,8 @@ from onnxconform.core.tolerance import Array, is_inexact
 from onnxconform.execution.runner import run_task
 from onnxconform.execution.task import Task
 from onnxconform.graph.reading import IR_WITH_PLAIN_INITIALIZERS, fed_inputs
-from onnxconform.graph.storage import ModelSource
+from onnxconform.graph.storage import ModelSource, StoredModel
+from onnxconform.graph.weights import values_of
 from onnxconform.isolation.streams import Stream
 from onnxconform.options.inputs import GivenInputs, InputReader, is_a_data_set
 from onnxconform.options.keywords import CompareOptions
@@ -96,7 +96,7 @@ def _build(
     right = open_model(first, REFERENCE, workspace.scratch)
     tested = open_model(second, CANDIDATE, workspace.scratch)
     passes, backend = options.resolved_passes(), options.resolved_backend()
-    pairing = ModelPair(right.proto, tested.proto, options.expects_less_precision, options.outputs)
+    pairing = ModelPair(right, tested, options.expects_less_precision, options.outputs)
     notes = pairing.notes
     reference = OnnxModel(
         right,
@@ -225,12 +225,13 @@ class ModelPair:
 
     def __init__(
         self,
-        reference: onnx.ModelProto,
-        candidate: onnx.ModelProto,
+        reference: StoredModel,
+        candidate: StoredModel,
         may_be_narrowed: bool,
         outputs: OutputsSpec | None,
     ) -> None:
-        self.reference, self.candidate = reference, candidate
+        self._stored = reference, candidate
+        self.reference, self.candidate = reference.proto, candidate.proto
         self._may_be_narrowed = may_be_narrowed
         self.notes: list[str] = []
         self.halves: list[str] = []
@@ -239,7 +240,7 @@ class ModelPair:
         """For each input of the reference."""
         self.own_names = {theirs: own for own, theirs in self.names.items()}
         self.selection = self._compared_outputs(outputs)
-        self.reader = InputReader(reference, self.names)
+        self.reader = InputReader(self.reference, self.names)
 
     def read(self, given: object, label: str) -> NamedValues:
         return self.as_inputs(self.reader.named(given, label))
@@ -295,7 +296,7 @@ class ModelPair:
 
         Some exporters list every weight as an input. Optimizers fold those, and rightly so.
         """
-        own, theirs = _defaults_of(self.reference), _defaults_of(self.candidate)
+        own, theirs = map(_defaults_of, self._stored)
         are_all_inputs = len(own) == len(self.reference.graph.initializer)
         if not (are_all_inputs and any(x.ndim > 1 for x in own.values())):
             return own
@@ -337,9 +338,10 @@ def _is_a_sequence(value: onnx.ValueInfoProto) -> bool:
     return bool(kind.HasField("sequence_type"))
 
 
-def _defaults_of(model: onnx.ModelProto) -> dict[str, Array]:
-    if model.ir_version < IR_WITH_PLAIN_INITIALIZERS:
+def _defaults_of(model: StoredModel) -> dict[str, Array]:
+    if model.proto.ir_version < IR_WITH_PLAIN_INITIALIZERS:
         return {}
-    inputs = {value.name for value in model.graph.input}
-    at_hand = (x for x in model.graph.initializer if x.name in inputs and not x.external_data)
-    return {tensor.name: numpy_helper.to_array(tensor) for tensor in at_hand}
+    graph = model.proto.graph
+    inputs = {value.name for value in graph.input}
+    defaults = (tensor for tensor in graph.initializer if tensor.name in inputs)
+    return values_of(defaults, model.path.parent)

@@ -75,7 +75,7 @@ def _is_the_same_model(first: ExportOutcome, second: ExportOutcome) -> bool:
     one, other = first.outcome, second.outcome
     if isinstance(one, Failure) or isinstance(other, Failure):
         return False
-    return not one.data_files and one.proto == other.proto
+    return one.is_same_as(other)
 
 
 def _publish(outcome: Outcome, workspace: Workspace) -> None:

@@ -42,7 +42,7 @@ from onnxconform.pytorch.modes.undefined import (
 )
 from onnxconform.pytorch.modes.watcher import AtTheDispatcher, Watcher, has_scripts
 from onnxconform.pytorch.observer import ObservationCache, Observer, operators_called
-from onnxconform.pytorch.state.copies import Copies, Tensors, call_model, returned_by
+from onnxconform.pytorch.state.copies import Copies, Tensors, call_model, returned_by, widened
 from onnxconform.pytorch.state.process import default_dtype, fast_paths, insist_on_seeds, may_seed
 from onnxconform.pytorch.tracer import EscapeRecorder, under_the_tracer
 from onnxconform.verifier.ports import OutputSelection
@@ -261,7 +261,7 @@ class _EagerReruns(Reruns):
 
     def in_float64(self, inputs: NamedValues) -> Observation:
         with default_dtype(torch.float64):
-            return self._observer.observe(inputs, convert=_widened)
+            return self._observer.observe(inputs, convert=widened)
 
     def nudged(self, inputs: NamedValues, nudge: Nudge) -> Observation:
         def nudged(x: torch.Tensor) -> torch.Tensor:
@@ -379,9 +379,3 @@ class _EagerInternals(Internals):
 
 def _copy_of(frozen: Any, _: Any) -> Any:
     return copy.deepcopy(frozen)
-
-
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_floating_point():
-        return tensor.double()
-    return tensor.to(torch.complex128) if tensor.dtype == torch.complex64 else tensor

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import tempfile
 import warnings
@@ -16,13 +15,7 @@ from onnxconform.backends.request import CPU
 from onnxconform.core.errors import NO_SPACE, UsageError, describe, headline, shortened
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.graph.reading import nodes, opset_of, subgraphs
-from onnxconform.graph.storage import (
-    ModelSource,
-    StoredModel,
-    data_files_of,
-    is_plain_file_in,
-    is_too_large,
-)
+from onnxconform.graph.storage import ModelSource, StoredModel, data_files_of, is_plain_file_in
 from onnxconform.verifier.axes import DynamicAxis
 from onnxconform.verifier.contract import Interface
 
@@ -47,8 +40,7 @@ def open_model(source: object, role: str, scratch: Path) -> StoredModel:
     _require_graph(source, role)
     if missing := data_files_of(source):
         raise UsageError(f"{role} lacks its external data, {missing[0]}; pass the model's path")
-    # Saving a model with external data takes the weights out of the proto.
-    return StoredModel.of(copy.deepcopy(source) if is_too_large(source) else source, scratch)
+    return StoredModel.of(source, scratch)
 
 
 def file_name_of(source: ModelSource) -> str:
@@ -97,7 +89,7 @@ def _open_file(path: Path, scratch: Path) -> StoredModel:
     try:
         stored = StoredModel(proto, path.absolute())
         stored = stored if is_as_onnx_reads_it else stored.within(scratch)
-        return StoredModel.with_weights(proto, stored.path)
+        return StoredModel.opened(proto, stored.path, scratch)
     except Exception as error:
         if isinstance(error, OSError) and error.errno in NO_SPACE:
             raise
