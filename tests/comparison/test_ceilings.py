@@ -255,3 +255,17 @@ def test_a_probe_that_fails_is_dropped_only_if_rounding_could_change_its_branch(
     at_the_edge = tensor([0.3, 0.7 - amount])
     result = traced(model, tensor([2.0, 3]), probe=lambda rng: at_the_edge, diagnose=False)
     assert (result.ok, result.coverage.dropped) == (passes, 4 if passes else 0)
+
+
+@inside_and_outside(0.9, 1.1)
+def test_a_later_input_may_have_the_share_of_rounding_that_an_earlier_one_had(amount, passes):
+    """Only the example is inexact, by 0.005 in 100. The later input is twice as large."""
+
+    def model(x):
+        return x + (x == 100) * (0.005 if x.dtype == torch.float32 else 0)
+
+    def change(y):
+        return shifted(y, 3, 0.01 if y[0] < 150 else amount * 4 * 0.005 * 2)
+
+    first = tensor([100.0, 100, 100, 1])
+    assert judged(model, first, change, test_with_inputs=[2 * first]).ok == passes

@@ -175,6 +175,43 @@ def test_lossy_files_need_accept(lossy, tmp_path):
     assert verify("t5", tmp_path, diagnose=False).verdict == "mismatch"
 
 
+def test_postprocess_gates_on_the_tokens_of_the_whole_chain(tmp_path):
+    def tokens(inputs, out):
+        return out["logits"].argmax(-1)
+
+    slight = with_a_wrong_weight(FOLDERS / "t5", tmp_path / "slight", ENCODER, 1.01)
+    assert not verify("t5", slight / MERGED, probe=False, diagnose=False)
+    assert verify("t5", slight / MERGED, probe=False, postprocess=tokens)
+    assert verify("llama", postprocess=tokens)
+    gross = with_a_wrong_weight(FOLDERS / "t5", tmp_path / "gross", ENCODER, -30)
+    result = verify(
+        "t5", gross / MERGED, postprocess=lambda _, out: out["logits"].argsort(-1)[..., -3:]
+    )
+    assert f"the file was {ENCODER}: " in result.message
+
+
+@pytest.mark.parametrize("file", [FIRST, WITH_PAST, MERGED])
+def test_a_graph_has_to_give_the_cache_that_the_next_step_takes(copied, file):
+    model = onnx.load(path := copied("gpt2") / file)
+    model.graph.output.pop()
+    onnx.save(model, path)
+    with pytest.raises(oc.UsageError, match=f"{file} does not give present.0.value, which the"):
+        verify("gpt2", path, probe=False, steps=2)
+
+
+def test_through_the_fixture(project):
+    project.makepyfile(
+        test_mine=f"""
+        import torch, transformers
+
+        def test_it(conform):
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder := {str(FOLDERS / "llama")!r})
+            conform.verify_generation(folder, model, torch.tensor([[4, 5]]), steps=2, isolate=False)
+        """
+    )
+    project.runpytest_inprocess().assert_outcomes(passed=1)
+
+
 def test_sizes_bound_the_probes_and_both_ends_are_tried():
     sizes = {"batch_size": [1], "sequence_length": (1, 9), "past_sequence_length": (0, 21)}
     tried = verify("gpt2", FOLDERS / "gpt2" / "model.onnx", sizes=sizes).coverage.sizes

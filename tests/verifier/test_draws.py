@@ -228,7 +228,7 @@ def test_a_draw_whose_size_is_random():
 
 def test_a_failure_names_the_file(tmp_path):
     onnx.save(voice(3), path := tmp_path / "loud.onnx")
-    assert_mismatch(oc.compare(voice(2), path), "the tested file is loud.onnx")
+    assert_mismatch(oc.compare(voice(2), path), "the file was loud.onnx")
 
 
 def test_runtimes_that_round_otherwise_still_share_a_fault():

@@ -61,19 +61,12 @@ def check_generation(
 
     Returns a `Result` whatever the verdict. Raises `UsageError` for the caller's own mistakes.
     """
-    parsed = generation_options(options, steps)
-    task = generation_task(model, input_ids, attention_mask, parsed, decoder_input_ids, warm=True)
-    return run_task(task, parsed.policy)
+    parsed = Options.parse(options, GenerationOptions).but(steps=steps)
+    prompt = Prompt.of(model, input_ids, attention_mask, decoder_input_ids)
+    return run_task(generation_task(model, prompt, parsed, warm=True), parsed.policy)
 
 
-def generation_options(given: Mapping[str, Any], steps: int) -> Options:
-    return Options.parse(given, GenerationOptions).but(steps=steps)
-
-
-def generation_task(
-    model: Any, main: Any, mask: Any, options: Options, decoder_tokens: Any = None, *, warm: bool
-) -> Task:
-    prompt = Prompt.of(model, main, mask, decoder_tokens)
+def generation_task(model: Any, prompt: Prompt, options: Options, *, warm: bool) -> Task:
     return dataclasses.replace(
         export_task(model, (), None, options, is_plain=False),
         build=partial(_build, model, prompt, options, warm),

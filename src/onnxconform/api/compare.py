@@ -136,7 +136,8 @@ def _build(
         probes.append(Defaults(pairing.defaults, domain))
     where = options.where
     return Check(
-        source=OnnxFile(tested, file_name_of(second)),
+        source=OnnxFile(tested),
+        file_name=file_name_of(second),
         passes=passes,
         backend=backend,
         contract=contract,

@@ -107,7 +107,8 @@ def _build(onnx_model: ModelSource, subject: TorchModel, workspace: Workspace) -
     postprocess = subject.postprocess(eager, example)
     comparator = chosen_comparator(options, example.expected, output_names, notes, postprocess)
     return Check(
-        source=OnnxFile(stored, file_name_of(onnx_model)),
+        source=OnnxFile(stored),
+        file_name=file_name_of(onnx_model),
         passes=passes,
         backend=backend,
         contract=interface_of(stored.proto, example, axes, halves, fixed),

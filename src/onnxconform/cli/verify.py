@@ -14,7 +14,7 @@ from onnxconform.cli.builders import build
 from onnxconform.cli.checks import run_on_each_backend
 from onnxconform.core.errors import UsageError
 from onnxconform.execution.task import Task
-from onnxconform.generation.prompts import STEPS
+from onnxconform.generation.prompts import STEPS, Prompt
 from onnxconform.options.keywords import EXPORT_ONLY, CommonOptions, VerifyOptions
 from onnxconform.options.parsed import Options
 
@@ -40,15 +40,15 @@ def main(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _decoding(path: str, model: Any, prompt: list[Any], steps: int, options: Options) -> Task:
-    main, mask, decoder_tokens = prompt
-    return verify_generation_task(path, model, main, mask, options.but(steps=steps), decoder_tokens)
+def _decoding(path: str, model: Any, prompt: Prompt, steps: int, options: Options) -> Task:
+    return verify_generation_task(path, model, prompt, options.but(steps=steps))
 
 
-def _prompt_in(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> list[Any]:
+def _prompt_in(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Prompt:
     names = (getattr(model, "main_input_name", "input_ids"), "attention_mask", "decoder_input_ids")
     args = args if isinstance(args, tuple | list) else [args]
     given = dict(zip(names, args, strict=False)) | dict(kwargs or {})
     if len(args) > len(names) or not given.keys() <= set(names):
         raise UsageError(f"for decoding, the builder's arguments can only be {', '.join(names)}")
-    return [given.get(name) for name in names]
+    main, mask, decoder_tokens = map(given.get, names)
+    return Prompt.of(model, main, mask, decoder_tokens)

@@ -88,6 +88,7 @@ class Allclose(Comparator):
     """Each element is within the tolerance, or an allowance covers it."""
 
     given_errors: Mapping[int, float] = field(default_factory=dict, compare=False)
+    rounding_shares: dict[int, float] = field(default_factory=dict, compare=False, kw_only=True)
     _measurements: WeakKeyDictionary[Sample, dict[object, Any]] = field(
         default_factory=WeakKeyDictionary, init=False, compare=False
     )
@@ -121,6 +122,7 @@ class Allclose(Comparator):
             **vars(run),
             tolerance=self.tolerance,
             given_errors=self.given_errors,
+            rounding_shares=self.rounding_shares,
             measurements=self._measurements.setdefault(run.sample, {}),
         )
 

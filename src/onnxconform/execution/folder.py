@@ -53,42 +53,31 @@ def _run_file(
 ) -> tuple[Result, Mapping[str, Array]]:
     """On the reference's inputs, so that a fault is in this file and no other.
 
-    The losses that `accept` allows add up, so such a graph is then run after the earlier ones too.
+    Losses add up where they are allowed, so such a graph is then run after the earlier ones too.
     """
-    line = f"the file was {name}" if folder.names_its_files else ""
-    workspace = replace(workspace, report=partial(_report, workspace, name, line))
-    check = folder.checks[name](workspace)
+    shown = name if folder.names_its_files else ""
+    workspace = replace(workspace, report=partial(_report, workspace, shown))
+    check = folder.checks[name](workspace).but(file_name=shown)
     result, outcome = run_check(check, policy, workspace)
+    if not (result.ok and outcome.model):
+        return result, {}
     sources = [file for file, outputs in earlier.items() if folder.fed_by(check, outputs)]
-    if result.ok and check.comparator.criteria and sources and outcome.model:
-        handed = {key: x for file in sources for key, x in earlier[file].items()}
-        fed = folder.fed_by(outcome.check, handed)
-        assert fed is not None
-        fed = fed.but(source=OnnxFile(outcome.model), passes=())
-        alone, (result, outcome) = (
-            result,
-            run_check(fed, replace(policy, diagnose=False), workspace),
-        )
-        result = replace(result, coverage=alone.coverage).noting(*alone.notes)
-        line = (
-            f"the file was {sources[-1]}: {name} passes on eager's values, but not on its outputs"
-        )
-    names = [value.name for value in outcome.model.proto.graph.output] if outcome.model else []
-    return _with_line(result, line), dict(zip(names, result.outputs, strict=False))
+    handed = {key: x for file in sources for key, x in earlier[file].items()}
+    is_lenient = check.comparator.criteria or check.postprocess
+    if is_lenient and (fed := folder.fed_by(outcome.check, handed)):
+        blamed = f"{sources[-1]}: {name} passes on eager's values, but not on its outputs"
+        fed = fed.but(source=OnnxFile(outcome.model), passes=(), file_name=blamed)
+        after, _ = run_check(fed, replace(policy, diagnose=False), workspace)
+        result = replace(after, coverage=result.coverage, advice=()).noting(*result.notes)
+    names = [value.name for value in outcome.model.proto.graph.output]
+    return result, dict(zip(names, result.outputs, strict=False))
 
 
-def _report(workspace: Workspace, name: str, line: str, progress: Progress) -> None:
+def _report(workspace: Workspace, file_name: str, progress: Progress) -> None:
     """What is told of a crash names the file too."""
-    if isinstance(progress, Activity) and line:
-        progress = replace(progress, name=f"{progress.name} ({name})")
-    workspace.report(_with_line(progress, line) if isinstance(progress, Result) else progress)
-
-
-def _with_line(result: Result, line: str) -> Result:
-    if result.ok or not line:
-        return result
-    whole = result.whole_message and f"{result.whole_message}\n{line}"
-    return replace(result, message=f"{result.message}\n{line}", whole_message=whole)
+    if isinstance(progress, Activity) and file_name:
+        progress = replace(progress, name=f"{progress.name} ({file_name})")
+    workspace.report(progress)
 
 
 def _together(results: Mapping[str, Result]) -> Result:

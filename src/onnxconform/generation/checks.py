@@ -12,9 +12,10 @@ import numpy as np
 import torch
 
 from onnxconform.comparison.masks import by_leading_axes
+from onnxconform.comparison.postprocess import Postprocess
 from onnxconform.core.accuracy import ANY_NUMBERS
 from onnxconform.core.compare import Output
-from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.core.sample import NamedValues, Sample, converted
 from onnxconform.core.steps import FirstStep, LaterStep
 from onnxconform.core.tolerance import Array
 from onnxconform.generation.decoder import Caching, Decoder
@@ -28,7 +29,7 @@ from onnxconform.generation.facades import (
 )
 from onnxconform.generation.probes import BATCH, CACHED, ENCODER_LENGTH, NEW, DecoderProbes
 from onnxconform.generation.prompts import PADDED, Prompt
-from onnxconform.options.parsed import Options, chosen_probes
+from onnxconform.options.parsed import Options, chosen_comparator, chosen_probes
 from onnxconform.probes.domain import Domain, renamed
 from onnxconform.pytorch.calls.arguments import Call, tensors_like
 from onnxconform.pytorch.eager import Eager
@@ -73,14 +74,15 @@ def options_for(options: Options, outputs: Sequence[str]) -> Options:
             name not in outputs and is_cross_attention(str(name))
         )
 
+    if options.postprocess:  # Only its result counts, which is the decoder's.
+        accept = {}
     if accept is not None:
         chosen = accept if isinstance(accept, Mapping) else {"logits": accept}
         own = {name: each for name, each in chosen.items() if not is_for_another_graph(name)}
         accept = dict.fromkeys((name for name in outputs if name != "logits"), ANY_NUMBERS) | own
     kept = [name for name in options.outputs or () if not is_for_another_graph(name)]
-    return options.but(
-        accept=accept, outputs=kept or None, steps=1, sizes={}, values={}, probe=False
-    )
+    unused: dict[str, Any] = {"sizes": {}, "values": {}, "probe": False, "postprocess": None}
+    return options.but(accept=accept or None, outputs=kept or None, steps=1, **unused)
 
 
 def encoding(check: Check, model: Any, prompt: Prompt, options: Options) -> Check:
@@ -106,7 +108,9 @@ def encoding(check: Check, model: Any, prompt: Prompt, options: Options) -> Chec
 def generating(decoder: Decoder, example: Arguments) -> Eager:
     """A step of `generate()`, on the graph's names."""
     names = [decoder.name_of(name) for name in example]
-    return Eager(decoder.step, Call.of(decoder.step, (), example), names, training=False)
+    eager = Eager(decoder.step, Call.of(decoder.step, (), example), names, training=False)
+    eager.needs_each_input = False  # A graph may work out positions, and has no history.
+    return eager
 
 
 def decoding(check: Check, decoder: Decoder, options: Options) -> Check:
@@ -121,8 +125,16 @@ def decoding(check: Check, decoder: Decoder, options: Options) -> Check:
     given = Given(
         starts, later_steps=lambda x, notes: (few if x.label == PADDED else steps)(x, notes)
     )
+    expected, notes = check.example.expected, list(check.notes)
+    names = [_name_of(output.path) for output in expected]
+    postprocess = _postprocess(options.postprocess, decoder, check.example)
+    gate = options if postprocess else options_for(options, names)
     return check.but(
-        inputs=[given, *_probes(eager, decoder, options)], masking=partial(_counted, decoder)
+        inputs=[given, *_probes(eager, decoder, options)],
+        comparator=chosen_comparator(gate, expected, names, notes, postprocess),
+        masking=None if postprocess else partial(_counted, decoder),
+        postprocess=postprocess,
+        notes=notes,
     )
 
 
@@ -183,6 +195,25 @@ def _counted(decoder: Decoder, sample: Sample) -> list[Output]:
         return output if mask.all() else replace(output, mask=mask)
 
     return list(map(counted, sample.expected))
+
+
+def _postprocess(function: Any, decoder: Decoder, example: Sample) -> Postprocess | None:
+    def of_a_step(inputs: dict[str, Array], outputs: dict[str, Array]) -> Any:
+        """The logits of padding are arbitrary, so both sides have zeros there."""
+        if (mask := inputs.get(decoder.name_of(decoder.mask_name))) is not None:
+            outputs["logits"][mask[:, -outputs["logits"].shape[1] :] == 0] = 0
+        return function(inputs, outputs)
+
+    def by_name(outputs: Mapping[str, Array]) -> dict[str, Array]:
+        return {_name_of(path): x for path, x in outputs.items()}
+
+    if function is None:
+        return None
+    return Postprocess(of_a_step, lambda x: dict(converted(x, np.copy)), by_name, example)
+
+
+def _name_of(path: str) -> str:
+    return path.removeprefix('out["').removesuffix('"]')
 
 
 def _eager_of(check: Check) -> Eager:

@@ -17,7 +17,7 @@ from onnxconform.generation.facades import BRANCH, Arguments, is_cross_attention
 from onnxconform.generation.prompts import padding_mask
 from onnxconform.probes.domain import Domain
 from onnxconform.probes.prober import Prober
-from onnxconform.probes.series import _GeneratedInputs
+from onnxconform.probes.series import GeneratedInputs
 from onnxconform.verifier.axes import fixed_sizes
 from onnxconform.verifier.coverage import CoverageTracker
 
@@ -50,7 +50,7 @@ class _Sizes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DecoderProbes(_GeneratedInputs):
+class DecoderProbes(GeneratedInputs):
     decoder: Decoder
     inputs_of: Callable[[Arguments, str], NamedValues]
     """It also takes the call's label."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Unpack
@@ -9,11 +10,12 @@ from typing import Any, Unpack
 import onnx
 
 from onnxconform.api.check import export_task
-from onnxconform.api.check_generation import generation_options, generation_task
+from onnxconform.api.check_generation import generation_task
 from onnxconform.api.compare import compare_task
 from onnxconform.api.observe import observe_task
 from onnxconform.api.run_node import node_check
 from onnxconform.api.verify import verify_task
+from onnxconform.api.verify_generation import verify_generation_task
 from onnxconform.bundles.writing import Bundler
 from onnxconform.comparison.comparators import Allclose, Comparator, ShapesOnly
 from onnxconform.core.result import Result
@@ -21,10 +23,12 @@ from onnxconform.core.target import Target
 from onnxconform.core.tolerance import Array
 from onnxconform.execution.task import RunPolicy, Task
 from onnxconform.exporters.cache.sharing import SharingGroup
+from onnxconform.generation.prompts import STEPS, Prompt
 from onnxconform.graph.storage import ModelSource
 from onnxconform.options.inputs import GivenInputs
 from onnxconform.options.keywords import (
     CheckOptions,
+    CommonOptions,
     CompareOptions,
     GenerationOptions,
     VerifyOptions,
@@ -90,15 +94,38 @@ class Conform(CheckRunner):
         input_ids: Any,
         attention_mask: Any = None,
         *,
-        steps: int = 16,
+        decoder_input_ids: Any = None,
+        steps: int = STEPS,
         **options: Unpack[GenerationOptions],
     ) -> Result:
         """`check_generation` for this target, which raises unless the verdict is a pass."""
         __tracebackhide__ = True
-        generation_options(options, steps)  # It refuses the options that only `check` takes.
 
-        task = partial(generation_task, model, input_ids, attention_mask, warm=self._warm)
-        return self.run(task, {"probe": False, **options, "steps": steps})
+        def task(parsed: Options) -> Task:
+            prompt = Prompt.of(model, input_ids, attention_mask, decoder_input_ids)
+            return generation_task(model, prompt, parsed.but(steps=steps), warm=self._warm)
+
+        return self.run(task, options, GenerationOptions)
+
+    def verify_generation(
+        self,
+        path: str | os.PathLike[str],
+        model: Any,
+        input_ids: Any,
+        attention_mask: Any = None,
+        *,
+        decoder_input_ids: Any = None,
+        steps: int = STEPS,
+        **options: Unpack[CommonOptions],
+    ) -> Result:
+        """`verify_generation` for this target, which raises unless the verdict is a pass."""
+        __tracebackhide__ = True
+
+        def task(parsed: Options) -> Task:
+            prompt = Prompt.of(model, input_ids, attention_mask, decoder_input_ids)
+            return verify_generation_task(path, model, prompt, parsed.but(steps=steps))
+
+        return self.run(task, options, CommonOptions)
 
     def verify(
         self,

@@ -39,7 +39,7 @@ _PARTS_SHOWN = 4
 _MOST_ALONE = 8
 
 
-class _GeneratedInputs(Inputs):
+class GeneratedInputs(Inputs):
     def describe(self, sample: Sample, tracker: CoverageTracker) -> str:
         lines = [
             generated_heading(sample),
@@ -101,7 +101,7 @@ def _sentence(site: Site, before: object, after: object) -> str:
 
 
 @dataclass(frozen=True)
-class Draws(_GeneratedInputs):
+class Draws(GeneratedInputs):
     """A few inputs from the caller's function of a random generator."""
 
     draw: Callable[[np.random.Generator, str], NamedValues]
@@ -118,7 +118,7 @@ class Draws(_GeneratedInputs):
 
 
 @dataclass(frozen=True)
-class EarlierFailures(_GeneratedInputs):
+class EarlierFailures(GeneratedInputs):
     """Probes on which another graph of the same model has failed. The reference is run anew."""
 
     probes: Sequence[Sample]
@@ -131,7 +131,7 @@ class EarlierFailures(_GeneratedInputs):
 
 
 @dataclass(frozen=True)
-class Probes(_GeneratedInputs):
+class Probes(GeneratedInputs):
     """The example at other sizes and, with `vary_values`, with other values."""
 
     domain: Domain = field(default_factory=Domain)
@@ -172,7 +172,7 @@ def _with_other_values(inputs: NamedValues, example: NamedValues) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Defaults(_GeneratedInputs):
+class Defaults(GeneratedInputs):
     defaults: Mapping[str, Array]
     domain: Domain
 

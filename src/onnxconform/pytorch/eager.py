@@ -78,6 +78,8 @@ class Eager(Reference):
         self.example = example
         self.input_names = list(input_names)
         self.selection = OutputSelection()
+        self.needs_each_input = True
+        """Whether a graph that lacks an input which the model reads deserves a note."""
         self._is_steady = self._has_run = False
         self._shares_draws = True
         self.remembered: ObservationCache | None = None
@@ -198,6 +200,8 @@ class _EagerPaths(Paths):
         seen = self._observer.of_example(example, lambda: self._eager.repeats(example, seeds=[0]))
         if problem := self._observer.why_unwatched:
             notes.append(f"the model's decisions could not be followed: {problem}")
+        if not self._eager.needs_each_input:
+            seen.inputs_read = frozenset()
         return seen
 
     def observe(self, inputs: NamedValues) -> Observation:

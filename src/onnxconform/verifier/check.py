@@ -28,6 +28,8 @@ class Check:
     """The source's model, after the passes and on the backend, must do as the reference does."""
 
     source: Source
+    file_name: str = ""
+    """For a failure to name."""
     passes: Sequence[Pass] = ()
     backend: Backend
     contract: Contract

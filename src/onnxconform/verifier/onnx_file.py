@@ -73,6 +73,8 @@ def interface_of(
 
 
 def _open_file(path: Path, scratch: Path) -> StoredModel:
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder; name an .onnx file, or use verify_generation")
     try:
         content = path.read_bytes()
     except OSError as error:

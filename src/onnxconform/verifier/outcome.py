@@ -16,7 +16,7 @@ from onnxconform.graph.storage import StoredModel, TestedModel
 from onnxconform.graph.values import Value, flat_arrays
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.inputs import Given
-from onnxconform.verifier.source import ExportOutcome, OnnxFile
+from onnxconform.verifier.source import ExportOutcome
 from onnxconform.verifier.verification import Verification
 from onnxconform.verifier.workspace import Workspace
 
@@ -89,8 +89,8 @@ def outcome_of(
         verification.of_all_inputs()
     except Failure as failure:
         outcome.failure = failure.with_traceback(None)  # Its frames hold the session.
-        if isinstance(check.source, OnnxFile) and check.source.name:
-            failure.message += f"\nthe tested file is {check.source.name}"
+        if check.file_name:
+            failure.message += f"\nthe file was {check.file_name}"
     if verification is None:
         return outcome
     tracker = verification.tracker

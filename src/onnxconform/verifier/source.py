@@ -88,8 +88,6 @@ class OnnxFile(Source):
     """A model that exists already."""
 
     model: StoredModel
-    name: str = ""
-    """Of the caller's file, for a failure to mention."""
 
     def produce(self, workspace: Workspace) -> ExportOutcome:
         return ExportOutcome(self.model)

@@ -7,7 +7,7 @@ what is left, and what none covers is a mismatch.
 from onnxconform.comparison.allowances.allowance import Allowance
 from onnxconform.comparison.allowances.larger_values import LargerValues
 from onnxconform.comparison.allowances.quantization import QuantizationStep
-from onnxconform.comparison.allowances.rounding import RecordedRounding, Rounding
+from onnxconform.comparison.allowances.rounding import EarlierRounding, RecordedRounding, Rounding
 from onnxconform.comparison.allowances.texts import RoundedText
 from onnxconform.comparison.allowances.ties import Ties
 from onnxconform.comparison.allowances.undefined import Padding, Undefined
@@ -15,6 +15,7 @@ from onnxconform.comparison.allowances.undefined import Padding, Undefined
 ALLOWANCES: tuple[Allowance, ...] = (
     LargerValues(),
     RecordedRounding(),
+    EarlierRounding(),
     Undefined(),
     Padding(),
     Ties(),

@@ -26,6 +26,8 @@ class Claim(Run):
     tolerance: Tolerance = field(default_factory=Tolerance)
     given_errors: Mapping[int, float] = field(default_factory=dict)
     """By output, the model's largest error on the caller's own inputs."""
+    rounding_shares: dict[int, float] = field(default_factory=dict)
+    """By output, what `Rounding` has measured on this and on earlier inputs."""
     measurements: dict[object, Any] = field(default_factory=dict)
     """They outlive the claim, since a diagnosis judges one sample many times. None holds it."""
 

@@ -51,6 +51,22 @@ class RecordedRounding(RoundingAllowance):
         return compare([recorded], [claim.actual[position]], claim.tolerance) is None
 
 
+class EarlierRounding(RoundingAllowance):
+    """An element may be as far off as `Rounding` has allowed every element of an earlier input.
+
+    That was measured in float64, as a share of an ordinary element. It spares the runs for each
+    step of a decoding, or each batch of a data set.
+    """
+
+    def unexplained(self, claim: Claim, misses: Sequence[Miss]) -> Sequence[Miss]:
+        left = []
+        for n, own in by_output(misses).items():
+            share = claim.rounding_shares.get(n)
+            allowed = share * _ordinary(claim.expected[n].value) if share else -1
+            left += [miss.only(~(distance(miss.expected, miss.actual) <= allowed)) for miss in own]
+        return nonempty(left)
+
+
 class Rounding(RoundingAllowance):
     """An element may be about as far off as rounding otherwise moves the reference's own."""
 
@@ -92,8 +108,11 @@ class _OtherRuns:
             )
             for n, output in enumerate(sample.expected)
         ]
-        self.exact = list(map(Kept, self._in_float64(claim)))
+        exact = self._in_float64(claim)
+        self.exact = list(map(Kept, exact))
         """The outputs in float64, if the reference can run in it."""
+        if sample.is_typical and not (plain.is_quantized or claim.measured(random_outputs)):
+            _remember_shares(claim, exact)
 
     def nudging(self, claim: Claim) -> Iterator[int]:
         """The number of nudged runs that the spreads hold: as it is, and after each further one."""
@@ -192,6 +211,20 @@ def _error_elsewhere(exact: Array, usual: Array) -> float:
     the rest.
     """
     largest = max(np.fmax.reduce(distance(*parts), initial=0) for parts in in_blocks(exact, usual))
-    some = usual.flat[:: usual.size // _ENOUGH_FOR_A_MEDIAN + 1]
-    ordinary = np.median(np.abs(np.nan_to_num(widen(some), nan=0, posinf=0, neginf=0)))
-    return float(min(_FLOAT64_FACTOR * largest, _MOST_ELSEWHERE * default_rtol(usual) * ordinary))
+    most = _MOST_ELSEWHERE * default_rtol(usual) * _ordinary(usual)
+    return float(min(_FLOAT64_FACTOR * largest, most))
+
+
+def _ordinary(array: Array) -> float:
+    some = array.flat[:: array.size // _ENOUGH_FOR_A_MEDIAN + 1]
+    return float(np.median(np.abs(np.nan_to_num(widen(some), nan=0, posinf=0, neginf=0))))
+
+
+def _remember_shares(claim: Claim, in_float64: Sequence[Array]) -> None:
+    for n, (exact, output) in enumerate(zip(in_float64, claim.expected, strict=False)):
+        if exact.shape != output.value.shape or not is_inexact(output.value):
+            continue
+        usual = output.counted(output.value)
+        if usual.size and (ordinary := _ordinary(usual)):
+            share = _error_elsewhere(output.counted(exact), usual) / ordinary
+            claim.rounding_shares[n] = max(share, claim.rounding_shares.get(n, 0))
