@@ -205,7 +205,8 @@ def test_through_the_fixture(project):
         import torch, transformers
 
         def test_it(conform):
-            model = transformers.AutoModelForCausalLM.from_pretrained(folder := {str(FOLDERS / "llama")!r})
+            folder = {str(FOLDERS / "llama")!r}
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder)
             conform.verify_generation(folder, model, torch.tensor([[4, 5]]), steps=2, isolate=False)
         """
     )

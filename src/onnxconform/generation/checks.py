@@ -20,7 +20,6 @@ from onnxconform.core.steps import FirstStep, LaterStep
 from onnxconform.core.tolerance import Array
 from onnxconform.generation.decoder import Caching, Decoder
 from onnxconform.generation.facades import (
-    BRANCH,
     ENCODED,
     HISTORY,
     Arguments,
@@ -183,12 +182,9 @@ def _counted(decoder: Decoder, sample: Sample) -> list[Output]:
 
     def counted(output: Output) -> Output:
         x = output.value
-        if is_cross_attention(output.path):
-            is_a_placeholder = has_cached and BRANCH in inputs
-            return replace(output, is_compared=output.is_compared and not is_a_placeholder)
         if x.ndim == 3:
             mask = tokens[:, -x.shape[1] :]
-        elif x.ndim == 4 and x.shape[2] == length:
+        elif x.shape[2] == length and not is_cross_attention(output.path):
             mask = np.broadcast_to(cached[:, None], x.shape[:3])
         else:
             return output

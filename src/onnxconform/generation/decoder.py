@@ -24,6 +24,7 @@ from onnxconform.generation.facades import (
     as_input,
     is_cross_attention,
     no_plain_cache,
+    positions_for,
 )
 from onnxconform.generation.prompts import PaddingSide, Prompt
 from onnxconform.pytorch.calls.arguments import Call
@@ -140,7 +141,7 @@ class Decoder:
         derived = {
             "input_ids": sequence[:, past:],
             self.mask_name: mask,
-            "position_ids": (mask.cumsum(-1) - 1).clamp(min=0)[:, past:],
+            "position_ids": positions_for(mask)[:, past:],
             "cache_position": torch.arange(past, sequence.shape[1], device=device),
             BRANCH: torch.tensor([past > 0], device=device),
             "num_logits_to_keep": torch.tensor(0, device=device),  # Which stands for all.

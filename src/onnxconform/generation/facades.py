@@ -92,6 +92,11 @@ class DecodingStep(Facade):
         from transformers import GenerationMixin
 
         sequence, past = torch.cat([history, tokens], 1), history.shape[1]
+        if self.takes_positions:  # It gets those of the whole sequence.
+            earlier = positions_for(keywords["attention_mask"])[:, :past].to(
+                keywords["position_ids"]
+            )
+            keywords["position_ids"] = torch.cat([earlier, keywords["position_ids"]], 1)
         # Each version of transformers 5 has one of these, or both, to say which tokens are new.
         new = {
             "next_sequence_length": tokens.shape[1],
@@ -114,6 +119,10 @@ def _cache_in(given: Arguments, part: str) -> Any:
         cache.layers[number].keys, cache.layers[number].values = key, value
         number += 1
     return cache
+
+
+def positions_for(mask: Tensor) -> Tensor:
+    return (mask.cumsum(-1) - 1).clamp(min=0)
 
 
 def is_cross_attention(name: str) -> bool:

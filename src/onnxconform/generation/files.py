@@ -119,7 +119,7 @@ class DecoderFile:
             if names:
                 raise UsageError(
                     f"{self._name} {verb} {_some(names)}, which this {type(model).__name__} does "
-                    "not; pass the model that it was made from, or use verify with steps and feedback"
+                    "not; pass its own model, or use verify with steps and feedback"
                 )
         fills_a_cache = self.role == FIRST and WITH_PAST in self.layout.files
         needed = {
@@ -136,6 +136,8 @@ class DecoderFile:
     def _selection(self, example: Sample) -> OutputSelection:
         names, paths = list(self._outputs), [f'out["{name}"]' for name in self._outputs]
         compared = chosen_outputs(options_for(self.options, names).outputs, paths, names)
+        if BRANCH in self._inputs:  # They are placeholders after step 1, and show in the logits.
+            compared -= {n for n, name in enumerate(names) if is_cross_attention(name)}
         all_paths = [output.path for output in example.expected]
         return OutputSelection(list(map(all_paths.index, paths)), set(range(len(paths))) - compared)
 
