@@ -55,7 +55,8 @@ def _number(value: float) -> float | str:
 
 def _metrics(written: Any) -> Metrics:
     top1 = None if written["top1"] is None else float(written["top1"])
-    return Metrics(*(float(written[name]) for name in ("max_abs", "cosine", "sqnr_db")), top1)
+    numbers = {name: float(written[name]) for name in ("max_abs", "cosine", "sqnr_db")}
+    return Metrics(**numbers, top1=top1)
 
 
 def _known(written: Any, kind: type) -> dict[str, Any]:
