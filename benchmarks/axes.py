@@ -2,9 +2,8 @@
 
     python benchmarks/axes.py [torchscript] [dynamo] [verify]
 
-Each axis is probed alone, and each probe runs the whole model on both sides. So ten times the axes
-are ten times the runs of a model that is ten times as large. The last column is those runs alone,
-with no export and no comparison.
+Each axis gets every size, and each probe runs the whole model on both sides. The last column is
+those runs alone, with no export and no comparison.
 """
 
 from __future__ import annotations

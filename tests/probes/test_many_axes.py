@@ -39,3 +39,15 @@ def test_each_of_many_axes_gets_the_sizes_that_one_of_a_few_gets():
         return list(result.coverage.sizes.values())
 
     assert sizes(20) == sizes(2) * 10
+
+
+def test_a_graph_that_is_wrong_only_where_one_of_many_axes_is_long_fails():
+    def model(*xs):
+        most = 100 if torch.onnx.is_in_onnx_export() else None
+        return torch.cat([(x[:most] if n == 13 else x).mean(0) for n, x in enumerate(xs)])
+
+    names = [f"x{n}" for n in range(20)]
+    axes = {name: {0: name} for name in names}
+    args = tuple(torch.randn(4, 3) for _ in names)
+    result = traced(model, args, input_names=names, dynamic_axes=axes, diagnose=False)
+    assert result.verdict == "mismatch"

@@ -105,7 +105,11 @@ def test_a_draw_may_be_empty():
     assert_passes(traced(lambda x: x + torch.randn_like(x), randn(2, 0), probe=False))
 
 
-@pytest.mark.parametrize("options", [{}, {"isolate": True}, {"passes": [add_identity]}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"isolate": True}, {"passes": [add_identity]}],
+    ids=["plain", "isolated", "pass"],
+)
 def test_the_graph_that_is_returned_keeps_its_random_nodes(options):
     result = traced(Vae(), randn(3, 6), dynamic_axes=BATCH, **options)
     assert_passes(result)

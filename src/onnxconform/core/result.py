@@ -187,7 +187,7 @@ class Result:
 
     @property
     def model(self) -> onnx.ModelProto | None:
-        """The graph that was tested, with its weights. Past 2 GB, this reads them from disk."""
+        """The graph that was tested, with its weights. Past 64 MB, this reads them from disk."""
         return self.tested.whole if self.tested else None
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -24,6 +24,7 @@ _MOST_LIMITS = 4
 _LARGEST_LIMIT = 1 << 24
 _LARGEST_GUESS = 1 << 13
 _MOST_FORKS = 3
+_MOST_ALONE, _TEAMS = 16, 4
 
 
 class Cost(NamedTuple):
@@ -46,9 +47,16 @@ def climb(sizes: SizeProbes) -> Iterator[Sample]:
         return
     graph = Dataflow(tracker.model)
     numbers, table_lengths = graph.numbers_beside_sizes(), graph.table_lengths()
+    rungs = _LOW_RUNGS if tracker.paths.has_unseen_loops else _RUNGS
+    climbed: dict[Direction, set[int]] = {}
+    for team in _teams(sizes):
+        ladder = _Ladder(sizes, team, sizes.larger[team[:1]])
+        yield from ladder.small_sizes()
+        yield from ladder.rungs(rungs)
+        climbed |= {(name,): ladder.taken for name in team}
     for direction, larger in sizes.larger.items():
         ladder = _Ladder(sizes, direction, larger)
-        rungs = _LOW_RUNGS if tracker.paths.has_unseen_loops else _RUNGS
+        ladder.taken.update(climbed.get(direction, ()))
         if len(direction) > 1 and alone.intersection(direction):
             yield from ladder.rungs(rungs if tracker.usual.reads_sizes else _LOW_RUNGS)
         else:
@@ -61,6 +69,16 @@ def climb(sizes: SizeProbes) -> Iterator[Sample]:
             yield from ladder.tables(table_lengths)
 
 
+def _teams(sizes: SizeProbes) -> list[Direction]:
+    """Many axes climb together, if the model reads no size. What a team misses, each does alone."""
+    tracker = sizes.prober.tracker
+    names = [each[0] for each in sizes.larger if len(each) == 1]
+    if len(names) <= _MOST_ALONE or tracker.usual.reads_sizes or not tracker.paths.shows_its_work:
+        return []
+    free = [name for name in names if name not in sizes.dimensions.allowed]
+    return [tuple(free[n::_TEAMS]) for n in range(min(_TEAMS, len(free)))]
+
+
 class _Ladder:
     def __init__(self, sizes: SizeProbes, direction: Direction, larger: Sample) -> None:
         self._sizes = sizes
@@ -70,6 +88,7 @@ class _Ladder:
         self._most = min(map(sizes.dimensions.most, direction))
         self._top = self._start
         """The largest size that has been run."""
+        self.taken: set[int] = set()
         self._others: Values = {}
         """Where the other names are not as in the example."""
         self._has_ended = False
@@ -203,13 +222,14 @@ class _Ladder:
     def _run(self, *sizes: int) -> Iterator[Sample]:
         """The first of them that the reference takes."""
         for size in sizes:
-            was_taken = self._sizes.has_run(self._at(size))
-            for sample in self._sizes.first_accepted([self._at(size)]):
+            was_taken = size in self.taken or self._sizes.has_run(self._at(size))
+            for sample in () if was_taken else self._sizes.first_accepted([self._at(size)]):
                 was_taken = True
                 self._note_cost(sample)
                 yield sample
             if was_taken:
                 self._top = max(self._top, size)
+                self.taken.add(size)
                 return
 
     def _at(self, size: int) -> Values:
