@@ -132,7 +132,7 @@ def test_the_command_in_a_bundle_repeats_the_failure(pytester):
         ("verify missing.onnx models.py:sound", "No such file"),
         ("verify model.onnx models.py:sound --opset 17", "--opset is for exporting"),
         ("compare broken.toml broken.toml", "broken.toml is not an ONNX model"),
-        ("compare . .", "Is a directory"),
+        ("compare . .", "is a folder"),
         ("compare a.onnx b.onnx --rtol -1", "rtol must be"),
         ("compare a.onnx b.onnx --input x.npz", "did you mean '--inputs'"),
         ("replay missing", "not a folder"),

@@ -14,8 +14,9 @@ OWN_THREAD = "onnxconform"
 
 
 def is_alone() -> bool:
-    current = threading.current_thread()
-    return all(each is current or each.name == OWN_THREAD for each in threading.enumerate())
+    """tqdm leaves a thread behind, which only watches its bars."""
+    current, idle = threading.current_thread(), (OWN_THREAD, "tqdm_monitor")
+    return all(each is current or each.name in idle for each in threading.enumerate())
 
 
 def usable_cores() -> int:
