@@ -1,4 +1,4 @@
-"""`check_generation` and the caches of transformers. Pretrained models are `tox -e generation`."""
+"""`check_generation` and the caches of transformers. The slower tests are `tox -e generation`."""
 
 import functools
 import inspect
@@ -83,6 +83,7 @@ def dynamic_rope(tiny, limit=32):
 
 
 @pytest.mark.parametrize("isolate", [False, True])
+@pytest.mark.extended
 def test_dynamic_rope_fails_at_the_step_that_crosses_its_limit(tiny, tmp_path, isolate):
     """Step 1 reads 28 tokens, so the 33rd is read in step 6."""
     result = generate(dynamic_rope(tiny), prompt(28), artifacts=tmp_path, isolate=isolate)
@@ -149,6 +150,7 @@ def test_a_graph_that_ignores_the_mask_fails_on_the_padded_batch(tiny):
 
 
 @pytest.mark.parametrize("hidden", [slice(2), slice(-2, None)], ids=["left", "right"])
+@pytest.mark.extended
 def test_the_callers_own_padding_on_either_side(tiny, exporter, hidden):
     ids = prompt(6, rows=3)
     mask = torch.ones_like(ids)
@@ -161,6 +163,7 @@ def test_the_callers_own_padding_on_either_side(tiny, exporter, hidden):
     ("kind", "settings"),
     [("mistral", {"sliding_window": 4, "num_key_value_heads": 1}), ("gpt2", {})],
 )
+@pytest.mark.extended
 def test_other_decoders_from_one_token(tiny, kind, settings):
     assert generate(tiny(kind, **settings), prompt(1), steps=9).ok
 
@@ -218,6 +221,7 @@ def test_bfloat16_as_it_is_loaded_is_checked_in_float32_and_left_alone(tiny):
     assert model.dtype == torch.bfloat16
 
 
+@pytest.mark.extended
 def test_a_quantized_decoder_is_gated_on_its_logits(tiny):
     def gated(**limits):
         return generate(tiny(), prompt(5), passes=[to_int8], accept=oc.Accuracy(**limits))
@@ -267,6 +271,7 @@ def cache_parameter(model):
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
+@pytest.mark.extended
 def test_a_cache_is_a_plain_argument_and_result_of_check(tiny, exporter):
     model = tiny()
     name = cache_parameter(model)
@@ -284,6 +289,7 @@ def test_a_cache_is_a_plain_argument_and_result_of_check(tiny, exporter):
     assert cache.get_seq_length() == 5
 
 
+@pytest.mark.extended
 def test_a_model_as_it_is_called_returns_its_cache(tiny, t5, exporter):
     assert len(oc.run_model_test(tiny(), prompt(4), exporter=exporter).outputs) == 3
     empty = {cache_parameter(tiny()): transformers.DynamicCache()}
@@ -292,6 +298,7 @@ def test_a_model_as_it_is_called_returns_its_cache(tiny, t5, exporter):
     assert oc.check(sliding, prompt(4), exporter=exporter).ok
 
 
+@pytest.mark.extended
 def test_an_encoder_decoders_cache_and_a_static_one(tiny, t5):
     check = functools.partial(oc.check, exporter="torchscript", probe=False)
     kwargs = {"input_ids": prompt(4), "decoder_input_ids": prompt(2)}
@@ -309,6 +316,7 @@ def test_an_encoder_decoders_cache_and_a_static_one(tiny, t5):
     assert result.ok, str(result)
 
 
+@pytest.mark.extended
 def test_a_file_with_optimums_names_is_verified_against_the_model_as_it_is(tiny):
     model, ids = tiny(), prompt(2)
     file = generate(model, ids, steps=1).model
@@ -319,6 +327,7 @@ def test_a_file_with_optimums_names_is_verified_against_the_model_as_it_is(tiny)
     assert (result.verdict, result.notes) == ("pass", ()), str(result)
 
 
+@pytest.mark.extended
 def test_an_isolated_model_still_returns_its_hidden_states(tiny):
     options = {"exporter": "torchscript", "probe": False, "isolate": True}
     result = oc.check(
@@ -349,6 +358,7 @@ def test_pretrained(name, exporter):
     assert result.coverage.dropped == 0
 
 
+@pytest.mark.extended
 def test_nodes_and_weights_have_the_models_own_names(tiny, exporter):
     result = generate(tiny(), prompt(4), steps=2, exporter=exporter, do_constant_folding=False)
     assert result.ok, str(result)
@@ -360,6 +370,7 @@ def test_nodes_and_weights_have_the_models_own_names(tiny, exporter):
         assert {"lm_head", "model.layers.0.mlp.up_proj"} <= set(map(module_path, graph.node))
 
 
+@pytest.mark.extended
 def test_a_model_output_and_its_cache_name_the_outputs(tiny, exporter):
     model, ids = tiny(), prompt(4)
     result = oc.check(model, ids, exporter=exporter, probe=False)

@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 import torch
+import tqdm
 from broken import keep, segfault
 from onnx_files import exported, parsed
 from torch import nn
@@ -117,10 +118,10 @@ def test_earlier_batches_are_let_go():
 
 @here_and_isolated
 def test_a_generator_draws_its_own_random_numbers_and_leaves_the_callers(isolate):
-    drawn = []
+    drawn, bar = [], tqdm.trange(3)  # Its thread is none that could draw.
 
     def batches():
-        for _ in range(3):
+        for _ in bar:
             drawn.append(torch.randn(2))
             yield drawn[-1]
 
