@@ -71,6 +71,10 @@ class Failure(Exception):
                 raise cause
         return cls(verdict, stage, message, kind_of(error), error=message)
 
+    def on(self, sample: Sample, fed: NamedValues, actual: Sequence[Array] | None) -> Failure:
+        self.sample, self.fed, self.actual = sample, fed, actual
+        return self
+
     @property
     def brief(self) -> str:
         """The message as a report shows it."""

@@ -10,8 +10,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from onnxconform.backends.interface import Session
-from onnxconform.backends.request import Feeds
 from onnxconform.comparison.judgements import (
     Dropped,
     Failed,
@@ -24,35 +22,25 @@ from onnxconform.comparison.judgements import (
 from onnxconform.comparison.masks import MaskError
 from onnxconform.comparison.metrics import MetricsAccumulator
 from onnxconform.comparison.postprocess import PostprocessError, trace_to_an_output
-from onnxconform.comparison.run import Run, observed
+from onnxconform.comparison.run import Run
 from onnxconform.core.accuracy import MetricSums
-from onnxconform.core.compare import Output, in_expected_form
-from onnxconform.core.draws import other_offsets, with_offsets
-from onnxconform.core.errors import UsageError, describe, headline
+from onnxconform.core.compare import Output
+from onnxconform.core.errors import describe, headline
 from onnxconform.core.failure import Failure, Stage
-from onnxconform.core.limits import growing_at_most, is_out_of_memory
+from onnxconform.core.limits import is_out_of_memory
 from onnxconform.core.sample import NamedValues, Sample
-from onnxconform.core.steps import Follower, LaterStep
 from onnxconform.core.tolerance import Array, distance
 from onnxconform.core.verdicts import Blame, Verdict
-from onnxconform.graph.draws import RandomNodes
 from onnxconform.graph.reading import has_16_bit_floats, is_quantized
 from onnxconform.graph.storage import StoredModel
-from onnxconform.graph.values import Value, flat_arrays
+from onnxconform.graph.values import Value
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.coverage import CoverageTracker
 from onnxconform.verifier.float16_range import Float16Range, hides_float16_range
 from onnxconform.verifier.inputs import Given, Inputs
-from onnxconform.verifier.pairing import Pairing
-from onnxconform.verifier.references import gives_the_same
+from onnxconform.verifier.loaded_model import LoadedModel
 from onnxconform.verifier.source import OnnxFile
 from onnxconform.verifier.workspace import Advance, Workspace
-
-# Where memory is really short, no room is enough for the example.
-_MOST_DOUBLINGS = 8
-_SEEDS = range(1, 9)
-_SAME_DRAWS = "\nboth sides were given the same random numbers"
-_NO_DRAWS = "\nthe reference draws random numbers, but the graph has no node that does"
 
 
 @dataclass
@@ -76,8 +64,6 @@ class Verification:
     has_hidden_range: bool = False
     """Whether float16 may overflow where the backend does not show it."""
     _overflow: Failure | None = None
-    _own_state: Follower = field(default_factory=Follower)
-    _has_noted_other_tokens: bool = False
 
     def __post_init__(self) -> None:
         self.check = self.check.for_model(self.model)
@@ -133,32 +119,9 @@ class Verification:
             yield
 
     @functools.cached_property
-    def _as_it_is_run(self) -> StoredModel:
-        """With the reference's draws in place of its own, if they are shared."""
-        if not self.check.reference.draws:
-            return self.model
-        return RandomNodes(self.model).replaced(self.workspace.scratch)
-
-    @functools.cached_property
-    def _pairing(self) -> Pairing | None:
-        if self._as_it_is_run is self.model:
-            return None
-        return Pairing(self.check.reference, RandomNodes(self.model).count)
-
-    @functools.cached_property
-    def _session(self) -> Session:
-        check = self.check
-        self._announce(f"the loading of the model by {check.backend.name}", check.example)
-        session = check.backend.load(self.model)
-        self.notes += session.notes
-        if not self._pairing:
-            return session
-        try:  # The model that is shipped has its random nodes, so those have to run too.
-            session.outputs(check.contract.feeds(self.model.proto, check.example.inputs))
-        except Failure as failure:
-            raise _attach(failure, check.example, check.example.inputs, None) from None
-        del session
-        return check.backend.load(self._as_it_is_run)
+    def _loaded(self) -> LoadedModel:
+        models = [*self.earlier_models, self.model]
+        return LoadedModel(self.check, models, self.tracker, self.workspace)
 
     @property
     def _may_be_lossy(self) -> bool:
@@ -174,7 +137,9 @@ class Verification:
         if not hides_float16_range(self.check, [*self.earlier_models, self.model]):
             return None
         try:
-            return Float16Range(self._as_it_is_run, self.check.backend, self.workspace.scratch)
+            return Float16Range(
+                self._loaded.as_it_is_run, self.check.backend, self.workspace.scratch
+            )
         except Exception as error:  # The model itself runs, so this is no verdict on it.
             self.has_hidden_range = True
             self.notes.append(f"float16's range was not checked: {headline(describe(error))}")
@@ -238,19 +203,12 @@ class Verification:
             judgement, failure, self.misdeclared = dropped, None, had_misdeclared
         tracker.record(sample, judgement, () if isinstance(judgement, Failed) else expected)
         if failure:
-            if failure.verdict is Verdict.MISMATCH and self._depends_on_shared_draws(sample):
-                failure.message += _SAME_DRAWS if self._pairing else _NO_DRAWS
+            if failure.verdict is Verdict.MISMATCH:
+                failure.message += self._loaded.remark_on_draws(sample)
             failure.message += f"\n{inputs.describe(sample, tracker)}".rstrip()
             failure.advice = inputs.advise(sample, tracker)
         if isinstance(judgement, Failed):
             raise judgement.failure
-
-    def _depends_on_shared_draws(self, sample: Sample) -> bool:
-        reference = self.check.reference
-        if not (reference.draws and reference.is_run):
-            return False
-        others = (with_offsets(sample.inputs, other_offsets(reference.draws, n)) for n in _SEEDS)
-        return not all(gives_the_same(sample, observed(reference.run, x).outputs) for x in others)
 
     def _unfair(self, inputs: Inputs, sample: Sample, failure: Failure) -> Dropped | None:
         """Why a sample that has failed is no fair test, if it is not."""
@@ -265,70 +223,35 @@ class Verification:
             return Dropped(Reason.CAVEAT, headline(failure.message), sample.caveat)
         return None
 
-    def _run_within_room(self, fed: NamedValues, feeds: Feeds) -> list[Value]:
-        def run() -> list[Value]:
-            with growing_at_most(self.tracker.room_for(fed)):
-                return self._session.outputs(feeds)
-
-        try:
-            return run()
-        except Failure as failure:
-            if not (is_out_of_memory(failure.message) and self._makes_room_for_the_example()):
-                raise
-        return run()
-
-    def _makes_room_for_the_example(self) -> bool:
-        """Double the room until the example fits in half of it. False if it does already."""
-        inputs, tracker = self.check.example.inputs, self.tracker
-        feeds, before = self._feeds(self._with_draws(inputs, self.check.example)), tracker.doublings
-        while tracker.doublings < _MOST_DOUBLINGS:
-            try:
-                with growing_at_most(tracker.room_for(inputs) // 2):
-                    self._session.outputs(feeds)
-                break
-            except Failure as failure:
-                if not is_out_of_memory(failure.message):
-                    raise
-            tracker.doublings += 1
-        return tracker.doublings > before
-
     def _judged(self, sample: Sample, expected: Sequence[Output], *, is_given: bool) -> Judgement:
         check, proto, tracker = self.check, self.model.proto, self.tracker
-        fed, actual, session = sample.inputs, None, self._session
-
-        def run(fed: NamedValues) -> list[Value]:
-            self._announce(f"the run by {check.backend.name} on {sample.label}", sample, fed)
-            feeds = self._feeds(fed)
-            return session.outputs(feeds) if is_given else self._run_within_room(fed, feeds)
-
+        fed, actual, loaded = sample.inputs, None, self._loaded
         try:
-            outputs = run(fed := self._with_draws(self._own_inputs(sample), sample))
-            if self._finds_a_better_pairing(sample, fed, outputs, run):
-                outputs = run(fed := self._with_draws(fed, sample))
-            feeds = self._feeds(fed)
+            fed = loaded.inputs_for(sample)
+            fed, outputs = loaded.run(sample, fed, is_bounded=not is_given)
+            feeds = loaded.feeds(fed)
             self.first_outputs = self.first_outputs or outputs
-            self.last_actual = actual = self._received(sample, outputs)
+            self.last_actual = actual = loaded.received(sample, outputs)
             check.contract.require_kinds(outputs, sample.expected)
             if is_given and self._float16_range and not self._overflow:
                 found = self._float16_range.overflow(
                     sample.label, feeds, check.expected_for(sample), actual
                 )
-                self._overflow = found and _attach(found, sample, fed, actual)
+                self._overflow = found and found.on(sample, fed, actual)
             if check.reference.is_run:
                 self.workspace.report(check.reference.activity)
-            if isinstance(sample.inputs, LaterStep):
-                self._own_state.record(sample.inputs, fed, actual)
+            loaded.remember(sample, fed, actual)
             judgement = self._compared(tracker.run_of(sample, expected, actual), fed, is_given)
         except Failure as failure:
             judgement = Failed(failure)
         if isinstance(judgement, Failed):
-            _attach(judgement.failure, sample, fed, actual)
+            judgement.failure.on(sample, fed, actual)
             if check.postprocess:
                 trace_to_an_output(judgement.failure)
         elif not self.misdeclared and (
             wrong := check.contract.misdeclared(proto, feeds, outputs, sample.expected)
         ):
-            self.misdeclared = _attach(wrong, sample, fed, actual)
+            self.misdeclared = wrong.on(sample, fed, actual)
         return judgement
 
     def _compared(self, raw: Run, fed: NamedValues, is_given: bool) -> Judgement:
@@ -341,66 +264,6 @@ class Verification:
             seen = replace(judgement.failure, sample=run.sample, actual=run.actual)
             judgement.failure.of_the_results = seen
         return judgement
-
-    def _own_inputs(self, sample: Sample) -> NamedValues:
-        """In a later step, the model is fed the state that it has computed itself."""
-        if not isinstance(step := sample.inputs, LaterStep):
-            return sample.inputs
-
-        def run(inputs: NamedValues, _: int) -> list[Array]:
-            feeds = self._feeds(self._with_draws(inputs, sample))
-            return self._received(sample, self._session.outputs(feeds))
-
-        try:
-            carried = self._own_state.carried_to(step, run)
-        except (Failure, UsageError):
-            raise
-        except Exception as error:
-            message = f"its outputs cannot be fed back: {describe(error)}"
-            raise Failure(Verdict.RUNTIME_ERROR, Stage.RUN, message, "feedback") from error
-        if carried.chose_otherwise and not self._has_noted_other_tokens:
-            self._has_noted_other_tokens = True
-            self.notes.append(
-                "rounding made the sides choose other tokens, and both went on with "
-                f"{self.check.reference.name}'s (first for {sample.label})"
-            )
-        return carried.inputs
-
-    def _with_draws(self, inputs: NamedValues, sample: Sample) -> NamedValues:
-        return self._pairing.fed(inputs, sample) if self._pairing else inputs
-
-    def _finds_a_better_pairing(
-        self,
-        sample: Sample,
-        fed: NamedValues,
-        outputs: list[Value],
-        run: Callable[[NamedValues], list[Value]],
-    ) -> bool:
-        if not self._pairing:
-            return False
-        received = functools.partial(self._received, sample)
-        return self._pairing.improve(sample, fed, received(outputs), lambda x: received(run(x)))
-
-    def _feeds(self, inputs: NamedValues) -> Feeds:
-        return self.check.contract.feeds(self._as_it_is_run.proto, inputs)
-
-    def _received(self, sample: Sample, outputs: Sequence[Value]) -> list[Array]:
-        contract, proto = self.check.contract, self.model.proto
-        outputs = contract.completed(proto, contract.widened(proto, outputs), sample.expected)
-        return in_expected_form(sample.expected, list(flat_arrays(outputs)))
-
-    def _announce(self, activity: str, sample: Sample, fed: NamedValues | None = None) -> None:
-        self.workspace.begin(activity, Blame.RUNTIME, optimizes=self.check.backend.obeys_optimize)
-        if self.workspace.wants_reproducer:
-            models = [*self.earlier_models, self.model]
-            self.workspace.report(self.check.reproducer(models, sample, fed))
-
-
-def _attach(
-    failure: Failure, sample: Sample, fed: NamedValues, actual: Sequence[Array] | None
-) -> Failure:
-    failure.sample, failure.fed, failure.actual = sample, fed, actual
-    return failure
 
 
 @dataclass
