@@ -352,3 +352,11 @@ def test_a_bundle_keeps_the_pairing(tmp_path):
 def test_no_test_case_is_written_that_no_runner_could_pass(tmp_path):
     with pytest.raises(oc.ConformanceError, match="blame: model"):
         oc.export_testcase(Vae(), randn(3, 6), tmp_path / "case", exporter="torchscript")
+
+
+@pytest.mark.parametrize("coin", [random.random, np.random.rand], ids=["python", "numpy"])
+@pytest.mark.parametrize("chance", [0.15, 0.5, 0.85])
+def test_a_coin_from_outside_torch_fails_though_the_export_tossed_it_alike(coin, chance):
+    result = traced(lambda x: x + 1 if coin() < chance else x - 1, randn(3))
+    assert (result.verdict, result.blame) == ("mismatch", "model"), str(result)
+    assert_passes(traced(lambda x: x + 1 if coin() < 2 else x - 1, randn(3)))

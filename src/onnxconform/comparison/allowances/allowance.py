@@ -16,7 +16,8 @@ from onnxconform.core.sample import Observation, Sample
 from onnxconform.core.tolerance import Tolerance
 
 T = TypeVar("T")
-_SEEDS = (1, 2)
+# The first is that of the other runs, and a sample may have been made with another.
+_SEEDS = (0, 1, 2)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -84,17 +87,25 @@ class SharedDraws(OperatorWatcher):
 
 
 class Generators:
-    """Tells whether a run draws from torch's, without watching its operators."""
+    """Tells whether a run draws, without watching its operators."""
 
     have_moved = False
+    """Those of torch."""
+    others_have_moved = False
+    """Python's or NumPy's."""
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        before = self._states()
+        before, others = self._states(), self._other_states()
         yield
         self.have_moved = not all(map(torch.equal, before, self._states()))
+        self.others_have_moved = others != self._other_states()
 
     @staticmethod
     def _states() -> list[Tensor]:
         on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ()
         return [torch.get_rng_state(), *on_gpus]
+
+    @staticmethod
+    def _other_states() -> object:
+        return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
