@@ -91,6 +91,16 @@ def test_the_cached_branch_of_a_merged_decoder_is_run(copied):
     assert result.message.endswith(MERGED)
 
 
+def test_a_merged_decoders_cache_of_the_encoder_is_judged_by_the_next_step(copied):
+    model = onnx.load(path := copied("t5") / MERGED)
+    outputs = model.graph.node[-1].output
+    position = list(outputs).index(name := "present.0.encoder.value")
+    outputs[position] = "right"
+    model.graph.node.append(onnx.helper.make_node("Neg", ["right"], [name]))
+    onnx.save(model, path)
+    assert "this was step 2 from " in verify("t5", path, diagnose=False).message
+
+
 @pytest.mark.parametrize(
     ("kind", "hidden"), [("gpt2", slice(2)), ("t5", slice(3, None)), ("llama", slice(3, None))]
 )
