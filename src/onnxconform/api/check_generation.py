@@ -22,9 +22,9 @@ from onnxconform.generation.checks import (
     decoding,
     encoding,
     fed_by,
+    float32_copies,
     generating,
     options_for,
-    widened,
 )
 from onnxconform.generation.decoder import Caching, Decoder
 from onnxconform.generation.facades import (
@@ -45,7 +45,6 @@ from onnxconform.verifier.workspace import Workspace
 # The sizes of the call that is exported. Exporters take a size of 0 or 1 for a fixed one, and
 # equal sizes for one and the same.
 _ROWS, _NEW, _PAST, _ENCODED = 2, 3, 4, 5
-_DECODERS = {layouts.FIRST: Caching.NONE, layouts.WITH_PAST: Caching.AFTER_THE_PROMPT}
 
 
 def check_generation(
@@ -82,16 +81,15 @@ def _build(
     is_on_the_cpu = all(name == CPU for name, _ in backend.providers)
     # transformers loads many checkpoints in bfloat16, whatever the device.
     if model.dtype == torch.bfloat16 and backend.name == "onnxruntime" and is_on_the_cpu:
-        model, prompt = widened(model, prompt)
+        model, prompt = float32_copies(model, prompt)
         notes.append(
             "onnxruntime cannot run bfloat16 on the CPU, so a float32 copy of the model was checked"
         )
-    checks = {}
+    checks, decoders = {}, {layouts.SINGLE: Caching.ALWAYS}
     if prompt.encoder:
         checks[f"{layouts.ENCODER}.onnx"] = partial(_encoder, model, prompt, options, warm)
-    for role, caching in (
-        _DECODERS if prompt.encoder else {layouts.SINGLE: Caching.ALWAYS}
-    ).items():
+        decoders = {layouts.FIRST: Caching.NONE, layouts.WITH_PAST: Caching.AFTER_THE_PROMPT}
+    for role, caching in decoders.items():
         checks[f"{role}.onnx"] = partial(_decoder, model, prompt, caching, options, warm)
     return Folder(checks, fed_by, notes, names_its_files=len(checks) > 1)
 

@@ -18,8 +18,8 @@ from onnxconform.generation.checks import (
     as_in_generate,
     encoding,
     fed_by,
+    float32_copies,
     options_for,
-    widened,
 )
 from onnxconform.generation.facades import ENCODED, Encoder
 from onnxconform.generation.files import DecoderFile
@@ -67,7 +67,7 @@ def _build(
     workspace.report(Eager.activity)
     notes = [f"not checked: {', '.join(layout.unchecked)}"] if layout.unchecked else []
     if model.dtype in (torch.bfloat16, torch.float16):
-        model, prompt = widened(model, prompt)
+        model, prompt = float32_copies(model, prompt)
         notes.append("the files were held to a float32 copy of the model")
     checks = {
         file.name: partial(

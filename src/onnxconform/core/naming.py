@@ -105,3 +105,8 @@ class ByOutput(Mapping[str, T]):
 
     def __repr__(self) -> str:
         return repr(self._values)
+
+
+def some_of(names: Sequence[str], most: int = 5) -> str:
+    shown, rest = names[:most], names[most:]
+    return ", ".join(shown) + (f" and {len(rest)} more" if rest else "")

@@ -53,8 +53,7 @@ def as_in_generate() -> Iterator[None]:
         yield
 
 
-def widened(model: Any, prompt: Prompt) -> tuple[Any, Prompt]:
-    """Copies in float32."""
+def float32_copies(model: Any, prompt: Prompt) -> tuple[Any, Prompt]:
     return private_copy((model, prompt), in_float32)
 
 

@@ -13,6 +13,7 @@ import torch
 
 from onnxconform.comparison.comparators import Allclose
 from onnxconform.core.errors import UsageError
+from onnxconform.core.naming import some_of
 from onnxconform.core.sample import Sample
 from onnxconform.generation.checks import decoding, generating, options_for
 from onnxconform.generation.decoder import Caching, Decoder
@@ -36,8 +37,6 @@ from onnxconform.verifier.ports import (
     narrowed,
 )
 from onnxconform.verifier.source import OnnxFile
-
-_NAMES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ class DecoderFile:
         for verb, names in unknown.items():
             if names:
                 raise UsageError(
-                    f"{self._name} {verb} {_some(names)}, which this {type(model).__name__} does "
+                    f"{self._name} {verb} {some_of(sorted(names))}, which this {type(model).__name__} does "
                     "not; pass its own model, or use verify with steps and feedback"
                 )
         fills_a_cache = self.role == FIRST and WITH_PAST in self.layout.files
@@ -130,7 +129,7 @@ class DecoderFile:
         }
         if lacking := needed - self._outputs.keys():
             raise UsageError(
-                f"{self._name} does not give {_some(lacking)}, which the next step needs"
+                f"{self._name} does not give {some_of(sorted(lacking))}, which the next step needs"
             )
 
     def _selection(self, example: Sample) -> OutputSelection:
@@ -163,7 +162,3 @@ def _dtype_of(value: onnx.ValueInfoProto) -> torch.dtype:
     dtype = declared_dtype(value)
     is_plain = dtype is not None and dtype.kind in "bif"
     return torch.from_numpy(np.empty(0, dtype)).dtype if is_plain else torch.long
-
-
-def _some(names: Collection[str]) -> str:
-    return ", ".join(sorted(names)[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")

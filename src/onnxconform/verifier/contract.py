@@ -15,6 +15,7 @@ from onnxconform.backends.request import Feeds
 from onnxconform.core.compare import Output, in_graph_form
 from onnxconform.core.errors import UsageError
 from onnxconform.core.failure import Failure, Stage
+from onnxconform.core.naming import some_of
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.graph.reading import (
@@ -31,8 +32,6 @@ from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.validity import checked, misdeclarations, onnxruntimes_own
 from onnxconform.graph.values import Value, flat_arrays
 from onnxconform.verifier.axes import DynamicAxis, fixed_sizes, formulas_of, unnamed_axis
-
-_NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +81,7 @@ class Contract:
     ) -> contextlib.AbstractContextManager[None]:
         """A context in which to run the model. It raises a `Failure` for a breach."""
         if self.narrowed:
-            notes.append(f"the model has float16 in place of float32: {_some(self.narrowed)}")
+            notes.append(f"the model has float16 in place of float32: {some_of(self.narrowed)}")
         return checked(model, notes, may_be_unsorted=self.may_be_unsorted)
 
     def require_fit(self, model: onnx.ModelProto, sample: Sample) -> None:
@@ -293,8 +292,3 @@ def contract_from(terms: Mapping[str, Any], example: Sample) -> Contract:
 
 def is_narrowed(dtype: np.dtype[Any] | None, declared: onnx.ValueInfoProto) -> bool:
     return dtype == np.float32 and declared_dtype(declared) == np.float16
-
-
-def _some(names: Sequence[str]) -> str:
-    shown, rest = names[:_NAMES_SHOWN], names[_NAMES_SHOWN:]
-    return ", ".join(shown) + (f" and {len(rest)} more" if rest else "")

@@ -22,7 +22,7 @@ from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import Value, flat_arrays
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.coverage import CoverageTracker
-from onnxconform.verifier.pairing import Pairing
+from onnxconform.verifier.draw_pairing import Pairing
 from onnxconform.verifier.references import gives_the_same
 from onnxconform.verifier.workspace import Workspace
 
