@@ -117,8 +117,9 @@ class DecoderFile:
         for verb, names in unknown.items():
             if names:
                 raise UsageError(
-                    f"{self._name} {verb} {some_of(sorted(names))}, which this {type(model).__name__} does "
-                    "not; pass its own model, or use verify with steps and feedback"
+                    f"{self._name} {verb} {some_of(sorted(names))}, which this "
+                    f"{type(model).__name__} does not; pass its own model, "
+                    "or use verify with steps and feedback"
                 )
         fills_a_cache = self.role == FIRST and WITH_PAST in self.layout.files
         needed = {
