@@ -21,3 +21,10 @@ def with_a_wrong_weight(source, copy, name, factor=1.5):
     tensor.CopyFrom(numpy_helper.from_array(values * np.float32(factor), tensor.name))
     onnx.save(model, copy / name)
     return copy
+
+
+def ignore_the_mask(model):
+    for node in model.graph.node:
+        node.input[:] = ["ones" if name == "attention_mask" else name for name in node.input]
+    model.graph.node.insert(0, onnx.helper.make_node("Equal", ["attention_mask"] * 2, ["ones"]))
+    return model

@@ -4,12 +4,12 @@ import functools
 import inspect
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 import torch
 import transformers
 from broken import scale_initializer
+from decoders import ignore_the_mask
 from lossy import to_int8
 
 import onnxconform as oc
@@ -138,12 +138,6 @@ def test_without_probes_it_passes_and_names_the_untested_decision(tiny):
 
 
 def test_a_graph_that_ignores_the_mask_fails_on_the_padded_batch(tiny):
-    def ignore_the_mask(model):
-        for node in model.graph.node:
-            node.input[:] = ["ones" if name == "attention_mask" else name for name in node.input]
-        model.graph.node.insert(0, onnx.helper.make_node("Equal", ["attention_mask"] * 2, ["ones"]))
-        return model
-
     result = generate(tiny(), prompt(6), passes=[ignore_the_mask])
     assert result.blame == "optimizer"
     assert "step 1 from a padded batch" in result.message

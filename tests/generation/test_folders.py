@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from broken import segfault
-from decoders import with_a_wrong_weight
+from decoders import ignore_the_mask, with_a_wrong_weight
 from lossy import to_float16, to_int8
 
 import onnxconform as oc
@@ -170,6 +170,19 @@ def test_under_accept_each_file_is_also_fed_by_the_earlier_ones(tmp_path):
     lenient = gated(folder / WITH_PAST, accept=oc.Accuracy(sqnr_db=5))
     assert lenient.ok
     assert lenient.metrics["logits"].sqnr_db < 60 < gated().metrics["logits"].sqnr_db
+
+
+@pytest.mark.parametrize(
+    "lenient",
+    [{"accept": oc.Accuracy(sqnr_db=60)}, {"postprocess": lambda _, out: out["logits"]}],
+    ids=["accept", "postprocess"],
+)
+def test_an_encoder_that_ignores_its_mask_fails_though_only_the_logits_count(copied, lenient):
+    folder = copied("t5")
+    onnx.save(ignore_the_mask(onnx.load(folder / ENCODER)), folder / ENCODER)
+    result = verify("t5", folder / MERGED, probe=False, **lenient)
+    assert "a padded batch" in result.message
+    assert f"the file was {ENCODER}: " in result.message
 
 
 @pytest.mark.parametrize("lossy", [to_int8, to_float16])

@@ -11,19 +11,26 @@ import onnx
 
 from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Coverage, Result, Tested, about, joined
+from onnxconform.core.sample import Sample
 from onnxconform.core.tolerance import Array
 from onnxconform.execution.pipeline import run_check
 from onnxconform.execution.task import RunPolicy, changed
+from onnxconform.graph.storage import StoredModel
+from onnxconform.graph.values import flat_arrays
 from onnxconform.verifier.check import Alteration, Check
+from onnxconform.verifier.inputs import Given
 from onnxconform.verifier.source import OnnxFile
 from onnxconform.verifier.workspace import Activity, Progress, Workspace
+
+Outputs = Mapping[str, Mapping[str, Array]]
+"""Of one graph: by the label of each given input, and by name."""
 
 
 @dataclass(frozen=True)
 class Folder:
     checks: Mapping[str, Callable[[Workspace], Check]]
     """By the name of the file, each after those that feed it. One at a time is in memory."""
-    fed_by: Callable[[Check, Mapping[str, Array]], Check | None]
+    fed_by: Callable[[Check, Sequence[Outputs]], Check | None]
     """A check on the outputs of earlier graphs, where it otherwise has the reference's."""
     notes: Sequence[str] = ()
     names_its_files: bool = True
@@ -36,7 +43,7 @@ class Folder:
 def run_folder(folder: Folder, policy: RunPolicy, workspace: Workspace) -> Result:
     """It ends with the first graph that fails."""
     results: dict[str, Result] = {}
-    outputs: dict[str, Mapping[str, Array]] = {}
+    outputs: dict[str, Outputs] = {}
     for name in folder.checks:
         results[name], outputs[name] = _run_file(folder, name, outputs, policy, workspace)
         if not results[name].ok:
@@ -47,10 +54,10 @@ def run_folder(folder: Folder, policy: RunPolicy, workspace: Workspace) -> Resul
 def _run_file(
     folder: Folder,
     name: str,
-    earlier: Mapping[str, Mapping[str, Array]],
+    earlier: Mapping[str, Outputs],
     policy: RunPolicy,
     workspace: Workspace,
-) -> tuple[Result, Mapping[str, Array]]:
+) -> tuple[Result, Outputs]:
     """On the reference's inputs, so that a fault is in this file and no other.
 
     Losses add up where they are allowed, so such a graph is then run after the earlier ones too.
@@ -59,18 +66,28 @@ def _run_file(
     workspace = replace(workspace, report=partial(_report, workspace, shown))
     check = folder.checks[name](workspace).but(file_name=shown)
     result, outcome = run_check(check, policy, workspace)
-    if not (result.ok and outcome.model):
-        return result, {}
-    sources = [file for file, outputs in earlier.items() if folder.fed_by(check, outputs)]
-    handed = {key: x for file in sources for key, x in earlier[file].items()}
     is_lenient = check.comparator.criteria or check.postprocess
-    if is_lenient and (fed := folder.fed_by(outcome.check, handed)):
-        blamed = f"{sources[-1]}: {name} passes on eager's values, but not on its outputs"
-        fed = fed.but(source=OnnxFile(outcome.model), passes=(), file_name=blamed)
-        after, _ = run_check(fed, replace(policy, diagnose=False), workspace)
+    if not (result.ok and outcome.model and is_lenient):
+        return result, {}
+    check = outcome.check.but(source=OnnxFile(outcome.model), passes=())
+    if fed := folder.fed_by(check, list(earlier.values())):
+        *_, source = (file for file, outputs in earlier.items() if folder.fed_by(check, [outputs]))
+        blamed = f"{source}: {name} passes on eager's values, but not on its outputs"
+        check = fed.but(file_name=blamed)
+        after, _ = run_check(check, replace(policy, diagnose=False), workspace)
         result = replace(after, coverage=result.coverage, advice=()).noting(*result.notes)
-    names = [value.name for value in outcome.model.proto.graph.output]
-    return result, dict(zip(names, result.outputs, strict=False))
+    feeds_another = result.ok and len(earlier) + 1 < len(folder.checks)
+    return result, _outputs_of(check, outcome.model) if feeds_another else {}
+
+
+def _outputs_of(check: Check, model: StoredModel) -> Outputs:
+    session, names = check.backend.load(model), [value.name for value in model.proto.graph.output]
+
+    def run(sample: Sample) -> dict[str, Array]:
+        outputs = session.outputs(check.contract.feeds(model.proto, sample.inputs))
+        return dict(zip(names, flat_arrays(outputs), strict=True))
+
+    return {x.label: run(x) for each in check.inputs if isinstance(each, Given) for x in each.given}
 
 
 def _report(workspace: Workspace, file_name: str, progress: Progress) -> None:

@@ -18,6 +18,7 @@ from onnxconform.core.compare import Output
 from onnxconform.core.sample import NamedValues, Sample, converted
 from onnxconform.core.steps import FirstStep, LaterStep
 from onnxconform.core.tolerance import Array
+from onnxconform.execution.folder import Outputs
 from onnxconform.generation.decoder import Caching, Decoder
 from onnxconform.generation.facades import (
     ENCODED,
@@ -136,20 +137,22 @@ def decoding(check: Check, decoder: Decoder, options: Options) -> Check:
     )
 
 
-def fed_by(check: Check, outputs: Mapping[str, Array]) -> Check | None:
-    """From the prompt alone, on what earlier graphs gave for it. None if it takes none of that."""
-    given = check.inputs[0]
+def fed_by(check: Check, earlier: Sequence[Outputs]) -> Check | None:
+    """Without probes, on what earlier graphs gave for each prompt. None if it takes none of that."""
+    given, starts, is_fed = check.inputs[0], [], False
     assert isinstance(given, Given)
-    start = given.given[0]
-    own = {
-        name: x.astype(right.dtype)
-        for output, x in outputs.items()
-        if (right := start.inputs.get(name := as_input(output))) is not None and right.size
-    }
-    if not (own and isinstance(start.inputs, FirstStep)):
-        return None
-    start = replace(start, inputs=start.inputs.with_own(own))
-    return check.but(inputs=[replace(given, given=[start])])
+    for start in given.given:
+        if not isinstance(start.inputs, FirstStep):
+            return None
+        own = {
+            name: x.astype(right.dtype)
+            for outputs in earlier
+            for output, x in outputs.get(start.label, {}).items()
+            if (right := start.inputs.get(name := as_input(output))) is not None and right.size
+        }
+        starts.append(replace(start, inputs=start.inputs.with_own(own)))
+        is_fed |= bool(own)
+    return check.but(inputs=[replace(given, given=starts)]) if is_fed else None
 
 
 def _probes(eager: Eager, decoder: Decoder, options: Options) -> list[Inputs]:
