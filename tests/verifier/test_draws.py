@@ -360,3 +360,12 @@ def test_a_coin_from_outside_torch_fails_though_the_export_tossed_it_alike(coin,
     result = traced(lambda x: x + 1 if coin() < chance else x - 1, randn(3))
     assert (result.verdict, result.blame) == ("mismatch", "model"), str(result)
     assert_passes(traced(lambda x: x + 1 if coin() < 2 else x - 1, randn(3)))
+
+
+@pytest.mark.parametrize("odds", [1.0, 4.0])
+@pytest.mark.parametrize("beside", [torch.zeros_like, torch.randn_like], ids=["alone", "noise"])
+def test_a_frozen_coin_from_multinomial_fails(odds, beside):
+    def model(x):
+        return x + beside(x) + (1 if torch.multinomial(torch.tensor([1, odds]), 1).item() else -1)
+
+    assert traced(model, randn(3)).verdict == "mismatch"

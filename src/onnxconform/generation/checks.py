@@ -138,7 +138,7 @@ def decoding(check: Check, decoder: Decoder, options: Options) -> Check:
 
 
 def fed_by(check: Check, earlier: Sequence[Outputs]) -> Check | None:
-    """Without probes, on what earlier graphs gave for each prompt. None if it takes none of that."""
+    """On what earlier graphs gave for each prompt, if it takes any of that. It has no probes."""
     given, starts, is_fed = check.inputs[0], [], False
     assert isinstance(given, Given)
     for start in given.given:

@@ -24,14 +24,14 @@ class OtherDraws(Inputs):
 
     def samples(self, tracker: CoverageTracker) -> Iterator[Sample]:
         reference, example, prober = tracker.reference, tracker.example, Prober(tracker)
-        is_random = reference.draws or reference.draws_outside_torch
+        is_random = reference.draws or reference.may_have_own_draws
         count = is_random and (_MANY if tracker.usual.work < _CHEAP else _FEW)
         for seed in range(1, 1 + count):
             label, samples = f"the example with other draws (set {seed})", []
             if reference.draws:
                 inputs = with_offsets(prober.example, other_offsets(reference.draws, seed))
                 samples.append(prober.accepted(label, inputs))
-            if reference.draws_outside_torch:
+            if reference.may_have_own_draws:
                 run = functools.partial(reference.reruns.with_seed, seed=seed)
                 if outputs := observed(run, example.inputs).outputs:
                     samples.append(Sample(label, example.inputs, outputs, generated=True))

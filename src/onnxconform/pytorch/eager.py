@@ -142,11 +142,11 @@ class Eager(Reference):
         """It finds out whether the model draws, so that no other model pays for being watched."""
         self._has_run, generators, counter = True, Generators(), SharedDraws(offsets_of([]))
         outputs = self.run(inputs, below=generators.watched())
-        self.draws_outside_torch = generators.others_have_moved and may_seed()
         # A model that cannot be watched keeps its draws, and the report says that it is random.
         with contextlib.suppress(Exception):
             if generators.have_moved:
                 outputs, self.copies.draws = self.run(inputs, below=counter), counter.count
+        self.may_have_own_draws = generators.have_moved and may_seed()
         if self.copies.draws:
             insist_on_seeds()
         return outputs

@@ -52,8 +52,8 @@ class Reference(ABC):
     activity = Activity("the run of the reference", Blame.UNKNOWN)
     is_run = True
     """Whether it runs code while outputs are compared, and so may be what crashes then."""
-    draws_outside_torch = False
-    """As from Python's generator, whose numbers an export can only freeze."""
+    may_have_own_draws = False
+    """Ones that are not shared, as Python's or `multinomial`'s, and that an export may freeze."""
     is_specification = False
     """Whether its outputs follow from ONNX's specification, so that no graph can be at fault."""
 

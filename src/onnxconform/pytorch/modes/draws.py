@@ -87,25 +87,18 @@ class SharedDraws(OperatorWatcher):
 
 
 class Generators:
-    """Tells whether a run draws, without watching its operators."""
+    """Tells whether a run draws from torch's, Python's or NumPy's, without watching it."""
 
     have_moved = False
-    """Those of torch."""
-    others_have_moved = False
-    """Python's or NumPy's."""
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        before, others = self._states(), self._other_states()
+        before = self._states()
         yield
-        self.have_moved = not all(map(torch.equal, before, self._states()))
-        self.others_have_moved = others != self._other_states()
+        self.have_moved = before != self._states()
 
     @staticmethod
-    def _states() -> list[Tensor]:
+    def _states() -> object:
         on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ()
-        return [torch.get_rng_state(), *on_gpus]
-
-    @staticmethod
-    def _other_states() -> object:
-        return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
+        of_torch = [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpus)]
+        return of_torch, random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
