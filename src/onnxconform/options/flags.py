@@ -79,6 +79,7 @@ SELECTING = (
     Flag("sweep", "", "run every PyTorch operator on its sample inputs"),
     Flag.repeated("dtype", "NAME", "the sweep's dtypes; by default float32"),
     Flag("samples", "N", "the sweep's samples of each operator, or all; by default 3"),
+    Flag("nodes", "", "run ONNX's own cases of single nodes"),
     Flag("architectures", "", "run tiny models of the architectures in transformers"),
     SHARD,
 )
