@@ -60,10 +60,12 @@ def test_the_suite_runs_in_an_empty_folder(source, wheel, tmp_path):
 
 def test_the_downstream_example(wheel, tmp_path):
     example = shutil.copytree(ROOT / "examples" / "downstream", tmp_path / "downstream")
-    tox = (sys.executable, "-m", "tox", "--", "--onnx-opset=all")
+    tox = (sys.executable, "-m", "tox")
     output = run(*tox, cwd=example, ONNXCONFORM=str(wheel))
     assert "static-opset17" in output
     assert "static-opset18" in output
+    assert "onnxconform: static at opset 17" in output
+    assert "dynamo" not in output
     assert " xfailed" in output
     assert "matches no case" not in output
     shutil.rmtree(example / ".tox")

@@ -14,10 +14,16 @@ import onnx
 from onnxconform.api.check import exporter_requirements
 from onnxconform.bundles.writing import Bundler
 from onnxconform.core.result import Result
-from onnxconform.core.verdicts import Blame, Scope, Verdict, first_match
+from onnxconform.core.verdicts import Blame, Scope, Verdict, first_match, reachable
 from onnxconform.execution.task import RunPolicy, Task
 from onnxconform.exporters.export import export_failure, exporting
-from onnxconform.exporters.interface import ExportRequest, default_opset_of, resolve_exporter
+from onnxconform.exporters.interface import (
+    ExportRequest,
+    default_opset_of,
+    family_of,
+    resolve_exporter,
+)
+from onnxconform.exporters.watch import ExporterWatch
 from onnxconform.graph.storage import StoredModel
 from onnxconform.options.parsed import Options
 from onnxconform.pytorch.calls.arguments import Call
@@ -32,7 +38,7 @@ Export = Callable[..., onnx.ModelProto]
 def observe_task(test: Callable[[Export], object], options: Options, *, warm: bool) -> Task:
     """Calls `test` with a function that exports. Its assertions are the check."""
     return Task(
-        partial(_export_function, options, warm),
+        partial(_Exports, options, warm),
         judge=partial(_result_of, test),
         conditions=as_for_a_check,
         requirements=lambda: dataclasses.replace(
@@ -42,27 +48,28 @@ def observe_task(test: Callable[[Export], object], options: Options, *, warm: bo
     )
 
 
-def _export_function(options: Options, warm: bool, workspace: Workspace) -> Export:
-    exporter = resolve_exporter(options.exporter)
-    workspace.begin(f"the export by {exporter.name}", Blame.EXPORTER)
+class _Exports:
+    def __init__(self, options: Options, warm: bool, workspace: Workspace) -> None:
+        self._options, self._warm, self._scratch = options, warm, workspace.scratch
+        self._exporter = resolve_exporter(options.exporter)
+        self.watch = ExporterWatch(family_of(self._exporter), workspace)
+        workspace.begin(f"the export by {self._exporter.name}", Blame.EXPORTER)
 
-    def export(model: Any, args: Any, **fields: Any) -> onnx.ModelProto:
-        call = Call.of(model, args, fields.pop("kwargs", None))
+    def __call__(self, model: Any, args: Any, **fields: Any) -> onnx.ModelProto:
+        call, options = Call.of(model, args, fields.pop("kwargs", None)), self._options
         defaults: dict[str, Any] = {
-            "opset_version": options.opset_version or default_opset_of(exporter),
+            "opset_version": options.opset_version or default_opset_of(self._exporter),
             "input_names": call.input_names((), ()),
             "keep_initializers_as_inputs": options.keep_initializers_as_inputs,
-            "scratch": Path(tempfile.mkdtemp(dir=workspace.scratch)),
+            "scratch": Path(tempfile.mkdtemp(dir=self._scratch)),
         }
         request = ExportRequest(model, call.args, call.kwargs, **defaults | fields)
-        with exporting(exporter, warm=warm):
-            return StoredModel.of(exporter(request), workspace.scratch).whole
-
-    return export
+        with self.watch, exporting(self._exporter, warm=self._warm):
+            return StoredModel.of(self._exporter(request), self._scratch).whole
 
 
 def _result_of(
-    test: Callable[[Export], object], export: Export, policy: RunPolicy, _: Workspace
+    test: Callable[[Export], object], export: _Exports, policy: RunPolicy, _: Workspace
 ) -> Result:
     try:
         test(export)
@@ -75,5 +82,5 @@ def _result_of(
         )
     else:
         return Result(Verdict.PASS)
-    known = first_match(policy.known, result.verdict, result.messages, *Scope)
+    known = first_match(reachable(policy.known, export.watch.used.wrapped), result, *Scope)
     return result.recognised_as(known) if known else result

@@ -7,7 +7,7 @@ import re
 import tomllib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -15,11 +15,12 @@ from typing import Any, NamedTuple, TypeVar
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from onnxconform.backends.request import short_name
-from onnxconform.core.errors import UsageError, unknown_name
+from onnxconform.core.errors import UsageError, describe, unknown_name
 from onnxconform.core.files import TOO_DEEP, read_text, require_readable_format
+from onnxconform.core.fingerprint import Fingerprint
 from onnxconform.core.limits import DEEPEST_NESTING
 from onnxconform.core.packages import installed
-from onnxconform.core.target import INITIALIZER_STYLES, Target, parse_opsets
+from onnxconform.core.target import INITIALIZER_STYLES, NO_OPSET, Target, parse_opsets
 from onnxconform.core.verdicts import FOUND_BY_RUNNING, Blame, KnownFailure, Verdict
 
 _WILDCARD = re.compile(r"(?<!\\)\*")
@@ -36,7 +37,6 @@ TARGET_KEYS = {
     "backend": "backend",
     "provider": "provider",
 }
-# How a wrong graph shows itself depends on what runs it.
 _KEYS = (
     "cases",
     *TARGET_KEYS.values(),
@@ -47,12 +47,19 @@ _KEYS = (
     "versions",
     "strict",
     "when",
+    "fingerprints",
 )
 _TRAIT = re.compile(r"(!?)(\w+(?:\.\w+)*)(?:([=<>])([^=<>\s]+))?")
 _SHIPPED = Path(__file__).with_name("shipped")
 _FILE_KEYS = ("format", "recorded_with", "known")
 _PART_OF_A_KEY = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _DEEP_KEY = re.compile(f"(?:{_PART_OF_A_KEY}){{{DEEPEST_NESTING}}}")
+Box = dict[str, frozenset[Any]]
+"""Every combination of these values of a target's fields."""
+USUAL_TARGETS: Box = {
+    name: frozenset([value]) for name, value in vars(Target("", NO_OPSET)).items()
+}
+"""What a fingerprint leaves unsaid."""
 ENTRY_HEADER = re.compile(r"\s*\[\[\s*known\s*\]\]")
 
 
@@ -124,11 +131,18 @@ class Trait(NamedTuple):
     values: Sequence[str]
 
 
+class Pin(NamedTuple):
+    """The fingerprint that one case had on some targets."""
+
+    targets: Box
+    fingerprint: Fingerprint
+
+
 @dataclass(frozen=True, eq=False)
 class Entry:
     cases: tuple[str, ...]
     """Case ids, in which `*` stands for any text. One that starts with `!` is an exception."""
-    targets: Mapping[str, frozenset[Any]]
+    targets: Box
     """For each field of a target that the entry restricts, the values that it applies to."""
     failure: KnownFailure
     reason: str
@@ -139,6 +153,8 @@ class Entry:
     """File and line."""
     when: Sequence[Sequence[Trait]] = ()
     """How to know the fault in any model: one trait of each of these must hold."""
+    pins: Mapping[str, Sequence[Pin]] = field(default_factory=dict)
+    """By case."""
 
     @classmethod
     def parse(cls, table: Mapping[str, Any], place: str) -> Entry:
@@ -149,18 +165,16 @@ class Entry:
             if not table.get(key) or not str(table[key]).strip():
                 raise EntryError(key, f"an entry needs its {key}")
         verdict = _member(Verdict, table, "verdict")
-        if verdict in (Verdict.PASS, Verdict.SKIPPED):
+        if verdict is Verdict.SKIPPED:
             raise EntryError("verdict", f"{verdict.value!r} is not a failure")
         blame = _member(Blame, table, "blame") if "blame" in table else Blame.UNKNOWN
-        targets = {
-            field: _target_values(table, key) for field, key in TARGET_KEYS.items() if key in table
-        }
-        targets.setdefault("passes", frozenset([()]))
+        targets = _box(table)
         if not isinstance(strict := table.get("strict", True), bool):
             raise EntryError("strict", f"strict must be true or false, not {strict!r}")
         failure = KnownFailure(verdict, _pattern(table), blame)
         cases, reason = _texts(table, "cases"), _text(table, "reason")
-        return cls(cases, targets, failure, reason, _versions(table), strict, place, _when(table))
+        versions, when = _versions(table), _when(table)
+        return cls(cases, targets, failure, reason, versions, strict, place, when, _pins(table))
 
     def names(self, case: str) -> bool:
         return case in self._wanted and not self.excepts(case)
@@ -177,7 +191,11 @@ class Entry:
         return CaseSet(case[1:] for case in self.cases if case.startswith("!"))
 
     def covers(self, target: Target) -> bool:
-        return all(getattr(target, field) in values for field, values in self.targets.items())
+        return _holds(self.targets, target)
+
+    def fingerprint(self, case: str, target: Target) -> Fingerprint | None:
+        pins = self.pins.get(case, ())
+        return next((pin.fingerprint for pin in pins if _holds(pin.targets, target)), None)
 
     @functools.cached_property
     def fits_installed_versions(self) -> bool:
@@ -232,6 +250,27 @@ def _pattern(table: Mapping[str, Any]) -> str:
         raise EntryError("error", f"error is not a regular expression: {error}") from error
 
 
+def _box(table: Mapping[str, Any]) -> Box:
+    given = {name: _target_values(table, key) for name, key in TARGET_KEYS.items() if key in table}
+    return {"passes": frozenset([()])} | given
+
+
+def _holds(box: Box, target: Target) -> bool:
+    return all(getattr(target, name) in values for name, values in box.items())
+
+
+def _pins(table: Mapping[str, Any]) -> dict[str, list[Pin]]:
+    pins: dict[str, list[Pin]] = {}
+    try:
+        for line in table.get("fingerprints", ()):
+            pin = Pin(USUAL_TARGETS | _box(line), Fingerprint.from_json(line))
+            pins.setdefault(line["case"], []).append(pin)
+    except (EntryError, KeyError, TypeError, ValueError, OverflowError) as error:
+        problem = f"a fingerprint is damaged ({describe(error)}); delete it, and record again"
+        raise EntryError("fingerprints", problem) from error
+    return pins
+
+
 def _target_values(table: Mapping[str, Any], key: str) -> frozenset[Any]:
     if key == "opsets":
         written = table[key] if isinstance(table[key], list) else [table[key]]
@@ -278,6 +317,11 @@ class Baseline:
 
     @classmethod
     def read(cls, path: Path) -> Baseline:
+        if not path.exists():
+            raise UsageError(
+                f"the baseline {path} does not exist; "
+                "to write it, run once with --record FILE, which is --onnx-record in pytest"
+            )
         return cls.parse(read_text(path, "the baseline"), path)
 
     @classmethod

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
 from onnxconform.baselines.entries import UNEXPLAINED, Baseline, Entry, shipped_baselines
+from onnxconform.core.fingerprint import Fingerprint
+from onnxconform.core.result import Result
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import DEATHS, KnownFailure, Scope, Verdict
+
+_WRAPPABLE = ("torchscript", "dynamo")
 
 
 class Standing(StrEnum):
@@ -25,13 +29,21 @@ class Expectation:
     entry: Entry
     scope: Scope
     baseline: Baseline
+    fingerprint: Fingerprint | None
     binding: bool = False
     """Whether the case must fail so. An entry about a like target may not hold on this one."""
     is_shipped: bool = False
+    through: str = ""
 
     @property
     def known(self) -> KnownFailure:
-        return dataclasses.replace(self.entry.failure, scope=self.scope, place=self.entry.place)
+        return dataclasses.replace(
+            self.entry.failure,
+            scope=self.scope,
+            place=self.entry.place,
+            fingerprint=self.fingerprint,
+            through=self.through,
+        )
 
 
 @dataclass(frozen=True)
@@ -49,33 +61,42 @@ class Assessment:
 
 
 def expectations_of(
-    case: str, target: Target, own: Sequence[Baseline], family: str | None, is_stored: bool
+    case: str, target: Target, own: Sequence[Baseline], shipped: Iterable[Expectation]
 ) -> list[Expectation]:
-    """The user's entries, or else those shipped for `family`, the built-in exporter it extends."""
+    """The user's entries, or else the shipped ones. An entry for a pass cancels those after it."""
     layers = [_own(case, target, own, Scope.TARGET)]
     if target.passes:
         layers.append(_own(case, dataclasses.replace(target, passes=()), own, Scope.EXPORT))
-    if family:
-        layers.append(_shipped(case, target, family, is_stored))
     found: list[Expectation] = []
-    for layer in layers:
+    for layer in map(list, [*layers, shipped]):
         is_displaced = any(expectation.entry.strict for expectation in found)
-        found += [each for each in layer if not is_displaced or _sets_the_values(each)]
+        failures = [each for each in layer if each.entry.failure.verdict is not Verdict.PASS]
+        found += [each for each in failures if not is_displaced or _sets_the_values(each)]
+        if len(failures) < len(layer):
+            break
     return found
 
 
-def assess(
-    expectations: Sequence[Expectation],
-    verdict: Verdict,
-    known: KnownFailure | None,
-    *,
-    strict: bool = False,
-) -> Assessment:
-    """`known` is the one of their failures that the result was recognised as.
+def shipped_for(
+    case: str, target: Target, family: str | None, *, is_stored: bool
+) -> Iterator[Expectation]:
+    """`family` is the built-in exporter that the target's is or extends. Any other may call one."""
+    if family:
+        yield from _shipped(case, target, family, is_stored)
+        return
+    for wrapped in _WRAPPABLE:
+        for each in _shipped(case, target, wrapped, is_stored):
+            yield dataclasses.replace(each, through=wrapped)
 
-    Unless `strict`, a shipped entry may pass: it may not hold on this platform or processor, or
-    with a patched package, and the user cannot remove it.
+
+def assess(
+    expectations: Sequence[Expectation], result: Result, *, strict: bool = False
+) -> Assessment:
+    """Unless `strict`, a shipped entry may pass.
+
+    It may not hold on this platform or processor, or with a patched package.
     """
+    verdict, known = result.verdict, result.known_as
     failed = verdict not in (Verdict.PASS, Verdict.SKIPPED)
     binding = next((e for e in expectations if e.binding), None)
     for expectation in expectations:
@@ -108,9 +129,11 @@ def _own(
     for baseline in baselines:
         for entry in baseline.entries_for(case):
             if entry.applies_to(case, target):
-                yield Expectation(entry, scope, baseline, entry.strict and scope is Scope.TARGET)
+                here, at_home = (entry.fingerprint(case, x) for x in (target, target.at_home))
+                binding = entry.strict and scope is Scope.TARGET
+                yield Expectation(entry, scope, baseline, here, binding)
                 if entry.is_inherited_by(target):
-                    yield Expectation(entry, Scope.GRAPH, baseline)
+                    yield Expectation(entry, Scope.GRAPH, baseline, at_home)
 
 
 def _shipped(case: str, target: Target, family: str, is_stored: bool) -> Iterator[Expectation]:
@@ -119,10 +142,11 @@ def _shipped(case: str, target: Target, family: str, is_stored: bool) -> Iterato
         recorded_on = plain.at_home if entry.blames_the_graph else plain
         if not entry.applies_to(case, recorded_on):
             continue
+        fingerprint = entry.fingerprint(case, recorded_on)
         if recorded_on != plain and entry.shows_in_a_run:
-            yield Expectation(entry, Scope.GRAPH, baseline)
+            yield Expectation(entry, Scope.GRAPH, baseline, fingerprint)
         else:
             scope = Scope.EXPORT if target.passes else Scope.TARGET
             # A corpus holds the exports that passed where it was written, whatever is known here.
             binding = recorded_on == target and not (is_stored and entry.blames_the_graph)
-            yield Expectation(entry, scope, baseline, binding, is_shipped=True)
+            yield Expectation(entry, scope, baseline, fingerprint, binding, is_shipped=True)

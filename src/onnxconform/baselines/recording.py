@@ -6,7 +6,7 @@ import codecs
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,24 +19,27 @@ from onnxconform.baselines.entries import (
     FUZZ_CASES,
     TARGET_KEYS,
     UNEXPLAINED,
+    USUAL_TARGETS,
     Baseline,
+    Box,
     CaseSet,
     Entry,
+    Pin,
     as_written,
     is_a_pattern,
 )
 from onnxconform.baselines.patterns import pattern_for
 from onnxconform.core.errors import UsageError
 from onnxconform.core.files import FORMAT, read_text, replace_text, taking_turns
+from onnxconform.core.fingerprint import Fingerprint
 from onnxconform.core.packages import STACK, installed
 from onnxconform.core.target import NO_OPSET, Target, format_opsets
 from onnxconform.core.verdicts import AGAINST_THE_HOME_BACKEND, Blame, KnownFailure, Verdict
 from onnxconform.results.records import Record
 
 _MOST_DELETIONS = 100
+_PINS = "fingerprints"
 _NEW_FILE = "# Known failures. Say in each entry's reason what is wrong.\n"
-Box = dict[str, frozenset[Any]]
-"""Every combination of these values of a target's fields."""
 
 
 class Changes(NamedTuple):
@@ -100,12 +103,14 @@ def _record(
     texts = []
     added, removed = len(unexplained), 0
     for entry, block in zip(baseline.entries, blocks, strict=True):
-        table = block.table
-        group, stale = _revised(entry, table, {c: by_case[c] for c in covered[entry]}, unexplained)
+        table, own = block.table, {case: by_case[case] for case in covered[entry]}
+        group, stale = _revised(entry, table, own, unexplained)
         removed += stale
         tables = _rewritten(entry, table, group, collected[entry]) if group.targets else [table]
-        texts.append(block.text(tables))
-    texts += [_entry_text(table) for group in _grouped(unexplained) for table in _tables(group)]
+        texts.append(block.text([_pinned(each, entry.pins, own) for each in tables]))
+    for group in _grouped(unexplained):
+        own = {case: by_case[case] for case in group.targets}
+        texts += [_entry_text(_pinned(table, {}, own)) for table in _tables(group)]
     head.setdefault("format", FORMAT)
     _set_versions(head, baseline, packages, only_these=bool(removed))
     parts = (text.strip("\n") for text in (tomlkit.dumps(head), *texts))
@@ -136,9 +141,8 @@ def _set_versions(
     # Entries that were dropped for these versions may still be needed on the earlier ones.
     kept = [] if only_these and not current else baseline.recorded_with
     now = {name: version for versions in (*current, now) for name, version in versions.items()}
-    listed = tomlkit.array()
-    listed.extend(_inline(each) for each in (*(v for v in kept if v not in current), now))
-    document["recorded_with"] = listed.multiline(True)
+    stacks = (*(versions for versions in kept if versions not in current), now)
+    document["recorded_with"] = _listed(map(_inline, stacks)).multiline(True)
 
 
 def _named_by_entry(baseline: Baseline, cases: Iterable[str]) -> Mapping[Entry, list[str]]:
@@ -156,14 +160,14 @@ def _explains(entry: Entry, record: Record) -> bool:
 def _fails_as(entry: Entry, record: Record) -> bool:
     if entry.is_inherited_by(record.target) and record.message.startswith(AGAINST_THE_HOME_BACKEND):
         return False
-    return any(entry.failure.matches(record.verdict, each) for each in record.messages)
+    return replace(entry.failure, fingerprint=entry.fingerprint(*record.key)).is_shown_by(record)
 
 
 def _revised(
     entry: Entry, table: Table, by_case: Mapping[str, list[Record]], unexplained: set[Record]
 ) -> tuple[_EntryDraft, int]:
     """The new targets of each case of the entry that gains or loses any; and how many are lost."""
-    group = _EntryDraft({key: value for key, value in table.unwrap().items() if key != "cases"})
+    group = _EntryDraft({k: x for k, x in table.unwrap().items() if k not in ("cases", _PINS)})
     lost = 0
     revisable = entry.strict and entry.fits_installed_versions
     for case in by_case if revisable else ():
@@ -188,9 +192,45 @@ def _listed_targets(entry: Entry, seen: Sequence[Target]) -> set[Target]:
     values = {
         name: entry.targets.get(name) or {getattr(t, name) for t in seen} for name in TARGET_KEYS
     }
-    return {
-        Target(**dict(zip(values, row, strict=True))) for row in itertools.product(*values.values())
-    }
+    return _targets_in(values)
+
+
+def _targets_in(box: Mapping[str, Collection[Any]]) -> set[Target]:
+    return {Target(**dict(zip(box, row, strict=True))) for row in itertools.product(*box.values())}
+
+
+def _pinned(
+    table: Table, old: Mapping[str, Sequence[Pin]], by_case: Mapping[str, list[Record]]
+) -> Table:
+    """With the `old` fingerprints that are still its own, and the run's where it had none."""
+    if table["verdict"] != Verdict.MISMATCH:
+        return table
+    entry, lines = Entry.parse(table.unwrap(), ""), list[dict[str, Any]]()
+    for case in sorted({*old, *by_case}):
+        kept = {t: pin.fingerprint for pin in old.get(case, ()) for t in _targets_in(pin.targets)}
+        pins = {t: x for t, x in kept.items() if entry.names(case) and entry.covers(t)}
+        for record in by_case.get(case, ()) if entry.strict else ():
+            if record.fingerprint and _explains(entry, record) and not case.startswith(FUZZ_CASES):
+                pins.setdefault(record.target, record.fingerprint)
+        lines += _lines_for(case, pins)
+    if lines != table.unwrap().get(_PINS, []):
+        table.pop(_PINS, None)
+        if lines:
+            table[_PINS] = _listed(map(_inline, lines)).multiline(True)
+    return table
+
+
+def _lines_for(case: str, pins: Mapping[Target, Fingerprint]) -> Iterator[dict[str, Any]]:
+    """Targets on which it goes wrong in the same way have one fingerprint."""
+    groups: dict[Fingerprint, list[Target]] = {}
+    for target, own in sorted(pins.items()):
+        alike = (x for x in groups if not (own.departure_from(x) or x.departure_from(own)))
+        groups.setdefault(next(alike, own), []).append(target)
+    for fingerprint, targets in groups.items():
+        for box in _boxes(targets):
+            unusual = (name for name in box if box[name] != USUAL_TARGETS[name])
+            where = {TARGET_KEYS[name]: _written(name, box[name]) for name in unusual}
+            yield {"case": case, **where, **fingerprint.to_json()}
 
 
 def _rewritten(
@@ -304,9 +344,13 @@ def _written(name: str, values: frozenset[Any]) -> Any:
 
 
 def _case_list(cases: Sequence[str]) -> Any:
+    return _listed(cases).multiline(len(cases) > 1)
+
+
+def _listed(items: Iterable[Any]) -> Any:
     listed = tomlkit.array()
-    listed.extend(cases)
-    return listed.multiline(len(cases) > 1)
+    listed.extend(items)
+    return listed
 
 
 def _inline(values: Mapping[str, Any]) -> Any:

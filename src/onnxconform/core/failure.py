@@ -10,6 +10,7 @@ from typing import NamedTuple
 from onnxconform.core.compare import Miss
 from onnxconform.core.errors import NO_SPACE, causes, kind_of
 from onnxconform.core.excerpts import excerpt
+from onnxconform.core.fingerprint import Fingerprint
 from onnxconform.core.sample import NamedValues, Sample
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Blame, Verdict
@@ -60,6 +61,7 @@ class Failure(Exception):
     """What to do if the model is not meant for the sample."""
     of_the_results: Failure | None = None
     """With `postprocess`, itself as the comparator has seen it."""
+    fingerprint: Fingerprint | None = None
 
     @classmethod
     def of_error(
@@ -80,6 +82,10 @@ class Failure(Exception):
         """The message as a report shows it."""
         cause = excerpt(self.error, of_an_exporter=self.stage is Stage.EXPORT)
         return self.message.replace(self.error, cause, 1)
+
+    @property
+    def messages(self) -> list[str]:
+        return [self.message, self.brief]
 
     @property
     def signature(self) -> Signature:

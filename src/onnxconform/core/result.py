@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from onnxconform.core.errors import UsageError, printable
+from onnxconform.core.fingerprint import Fingerprint
 from onnxconform.core.naming import ByOutput
 from onnxconform.core.operators import Operators
 from onnxconform.core.places import Place, describe_places
@@ -169,6 +170,11 @@ class Result:
     advice: tuple[str, ...] = field(default=(), repr=False, compare=False)
     operators: Operators = field(default_factory=dict, repr=False, compare=False)
     """Those that the model and its graph use. They are recorded only for the `conform` fixture."""
+    wrapped: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    """Likewise, the built-in exporters that the user's own has called."""
+    changed: tuple[bool, ...] = field(default=(), repr=False, compare=False)
+    """Likewise, for each graph that the passes were given, whether they changed it."""
+    fingerprint: Fingerprint | None = field(default=None, repr=False, compare=False)
     is_wrong_before_passes: bool = field(default=False, repr=False, compare=False)
     """Whether the diagnosis has found the graph at fault as the exporter left it."""
     guilty_step: str = field(default="", repr=False, compare=False)

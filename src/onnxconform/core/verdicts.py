@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
+from typing import Protocol
 
 from onnxconform.core.errors import printable
+from onnxconform.core.fingerprint import Fingerprint
 
 # How a message starts where a pass or a backend was held to a wrong graph's own values.
 AGAINST_THE_EXPORT = "against the model before the passes"
@@ -57,6 +59,20 @@ class Scope(Enum):
     """The check without its passes, on onnxruntime's CPU provider, where the fault was recorded."""
 
 
+class Ending(Protocol):
+    """A failure, a result or a record."""
+
+    @property
+    def verdict(self) -> Verdict: ...
+
+    @property
+    def messages(self) -> Sequence[str]:
+        """The whole and the excerpt: an entry may have been written from either."""
+
+    @property
+    def fingerprint(self) -> Fingerprint | None: ...
+
+
 @dataclass(frozen=True)
 class KnownFailure:
     verdict: Verdict
@@ -65,6 +81,10 @@ class KnownFailure:
     scope: Scope = Scope.TARGET
     place: str = ""
     """The file and line of its entry, which tell apart two that expect the same."""
+    fingerprint: Fingerprint | None = field(default=None, compare=False)
+    """Of a mismatch, if one was recorded for the case and the target."""
+    through: str = ""
+    """A built-in exporter that must have been called, if the fault is only inherited from it."""
 
     def matches(self, verdict: Verdict, message: str) -> bool:
         """`message` is the failure's own, without evidence, location or notes."""
@@ -74,10 +94,24 @@ class KnownFailure:
             forms.append(re.sub(r"was killed by \w+", f"exited with status {status}", words))
         return verdict == self.verdict and any(re.search(self.pattern, text) for text in forms)
 
+    def reads_like(self, ending: Ending) -> bool:
+        return any(self.matches(ending.verdict, message) for message in ending.messages)
+
+    def departure_of(self, ending: Ending) -> str:
+        """How a mismatch is not the one that was recorded. Empty if it is."""
+        seen, recorded = ending.fingerprint, self.fingerprint
+        return seen.departure_from(recorded) if seen and recorded else ""
+
+    def is_shown_by(self, ending: Ending) -> bool:
+        return self.reads_like(ending) and not self.departure_of(ending)
+
+
+def reachable(known: Iterable[KnownFailure], wrapped: Collection[str]) -> list[KnownFailure]:
+    """Without those of the built-in exporters that the exporter has not called."""
+    return [each for each in known if not each.through or each.through in wrapped]
+
 
 def first_match(
-    known: Iterable[KnownFailure], verdict: Verdict, messages: Sequence[str], *scopes: Scope
+    known: Iterable[KnownFailure], ending: Ending, *scopes: Scope
 ) -> KnownFailure | None:
-    """`messages` are the whole and the excerpt: an entry may have been written from either."""
-    in_scope = (each for each in known if each.scope in scopes)
-    return next((k for k in in_scope if any(k.matches(verdict, m) for m in messages)), None)
+    return next((each for each in known if each.scope in scopes and each.is_shown_by(ending)), None)

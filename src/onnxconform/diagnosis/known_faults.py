@@ -77,7 +77,7 @@ def _candidates(result: Result, locator: Locator) -> Iterator[Entry]:
     if result.blame is Blame.UNKNOWN and target == target.at_home:
         blames |= {Blame.EXPORTER, Blame.RUNTIME}  # The experiments could not tell these apart.
     for entry in (e for baseline in shipped_baselines() for e in baseline.entries if e.when):
-        is_alike = any(entry.failure.matches(result.verdict, text) for text in result.messages)
+        is_alike = entry.failure.reads_like(result)
         is_old = torch and "torch" in entry.versions and torch not in entry.versions["torch"]
         is_current = entry.fits_installed_versions and not is_old
         if is_alike and is_current and entry.failure.blame in blames and entry.covers(target):

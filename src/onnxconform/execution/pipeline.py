@@ -26,6 +26,7 @@ from onnxconform.core.verdicts import (
     Scope,
     Verdict,
     first_match,
+    reachable,
 )
 from onnxconform.diagnosis.diagnose import advised, diagnose
 from onnxconform.execution.task import RunPolicy
@@ -39,6 +40,9 @@ from onnxconform.verifier.source import ExportOutcome
 from onnxconform.verifier.verification import Verification
 from onnxconform.verifier.workspace import Used, Workspace
 
+_WITHOUT_THE_OPTIMIZER = "the passes were given the export with do_constant_folding=False"
+_NOT_TRIED = "the passes were not tried with do_constant_folding=False, where the export gives {}"
+
 
 def run_check(check: Check, policy: RunPolicy, workspace: Workspace) -> tuple[Result, Outcome]:
     """The result, and the outcome that it rests on."""
@@ -49,11 +53,12 @@ def run_check(check: Check, policy: RunPolicy, workspace: Workspace) -> tuple[Re
     if workspace.wants_reproducer:
         workspace.report(check.reproducer([]))
     export = check.source.produce(workspace)
-    if policy.records_operators and isinstance(export.outcome, StoredModel):
-        workspace.report(Used(operators_in(export.outcome.proto)))
+    policy = dataclasses.replace(policy, known=(*reachable(policy.known, export.used.wrapped),))
+    if policy.records_operators:
+        workspace.report(export.used | _used_by(export.outcome))
     outcome, known = _verify_against_known(check, export, policy.known, workspace)
     if policy.records_operators and len(outcome.models) > 1:
-        workspace.report(Used(operators_in(outcome.models[-1].proto)))
+        workspace.report(_used_by(outcome.models[-1]))
     if outcome.failure and not known and export.shortcut:
         _publish(outcome, workspace)
         first, fresh = outcome.failure, check.source.without_shortcuts().produce(workspace)
@@ -62,13 +67,53 @@ def run_check(check: Check, policy: RunPolicy, workspace: Workspace) -> tuple[Re
         if outcome.failure is None or outcome.failure.signature != first.signature:
             gave = f"{first.verdict}: {headline(first.message)}"
             outcome.notes.append(f"{export.shortcut} gave {gave}")
+    tried = [outcome] if policy.tests_the_passes else []
+    if (
+        tried
+        and not outcome.failure
+        and (second := _unoptimized(check, export, outcome, workspace))
+    ):
+        tried.append(second)
+        if second.failure:
+            outcome, known = second, _match(policy.known, second, Scope.TARGET)
+    changed = tuple(each.was_changed for each in tried if len(each.models) > len(check.passes))
+    result = _explained(outcome, known, policy, workspace)
+    return dataclasses.replace(result, changed=changed), outcome
+
+
+def _explained(
+    outcome: Outcome, known: KnownFailure | None, policy: RunPolicy, workspace: Workspace
+) -> Result:
     if known:
-        return outcome.result.recognised_as(known), outcome
+        return outcome.result.recognised_as(known)
     if outcome.failure is None:
-        return outcome.result, outcome
+        return outcome.result
     _publish(outcome, workspace)
-    result = diagnose(outcome, workspace) if policy.diagnose else advised(outcome.result, outcome)
-    return result, outcome
+    return diagnose(outcome, workspace) if policy.diagnose else advised(outcome.result, outcome)
+
+
+def _used_by(model: StoredModel | Failure) -> Used:
+    return Used(operators_in(model.proto) if isinstance(model, StoredModel) else {})
+
+
+def _unoptimized(
+    check: Check, export: ExportOutcome, first: Outcome, workspace: Workspace
+) -> Outcome | None:
+    """Of the passes on the export without its optimizer, if that is another model and is right."""
+    # A pass that may lose precision has calibration data, and the names of nodes, for one graph.
+    if (source := check.source.without_optimizer()) is None or check.comparator.criteria:
+        return None
+    check, plain = check.but(source=source), source.produce(workspace)
+    if _is_the_same_model(export, plain):
+        return None
+    outcome = outcome_of(check, plain, workspace)
+    if outcome.failure is None:
+        return outcome
+    if fault := outcome_of(check.but(passes=()), plain, workspace).failure:
+        first.notes.append(_NOT_TRIED.format(fault.verdict))
+        return None
+    outcome.failure.message += f"\n{_WITHOUT_THE_OPTIMIZER}"
+    return outcome
 
 
 def _is_the_same_model(first: ExportOutcome, second: ExportOutcome) -> bool:
@@ -193,6 +238,4 @@ def _match(known: Sequence[KnownFailure], outcome: Outcome, scope: Scope) -> Kno
 def _matcher(
     known: Sequence[KnownFailure], scope: Scope
 ) -> Callable[[Failure], KnownFailure | None]:
-    return lambda failure: first_match(
-        known, failure.verdict, [failure.message, failure.brief], scope
-    )
+    return lambda failure: first_match(known, failure, scope)

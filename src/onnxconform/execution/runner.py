@@ -14,11 +14,10 @@ from pathlib import Path
 
 from onnxconform.core.errors import NO_SPACE, DiskFull, UsageError, describe
 from onnxconform.core.introspection import callers_site
-from onnxconform.core.operators import Operators, merged
 from onnxconform.core.places import Place
 from onnxconform.core.quiet import quiet
 from onnxconform.core.result import Result
-from onnxconform.core.verdicts import Blame, Scope, Verdict, first_match
+from onnxconform.core.verdicts import Blame, Scope, Verdict, first_match, reachable
 from onnxconform.diagnosis.advice import after_a_death, is_mendable
 from onnxconform.diagnosis.blame import diagnose_crash, stray_crash, suspect_in
 from onnxconform.execution.folder import Folder, run_folder
@@ -43,7 +42,7 @@ class _Latest:
     activity: Activity = _STARTING
     reproducer: Reproducer | None = None
     result: Result | None = None
-    operators: Operators = field(default_factory=dict)
+    used: Used = field(default_factory=Used)
 
     def __call__(self, progress: Progress) -> None:
         match progress:
@@ -52,7 +51,7 @@ class _Latest:
             case Reproducer():
                 self.reproducer = progress
             case Used():
-                self.operators = merged([self.operators, progress.operators])
+                self.used |= progress
             case Advance() if self.bar:
                 self.bar.show(progress)
             case Result():
@@ -94,12 +93,17 @@ def run_isolated(
 
 def _job(task: Task, policy: RunPolicy) -> Job[Result]:
     sent, needs = Task(task.build, task.judge, task.conditions), task.requirements()
-    needs = dataclasses.replace(needs, modules=[__name__, *needs.modules])
+    modules = [__name__, *needs.modules]
+    needs = dataclasses.replace(needs, modules=modules, is_settled=policy.is_settled)
     return Job(partial(_carry_out, sent, policy), policy.timeout, needs)
 
 
 def _carry_out(task: Task, policy: RunPolicy, workspace: Workspace) -> Result:
-    workspace = dataclasses.replace(workspace, wants_reproducer=policy.artifacts is not None)
+    workspace = dataclasses.replace(
+        workspace,
+        wants_reproducer=policy.artifacts is not None,
+        records_operators=policy.records_operators,
+    )
     with task.conditions():
         built = task.build(workspace)
         if task.judge:
@@ -120,7 +124,7 @@ def _after_loss(lost: WorkerLost, policy: RunPolicy, latest: _Latest) -> Result:
     message = lost.during(activity.name)
     result = Result(lost.verdict, suspect_in(activity, lost.verdict), message)
     scopes = [Scope.TARGET] if activity.suspect is Blame.OPTIMIZER else [Scope.TARGET, Scope.EXPORT]
-    known = first_match(policy.known, result.verdict, [message], *scopes)
+    known = first_match(reachable(policy.known, latest.used.wrapped), result, *scopes)
     if known:
         return result.recognised_as(known)
     return dataclasses.replace(result, advice=after_a_death(lost.verdict))
@@ -134,8 +138,9 @@ def _concluded(
         _require_room(scratch)
     if policy.failed_assertion is not None:
         result = policy.failed_assertion
+    used, places = latest.used, tuple(map(_with_a_line, result.places))
     result = dataclasses.replace(
-        result, operators=latest.operators, places=tuple(map(_with_a_line, result.places))
+        result, operators=used.operators, wrapped=used.wrapped, places=places
     )
     if task.hint and result.advice and is_mendable(result):
         first, *others = result.advice

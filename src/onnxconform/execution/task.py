@@ -23,10 +23,14 @@ class RunPolicy:
     """Implies isolation."""
     debugging: bool = False
     """Run in this process and let it print, whatever the two above say."""
+    is_settled: bool = False
+    """Whether none of the user's code runs in this process between checks."""
     diagnose: bool = True
     known: tuple[KnownFailure, ...] = ()
     """Failures that are expected, and so are neither confirmed nor diagnosed."""
     records_operators: bool = False
+    tests_the_passes: bool = False
+    """They are then also given the export without its optimizer, which leaves them more to do."""
     artifacts: Path | None = None
     """The folder under which a new failure leaves its bundle."""
     title: str = ""

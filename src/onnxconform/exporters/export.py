@@ -31,6 +31,7 @@ from onnxconform.exporters.interface import Exporter, ExportRequest, family_of, 
 from onnxconform.exporters.obstacles import ObstacleFinder
 from onnxconform.exporters.optimizer import optimized
 from onnxconform.exporters.torchscript import TorchScriptExporter
+from onnxconform.exporters.watch import ExporterWatch
 from onnxconform.graph.storage import ModelSource, StoredModel, is_heavy, is_too_large
 from onnxconform.pytorch.annotations import return_extra_outputs
 from onnxconform.pytorch.calls.arguments import Call, is_scripted
@@ -90,7 +91,8 @@ class TorchExport(Source):
             outcome = earlier.outcome
             if isinstance(outcome, StoredModel):
                 outcome = StoredModel.of(outcome.proto, workspace.scratch)
-            return ExportOutcome(outcome, earlier.notes, earlier.shortcut or "a shared export")
+            shortcut = earlier.shortcut or "a shared export"
+            return dataclasses.replace(earlier, outcome=outcome, shortcut=shortcut)
         new = self._export(workspace)
         if isinstance(new.outcome, Failure):
             shared.last_export = target, new
@@ -165,6 +167,7 @@ class TorchExport(Source):
         capture = self.shared.capture if self.shared else None
         with (
             self._request(workspace.scratch) as request,
+            ExporterWatch(self.family, workspace) as watch,
             exporting(self.exporter, warm=self.warm) as path,
             SharingCapture(capture) as sharing,
             AnnotationHooks() as hooks,
@@ -187,7 +190,7 @@ class TorchExport(Source):
                     "no node of the graph can be traced to a block of annotate or an anchor"
                 )
         shortcut = "a shared capture" if sharing.used else "a warm export" if path.used else ""
-        return ExportOutcome(outcome, tuple(notes), shortcut)
+        return ExportOutcome(outcome, tuple(notes), shortcut, watch.used)
 
     @contextlib.contextmanager
     def _request(self, scratch: Path) -> Iterator[ExportRequest]:

@@ -44,6 +44,13 @@ class RandomNodes:
         """Of the independent draws."""
         return len(set(self._slots.values()))
 
+    def are_left_to_chance(self, *, shared: bool) -> bool:
+        """Whether two runs may differ, even if those draws that can be are `shared`."""
+        return any(
+            node.op_type == "Multinomial" or (not shared and self._draws(node))
+            for node in nodes(self._model.proto)
+        )
+
     def replaced(self, scratch: Path, offsets: Array | None = None) -> StoredModel:
         """Without `offsets`, those are its input `OFFSETS`. Itself if there is nothing to do."""
         if not (self.count and self.are_replaceable):

@@ -38,11 +38,16 @@ def listing(model: onnx.ModelProto) -> str:
     return "\n".join(_Writer(own_names=True).model(model))
 
 
+def computation(model: onnx.ModelProto) -> list[str]:
+    """`canonical` without the types of inner values, which may be inferred at any time."""
+    return list(_Writer(own_names=False, inner_types=False).model(model))
+
+
 class _Writer:
     """Numbers inputs (x), weights (w), other values (v) and dynamic sizes (n) as they appear."""
 
-    def __init__(self, *, own_names: bool) -> None:
-        self._own_names = own_names
+    def __init__(self, *, own_names: bool, inner_types: bool = True) -> None:
+        self._own_names, self._inner_types = own_names, inner_types
         self._counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
         self._sizes: dict[str, str] = {}
 
@@ -98,7 +103,7 @@ class _Writer:
                 arguments.append(f"{attribute.name}={self._attribute(attribute)}")
         results = [
             self._declare(name, "v", scope)
-            + (f": {self._type(types[name])}" if name in types else "")
+            + (f": {self._type(types[name])}" if self._inner_types and name in types else "")
             for name in node.output
         ]
         operator = _overloaded(operator_of(node), node.overload)

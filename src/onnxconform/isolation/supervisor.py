@@ -63,6 +63,8 @@ class Requirements:
     """Those of this process that bear on it, as a context for the other."""
     warm_up: Callable[[], None] | None = None
     """Does what is slow only the first time, before a short time limit starts."""
+    is_settled: bool = False
+    """Whether nobody has been able to change a variable since this process's first job."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,11 @@ class _Parcel:
                 "pass isolate=False and no timeout"
             ) from error
         self.code = list({id(each): each for each in (*self.pickler.code, *needs.tools)}.values())
-        self.digests = digests_from(self.code, patched_variables())
+        self.conftest_files = {} if needs.is_settled else _conftest_files()
+        if needs.is_settled:  # The search takes longer than a small check.
+            self.digests = digests_from(needs.tools, patched_variables.once())
+        else:
+            self.digests = digests_from(self.code, patched_variables())
 
 
 class _Worker:
@@ -178,7 +184,7 @@ class _Worker:
             parcel.pickler.note_module(variable.module)
         assignment = Assignment(
             parcel.pickled,
-            _conftest_files() | parcel.pickler.module_files,
+            parcel.conftest_files | parcel.pickler.module_files,
             news,
             parcel.timeout,
             scratch,

@@ -347,6 +347,9 @@ class Patches:
             ]
         return self._found
 
+    def once(self) -> list[GlobalVariable]:
+        return self._found if self._live else self()
+
 
 patched_variables = Patches()
 

@@ -61,7 +61,10 @@ class CheckRunner:
             self._require_its_kind_of_target(exports="exporter" in allowed.__optional_keys__)
             options = Options.parse({**defaults, **in_process, **given}, allowed)
             task = task_for(options)
-            result = run_task(task, self._policy_for(options))
+            policy = self._policy_for(options)
+            if self._target.passes and "passes" not in given and task.can_be_repeated:
+                policy = dataclasses.replace(policy, tests_the_passes=True)
+            result = run_task(task, policy)
         except UsageError as error:
             raise error.with_traceback(None) from error.__cause__  # Our frames would bury it.
         self._last = task, options

@@ -38,7 +38,7 @@ class Collector:
         self._cells: dict[tuple[type | None, bool], list[Cell]] = {}
         self._selected: list[Cell] = []
         self._without_a_target: dict[type | None, list[str]] = {}
-        self._modules: set[str] = set()
+        self.modules: set[str] = set()
         self._exporters: set[str] = set()
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
@@ -71,8 +71,8 @@ class Collector:
         unwanted = {i for i, c in with_cells(items) if selection.takes(case_id(i, c), c) is False}
         self._keep(items, [item for item in items if item not in unwanted])
         self._selected = [cell for _, cell in with_cells(items)]
-        self._modules = {item.function.__module__ for item, _ in with_cells(items)}
-        self._modules |= {item.module.__name__ for item, _ in with_cells(items)}
+        self.modules = {item.function.__module__ for item, _ in with_cells(items)}
+        self.modules |= {item.module.__name__ for item, _ in with_cells(items)}
         classes = {getattr(item, "cls", None) for item in items}
         self._exporters = {x for cls in classes for x in self._without_a_target.get(cls, ())}
         self._exporters |= {cell.target.exporter for cell in self._selected if not cell.stored}
@@ -111,7 +111,7 @@ class Collector:
         cells = {cell.target: cell for cell in self._selected}.values()
         plugins = (getattr(x, "__name__", "") for x in self._config.pluginmanager.get_plugins())
         conftests = (name for name in plugins if name.endswith("conftest"))
-        modules = {*self._modules, *conftests, *(name for x in cells for name in x.modules)}
+        modules = {*self.modules, *conftests, *(name for x in cells for name in x.modules)}
         folders = dict.fromkeys(cell.stored.folder for cell in self._selected if cell.stored)
         return source_digests(modules) | ({"the corpus": corpus_digest(folders)} if folders else {})
 

@@ -13,7 +13,8 @@ from typing import Any
 import pytest
 
 from onnxconform.api.marks import reason_to_skip
-from onnxconform.baselines.matching import Expectation, expectations_of
+from onnxconform.baselines.matching import Expectation, expectations_of, shipped_for
+from onnxconform.core.introspection import is_users_module
 from onnxconform.core.machine import share_the_cores
 from onnxconform.core.result import ConformanceError, Result
 from onnxconform.core.verdicts import Scope, Verdict, first_match
@@ -70,15 +71,17 @@ class Executor:
             item.stash[IS_NOT_FOR_ITS_TARGET] = True
             pytest.skip(reason)
         case = case_id(item, cell)
-        family = cell.family if settings.use_shipped_baselines else None
-        is_stored = cell.stored is not None
-        expectations = expectations_of(case, cell.target, settings.baselines, family, is_stored)
+        shipped: list[Expectation] = []
+        if settings.use_shipped_baselines:
+            shipped += shipped_for(case, cell.target, cell.family, is_stored=bool(cell.stored))
+        expectations = expectations_of(case, cell.target, settings.baselines, shipped)
         repeat = repeat_arguments(item, cell, self._baselines_needed(expectations))
         known = [expectation.known for expectation in expectations]
         # A user's own model that never reaches the provider is a failure: they meant to ship it.
         is_shipped = item.function.__module__.startswith("onnxconform.")
         policy = RunPolicy(
             debugging=not settings.isolated,
+            is_settled=self._runs_only_our_code,
             known=(LEFT_TO_THE_CPU, *known) if is_shipped else tuple(known),
             records_operators=not cell.stored or bool(cell.options["passes"]),
             title=f"{case}-{cell.target}",
@@ -124,6 +127,14 @@ class Executor:
         ]
 
     @functools.cached_property
+    def _runs_only_our_code(self) -> bool:
+        """As opposed to a test, a fixture or a hook of the user's, which may patch something."""
+        plugins = self._config.pluginmanager.get_plugins()
+        homes = (getattr(each, "__name__", type(each).__module__) for each in plugins)
+        has_hooks = any(name.endswith("conftest") or is_users_module(name) for name in homes)
+        return not has_hooks and all(x.startswith("onnxconform.") for x in self.collector.modules)
+
+    @functools.cached_property
     def _finished(self) -> dict[Key, Record]:
         sent = map(Record.from_json, self._worker_input.get("finished", ()))
         return {record.key: record for record in self._config.stash.get(FINISHED, sent)}
@@ -157,9 +168,11 @@ def _exporting_fixture(
 
 
 def _as_it_was(earlier: Record, expectations: list[Expectation]) -> Result:
-    result = Result(earlier.verdict, earlier.blame, earlier.message)
+    result = Result(
+        earlier.verdict, earlier.blame, earlier.message, fingerprint=earlier.fingerprint
+    )
     known = [expectation.known for expectation in expectations] if earlier.known else []
-    match = first_match(known, earlier.verdict, earlier.messages, *Scope)
+    match = first_match(known, earlier, *Scope)
     # A wrong graph may have shown itself otherwise on this backend than where it was recorded.
     match = match or next((each for each in known if each.scope is Scope.GRAPH), None)
     return result.recognised_as(match) if match else result

@@ -18,7 +18,7 @@ from onnxconform.core.introspection import has_calls_after, is_users_code
 from onnxconform.core.operators import Operators, is_torch_operator, merged
 from onnxconform.core.result import ConformanceError, Result
 from onnxconform.core.target import Target
-from onnxconform.core.verdicts import Blame, KnownFailure, Scope, Verdict, first_match
+from onnxconform.core.verdicts import Blame, KnownFailure, Scope, Verdict, first_match, reachable
 from onnxconform.options.matrix import Cell
 from onnxconform.plugin.case_ids import case_id, repeat_arguments, repeat_command, with_cells
 from onnxconform.plugin.check_runner import CheckRunner
@@ -58,7 +58,8 @@ class RunningTest:
         else:
             return None
         known = (expectation.known for expectation in self.expectations)
-        match = first_match(known, result.verdict, result.messages, *Scope)
+        wrapped = {name for each in self.conform.results for name in each.wrapped}
+        match = first_match(reachable(known, wrapped), result, *Scope)
         return result.recognised_as(match) if match else result
 
     def worst_of(self, error: BaseException | None) -> BaseException | None:
@@ -175,6 +176,8 @@ class Judge:
             whole_message=result.whole_message,
             reason=assessment.reason if is_accepted else "",
             checks=tuple(map(Measurement.of, test.conform.results)),
+            fingerprint=result.fingerprint,
+            changed=tuple(flag for each in test.conform.results for flag in each.changed),
         )
         attachment = self._attach(report, record)
         if stored := test.conform.store(record, cell):
@@ -192,7 +195,7 @@ class Judge:
 
     def _assess(self, test: RunningTest, result: Result) -> Assessment:
         strict = self._settings.strict
-        return assess(test.expectations, result.verdict, result.known_as, strict=strict)
+        return assess(test.expectations, result, strict=strict)
 
     def _is_unwanted(self, case: str, cell: Cell, operators: Operators) -> bool:
         """For a case that had to be run to learn its operators. With no graph, it stays."""
@@ -250,6 +253,9 @@ def _remark(assessment: Assessment, result: Result) -> str:
     if assessment.standing is Standing.FIXED:
         advice = "" if assessment.acceptable else ": remove this entry"
         return f"this known failure now passes{advice} ({entry.place})"
+    known = assessment.expectation.known
+    if known.reads_like(result) and (departure := known.departure_of(result)):
+        return f"this is not the known mismatch ({entry.place}): {departure}"
     pattern = entry.failure.pattern
     expected = f"{entry.failure.verdict} matching {pattern!r}" if pattern else entry.failure.verdict
     return (

@@ -23,6 +23,7 @@ def markdown(run: MergedResults, *, by_operator: bool = False) -> str:
     sections = [
         "# ONNX conformance",
         summary.in_one_line(run.records),
+        *map(_code, summary.work_of_passes(run.records)),
         *(f"**Warning:** {_code(warning)}" for warning in run.warnings),
         _table(("target", *verdicts), rows),
         _table(("operators", *summary.SCOREBOARD_COLUMNS), summary.scoreboard(run.records)),

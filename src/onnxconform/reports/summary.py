@@ -98,6 +98,18 @@ def not_tested(records: Sequence[Record]) -> list[str]:
     ]
 
 
+def work_of_passes(records: Sequence[Record]) -> list[str]:
+    """A line for each list of passes. A green run says little of one that has changed nothing."""
+    flags: defaultdict[tuple[str, ...], list[bool]] = defaultdict(list)
+    for record in records:
+        flags[record.target.passes] += record.changed
+    return [
+        f"{', then '.join(passes)} changed {sum(own):,} of {len(own):,} graphs"
+        for passes, own in sorted(flags.items())
+        if own
+    ]
+
+
 def in_one_line(records: Sequence[Record]) -> str:
     verdicts = Counter(record.verdict for record in records)
     new = sum(record.is_new for record in records)

@@ -19,7 +19,7 @@ from onnxconform.core.target import Target, format_opsets
 from onnxconform.core.verdicts import Verdict
 from onnxconform.reports.causes import FailureGroup, by_cause, foremost
 from onnxconform.reports.operators import OPERATOR_COLUMNS, operator_rows, unreached
-from onnxconform.reports.summary import SCOREBOARD_COLUMNS, not_tested, scoreboard
+from onnxconform.reports.summary import SCOREBOARD_COLUMNS, not_tested, scoreboard, work_of_passes
 from onnxconform.results.records import Record
 
 _LEAST_WIDTH = 120
@@ -104,7 +104,7 @@ def _list(counts: Counter[Verdict]) -> str:
 def verdicts_and_causes(records: Sequence[Record], *, verbose: bool) -> Iterator[str]:
     shows_where = len({(record.target.backend, record.target.provider) for record in records}) > 1
     yield _verdict_tables(records, by_class=verbose)
-    yield from (f"\n{line}" for line in not_tested(records))
+    yield from (f"\n{line}" for line in (*not_tested(records), *work_of_passes(records)))
     if new := by_cause(records, known=False):
         yield "\nNew failures:"
         yield from _causes(new, None if verbose else _NEW_CAUSES, shows_where)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxconform.core.errors import shortened
+from onnxconform.core.fingerprint import Fingerprint
 from onnxconform.core.limits import LONGEST_MESSAGE
 from onnxconform.core.operators import Operators
 from onnxconform.core.result import message_in
@@ -40,6 +41,9 @@ class Record:
     """For a known failure, that of its entry."""
     checks: tuple[Measurement, ...] = field(default=(), compare=False)
     """One for each that the test has made."""
+    fingerprint: Fingerprint | None = None
+    changed: tuple[bool, ...] = ()
+    """For each graph that the passes were given, whether they changed it."""
 
     @property
     def messages(self) -> list[str]:
@@ -78,6 +82,8 @@ class Record:
             **({"stale": True} if self.stale else {}),
             **({"operators": self.operators} if self.operators else {}),
             **({"checks": [each.to_json() for each in self.checks]} if self.checks else {}),
+            **({"fingerprint": self.fingerprint.to_json()} if self.fingerprint else {}),
+            **({"changed": list(self.changed)} if self.changed else {}),
         }
 
     @classmethod
@@ -95,6 +101,10 @@ class Record:
             stale=line.get("stale") is True,
             operators=operators_from(line.get("operators", {})),
             checks=tuple(map(Measurement.from_json, line.get("checks", ()))),
+            fingerprint=Fingerprint.from_json(line["fingerprint"])
+            if "fingerprint" in line
+            else None,
+            changed=tuple(each is True for each in line.get("changed", ())),
             **optional,
         )
 

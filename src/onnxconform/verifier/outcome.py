@@ -13,9 +13,11 @@ from onnxconform.core.naming import ByOutput
 from onnxconform.core.result import Coverage, Result, joined
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.graph.storage import StoredModel, TestedModel
+from onnxconform.graph.text import computation
 from onnxconform.graph.values import Value, flat_arrays
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.inputs import Given
+from onnxconform.verifier.sketches import fingerprint_of
 from onnxconform.verifier.source import ExportOutcome
 from onnxconform.verifier.verification import Verification
 from onnxconform.verifier.workspace import Workspace
@@ -42,6 +44,15 @@ class Outcome:
         return self.models[-1] if self.models else None
 
     @property
+    def was_changed(self) -> bool:
+        """Whether the passes have made another computation of the source's model."""
+        first, last = self.models[0], self.models[-1]
+        is_malformed = self.failure and self.failure.verdict is Verdict.INVALID_MODEL
+        if is_malformed or first.data_files or last.data_files:
+            return not first.is_same_as(last)
+        return computation(first.proto) != computation(last.proto)
+
+    @property
     def result(self) -> Result:
         passed = Result(
             Verdict.PASS,
@@ -59,6 +70,7 @@ class Outcome:
             verdict=failure.verdict,
             blame=failure.blame or Blame.UNKNOWN,
             message=brief,
+            fingerprint=failure.fingerprint,
             whole_message="" if brief == failure.message else failure.message,
         )
 
@@ -72,6 +84,12 @@ def outcome_of(
     """`export` is what the check's source gave, which several checks may have in common."""
     outcome = Outcome(check, notes=[*check.notes, *export.notes])
     models, verification = outcome.models, None
+
+    def fingerprinted(failure: Failure) -> Failure:
+        if models and not failure.fingerprint:
+            failure.fingerprint = fingerprint_of(failure, outcome.check, models[-1])
+        return failure
+
     try:
         models.append(export.model)
         for onnx_pass in check.passes:
@@ -83,12 +101,17 @@ def outcome_of(
             contract = check.contract.after_passes(models[0].proto, models[-1].proto)
             outcome.check = check.but(contract=contract)
         verification = Verification(
-            outcome.check, models[-1], workspace, outcome.notes, is_known, models[:-1]
+            outcome.check,
+            models[-1],
+            workspace,
+            outcome.notes,
+            lambda failure: is_known(fingerprinted(failure)),
+            models[:-1],
         )
         outcome.check = verification.check
         verification.of_all_inputs()
     except Failure as failure:
-        outcome.failure = failure.with_traceback(None)  # Its frames hold the session.
+        outcome.failure = fingerprinted(failure.with_traceback(None))  # Frames hold the session.
         if check.file_name:
             failure.message += f"\nthe file was {check.file_name}"
     if verification is None:

@@ -6,7 +6,7 @@ import inspect
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from onnxconform.core.verdicts import Verdict
 from onnxconform.graph.editing import declared_like, model_of
 from onnxconform.graph.reading import opset_of
 from onnxconform.graph.storage import StoredModel
-from onnxconform.verifier.workspace import Recipe, Workspace
+from onnxconform.verifier.workspace import Recipe, Used, Workspace
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class ExportOutcome:
     notes: tuple[str, ...] = ()
     shortcut: str = ""
     """How it was made, if that saved work. A new failure is then confirmed without it."""
+    used: Used = field(default_factory=Used)
+    """What the model itself does not show, such as the operators that were optimized away."""
 
     @property
     def model(self) -> StoredModel:

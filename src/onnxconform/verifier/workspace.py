@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from onnxconform.core.compare import Output
-from onnxconform.core.operators import Operators
+from onnxconform.core.operators import Operators, merged
 from onnxconform.core.result import Result
 from onnxconform.core.tolerance import Array, Tolerance
 from onnxconform.core.verdicts import Blame
@@ -81,7 +81,12 @@ class Checkpoint:
 class Used:
     """Operators of the check, told before they are run so that a crash does not lose them."""
 
-    operators: Operators
+    operators: Operators = field(default_factory=dict)
+    wrapped: frozenset[str] = frozenset()
+    """The built-in exporters that the user's own has called."""
+
+    def __or__(self, other: Used) -> Used:
+        return Used(merged([self.operators, other.operators]), self.wrapped | other.wrapped)
 
 
 Progress = Activity | Reproducer | Used | Advance | Checkpoint | Result
@@ -94,6 +99,7 @@ class Workspace:
     report: Callable[[Progress], None] = lambda _: None
     wants_reproducer: bool = False
     """Whether to report each model and input before it is run, so that a crash leaves a bundle."""
+    records_operators: bool = False
 
     def begin(self, activity: str, suspect: Blame, *, optimizes: bool = False) -> None:
         self.report(Activity(activity, suspect, optimizes))

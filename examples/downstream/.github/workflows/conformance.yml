@@ -19,7 +19,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install tox
-      - run: tox -- --onnx-opset ${{ matrix.opset }}
+      - run: tox -e opset${{ matrix.opset }}
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
