@@ -23,6 +23,13 @@ verdict = "{}"
 strict = false
 reason = "Not written yet."
 """
+CANCELLING = """
+format = 1
+[[known]]
+cases = ["TestIndexing::test_index_add_with_duplicates"]
+verdict = "pass"
+reason = "We have mended it."
+"""
 OTHER_VERSIONS = 'recorded_with = [{ torch = "1.0" }]'
 MODELS = {
     "right": "x.roll(1, 0)",
@@ -170,7 +177,9 @@ class TestShipped:
         [
             ("exporter = Child", "xfailed"),
             ("exporter = Fixed", "passed"),
-            ("exporter = lambda request: broken.sound(request)", "failed"),
+            ("exporter = lambda request: broken.sound(request)", "xfailed"),
+            ("exporter = lambda request: broken.negate(broken.sound(request))", "failed"),
+            ("exporter = lambda request: oc.DynamoExporter()(request)", "passed"),
             ("backend = 'reference'", "xfailed"),
             ("passes = [broken.keep]", "xfailed"),
         ],
@@ -194,3 +203,60 @@ class TestShipped:
 
     def test_they_can_be_ignored(self, project):
         assert self.outcome(project, "pass", "--onnx-no-baseline")[0] == "failed"
+
+    def test_a_subclass_that_is_wrong_in_another_way_fails(self, project):
+        own = "class exporter(Child): __call__ = lambda _, r: broken.negate(broken.sound(r))"
+        assert self.outcome(project, own)[0] == "failed"
+
+    @pytest.mark.parametrize(
+        "attributes", ["pass", "passes = [broken.keep]", "backend = 'reference'"]
+    )
+    def test_an_entry_for_a_pass_cancels_them(self, project, attributes):
+        project.makefile(".toml", known=CANCELLING)
+        assert self.outcome(project, attributes, "--onnx-baseline=known.toml")[0] == "failed"
+
+    def test_a_cancelled_entry_need_not_fail(self, project):
+        project.makefile(".toml", known=CANCELLING)
+        options = ("--onnx-record=known.toml", "--onnx-strict")
+        assert self.outcome(project, "exporter = Fixed", *options)[0] == "passed"
+        assert "We have mended it." in (project.path / "known.toml").read_text()
+
+
+WRAPPERS = """
+import onnxconform as oc
+from torch.onnx import export
+
+def by_torch(request):
+    path = request.scratch / "model.onnx"
+    export(request.model, request.args, path, dynamo=False, input_names=request.input_names)
+    return path
+
+def by_dynamo(request):
+    return oc.DynamoExporter()(request)
+
+def independent(request):
+    raise RuntimeError("LSTMs with projections")
+"""
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "case", "outcome"),
+    [
+        ("by_torch", "test_lstm_projection", "xfailed"),
+        ("by_torch", "test_avg_pool2d[divisor]", "xfailed"),
+        ("by_dynamo", "test_lstm_projection", "xfailed"),
+        ("independent", "test_lstm_projection", "failed"),
+    ],
+)
+def test_a_function_inherits_from_the_exporter_that_it_calls(project, wrapper, case, outcome):
+    project.makepyfile(mine=WRAPPERS)
+    project.syspathinsert()
+    options = (f"--onnx-exporter=mine:{wrapper}", "--onnx-no-isolation", "-k", case)
+    result = project.runpytest_inprocess("--pyargs", "onnxconform.suite", *options)
+    result.assert_outcomes(**{outcome: 1})
+
+
+def test_a_missing_baseline_is_to_be_recorded(project):
+    write(project, "wrong")
+    result = project.runpytest_inprocess(TS, "--onnx-baseline=new.toml")
+    result.stderr.fnmatch_lines(["*new.toml does not exist; to write it, run once with --record*"])
