@@ -23,7 +23,7 @@ _SITE, _DIST = (f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
 _INNERMOST = 2
 STACK_MODULES = frozenset({"torch", "numpy", "onnx", "onnx_ir", "onnxscript", "onnxruntime"})
 _MACHINERY = frozenset(
-    {"onnxconform", "cloudpickle", "pytest", "_pytest", "google", *STACK_MODULES}
+    {"onnxconform", "cloudpickle", "pytest", "_pytest", "google", "sympy", *STACK_MODULES}
 )
 
 

@@ -62,9 +62,10 @@ class ExporterWatch(contextlib.ExitStack):
 def _kinds(block: Any) -> Iterator[str]:
     """The standard operators in a graph of TorchScript's."""
     for node in block.nodes():
-        if node.kind().startswith("onnx::"):
-            yield node.kind().removeprefix("onnx::")
-        for inner in node.blocks():
+        namespace, _, name = node.kind().partition("::")
+        if namespace == "onnx":
+            yield name
+        for inner in node.blocks() if name in ("If", "Loop") else ():
             yield from _kinds(inner)
 
 

@@ -7,6 +7,7 @@ from onnxconform.exporters.cache.warm import build_registry
 
 for _name in (
     "torch._dynamo",
+    "torch.export._patches",
     "torch.export._trace",
     "torch._inductor.sizevars",
     "torch.onnx._internal.exporter._compat",

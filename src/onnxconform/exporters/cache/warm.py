@@ -32,6 +32,7 @@ from onnxconform.exporters.cache.dispatcher import (
     kernel_state,
     operator_exists,
 )
+from onnxconform.exporters.cache.rnn_layers import remembering_layers
 from onnxconform.exporters.dynamo import DynamoExporter
 from onnxconform.exporters.interface import DYNAMO_PRELOAD
 
@@ -68,7 +69,7 @@ class WarmPath(contextlib.ExitStack):
             self.notes.append(f"exports are slow: the warm path is off, since {internals}")
             return self
         stand_ins = internals.patches(on_use=lambda: setattr(self, "used", True))
-        for patch in (*stand_ins, *_omissions()):
+        for patch in (*stand_ins, *_omissions(), *remembering_layers()):
             self.enter_context(patch)
         if gc.isenabled():  # An export makes enough objects to set off a walk over all of torch's.
             gc.disable()
