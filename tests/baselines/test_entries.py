@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onnxconform import UsageError
-from onnxconform.baselines.entries import Baseline, CaseSet, as_written
+from onnxconform.baselines.case_sets import CaseSet, as_written
+from onnxconform.baselines.entries import Baseline
 from onnxconform.core.target import Target
 
 TEXT = """\

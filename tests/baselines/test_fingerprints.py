@@ -119,11 +119,11 @@ def test_on_other_data_only_the_size_of_the_error_counts(factor, is_known):
     assert (not other.departure_from(known)) == is_known
 
 
-def test_a_graph_that_draws_for_itself_has_none():
+def test_a_graph_that_draws_for_itself_has_only_its_form():
     text = """<ir_version: 8, opset_import: ["": 18]>
     g (float[3, 20] x) => (int32[3, 2] y) { y = Multinomial<sample_size = 2>(x) }"""
     result = oc.verify(onnx.parser.parse_model(text), lambda x: x[:, :2], torch.tensor(X))
-    assert (result.verdict, result.fingerprint) == ("mismatch", None)
+    assert result.fingerprint[:3] == ("out int32[3, 2]", 0, ())
 
 
 def run(project, factor, option="baseline"):

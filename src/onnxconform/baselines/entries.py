@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 import re
 import tomllib
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -15,28 +14,28 @@ from typing import Any, NamedTuple, TypeVar
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from onnxconform.backends.request import short_name
+from onnxconform.baselines.boxes import TARGET_KEYS, USUAL_TARGETS, Box, holds
+from onnxconform.baselines.case_sets import CaseSet
 from onnxconform.core.errors import UsageError, describe, unknown_name
 from onnxconform.core.files import TOO_DEEP, read_text, require_readable_format
 from onnxconform.core.fingerprint import Fingerprint
 from onnxconform.core.limits import DEEPEST_NESTING
 from onnxconform.core.packages import installed
-from onnxconform.core.target import INITIALIZER_STYLES, NO_OPSET, Target, parse_opsets
-from onnxconform.core.verdicts import FOUND_BY_RUNNING, Blame, KnownFailure, Verdict
+from onnxconform.core.target import INITIALIZER_STYLES, Target, parse_opsets
+from onnxconform.core.verdicts import (
+    AGAINST_THE_HOME_BACKEND,
+    FOUND_BY_RUNNING,
+    Blame,
+    KnownFailure,
+    Verdict,
+)
+from onnxconform.results.records import Record
 
-_WILDCARD = re.compile(r"(?<!\\)\*")
 E = TypeVar("E", bound=StrEnum)
 UNEXPLAINED = "Not explained yet: say here what is wrong."
 FUZZ_CASES = "Fuzz::"
 """How the id of a finding starts. No run collects such a case."""
-# The key of an entry that selects by each field of a target.
-TARGET_KEYS = {
-    "exporter": "exporter",
-    "passes": "passes",
-    "opset": "opsets",
-    "initializers": "initializers",
-    "backend": "backend",
-    "provider": "provider",
-}
+PINS = "fingerprints"
 _KEYS = (
     "cases",
     *TARGET_KEYS.values(),
@@ -47,71 +46,14 @@ _KEYS = (
     "versions",
     "strict",
     "when",
-    "fingerprints",
+    PINS,
 )
 _TRAIT = re.compile(r"(!?)(\w+(?:\.\w+)*)(?:([=<>])([^=<>\s]+))?")
 _SHIPPED = Path(__file__).with_name("shipped")
 _FILE_KEYS = ("format", "recorded_with", "known")
 _PART_OF_A_KEY = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _DEEP_KEY = re.compile(f"(?:{_PART_OF_A_KEY}){{{DEEPEST_NESTING}}}")
-Box = dict[str, frozenset[Any]]
-"""Every combination of these values of a target's fields."""
-USUAL_TARGETS: Box = {
-    name: frozenset([value]) for name, value in vars(Target("", NO_OPSET)).items()
-}
-"""What a fingerprint leaves unsaid."""
 ENTRY_HEADER = re.compile(r"\s*\[\[\s*known\s*\]\]")
-
-
-def as_written(case: str) -> str:
-    """So that it stands for itself alone."""
-    return case.replace("*", r"\*")
-
-
-def is_a_pattern(written: str) -> bool:
-    return _WILDCARD.search(written) is not None
-
-
-class CaseSet:
-    """It finds a case among any number of ids at once, and tries only patterns that could fit."""
-
-    def __init__(self, written: Iterable[str]) -> None:
-        self._exact: defaultdict[str, list[str]] = defaultdict(list)
-        self._patterns: defaultdict[str, list[tuple[str, str, list[str]]]] = defaultdict(list)
-        """By what comes before their first star; each with its longest part, and all of them."""
-        for each in dict.fromkeys(written):
-            parts = [part.replace(r"\*", "*") for part in _WILDCARD.split(each)]
-            if len(parts) > 1:
-                self._patterns[parts[0]].append((each, max(parts, key=len), parts))
-            else:
-                for case in {each, parts[0]}:  # An id may have a backslash of its own there.
-                    self._exact[case].append(each)
-        self._lengths = sorted(set(map(len, self._patterns)))
-
-    def __contains__(self, case: str) -> bool:
-        return bool(self.matching(case))
-
-    def matching(self, case: str) -> list[str]:
-        """Those of the written ids that stand for it."""
-        fitting = [
-            written
-            for length in self._lengths
-            if length <= len(case)
-            for written, longest, parts in self._patterns.get(case[:length], ())
-            if longest in case and _fits(parts, case)
-        ]
-        return [*self._exact.get(case, ()), *fitting]
-
-
-def _fits(parts: Sequence[str], case: str) -> bool:
-    """The first place for each part is as good as any, so nothing has to be tried twice."""
-    first, *middle, last = parts
-    start, end = len(first), len(case) - len(last)
-    for part in middle:
-        if (found := case.find(part, start, end)) < 0:
-            return False
-        start = found + len(part)
-    return start <= end and case.endswith(last)
 
 
 class EntryError(UsageError):
@@ -191,11 +133,11 @@ class Entry:
         return CaseSet(case[1:] for case in self.cases if case.startswith("!"))
 
     def covers(self, target: Target) -> bool:
-        return _holds(self.targets, target)
+        return holds(self.targets, target)
 
     def fingerprint(self, case: str, target: Target) -> Fingerprint | None:
         pins = self.pins.get(case, ())
-        return next((pin.fingerprint for pin in pins if _holds(pin.targets, target)), None)
+        return next((pin.fingerprint for pin in pins if holds(pin.targets, target)), None)
 
     @functools.cached_property
     def fits_installed_versions(self) -> bool:
@@ -222,6 +164,16 @@ class Entry:
 
     def applies_to(self, case: str, target: Target) -> bool:
         return self.names(case) and self.covers(target) and self.fits_installed_versions
+
+    def explains(self, record: Record) -> bool:
+        return self.applies_to(*record.key) and self.describes(record)
+
+    def describes(self, record: Record) -> bool:
+        """Whether that has failed in this way, whatever its case and target."""
+        is_new = record.message.startswith(AGAINST_THE_HOME_BACKEND)
+        if is_new and self.is_inherited_by(record.target):
+            return False
+        return replace(self.failure, fingerprint=self.fingerprint(*record.key)).is_shown_by(record)
 
 
 def _text(table: Mapping[str, Any], key: str) -> str:
@@ -255,19 +207,15 @@ def _box(table: Mapping[str, Any]) -> Box:
     return {"passes": frozenset([()])} | given
 
 
-def _holds(box: Box, target: Target) -> bool:
-    return all(getattr(target, name) in values for name, values in box.items())
-
-
 def _pins(table: Mapping[str, Any]) -> dict[str, list[Pin]]:
     pins: dict[str, list[Pin]] = {}
     try:
-        for line in table.get("fingerprints", ()):
+        for line in table.get(PINS, ()):
             pin = Pin(USUAL_TARGETS | _box(line), Fingerprint.from_json(line))
             pins.setdefault(line["case"], []).append(pin)
     except (EntryError, KeyError, TypeError, ValueError, OverflowError) as error:
         problem = f"a fingerprint is damaged ({describe(error)}); delete it, and record again"
-        raise EntryError("fingerprints", problem) from error
+        raise EntryError(PINS, problem) from error
     return pins
 
 

@@ -6,7 +6,7 @@ import codecs
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,31 +14,20 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import Table
 
-from onnxconform.baselines.entries import (
-    ENTRY_HEADER,
-    FUZZ_CASES,
-    TARGET_KEYS,
-    UNEXPLAINED,
-    USUAL_TARGETS,
-    Baseline,
-    Box,
-    CaseSet,
-    Entry,
-    Pin,
-    as_written,
-    is_a_pattern,
-)
+from onnxconform.baselines.boxes import TARGET_KEYS, boxes_of, spelt, targets_in
+from onnxconform.baselines.case_sets import CaseSet, as_written, is_a_pattern
+from onnxconform.baselines.document import entry_text, inline, joined, listed, split
+from onnxconform.baselines.entries import FUZZ_CASES, PINS, UNEXPLAINED, Baseline, Entry
 from onnxconform.baselines.patterns import pattern_for
+from onnxconform.baselines.pins import pinned
 from onnxconform.core.errors import UsageError
 from onnxconform.core.files import FORMAT, read_text, replace_text, taking_turns
-from onnxconform.core.fingerprint import Fingerprint
 from onnxconform.core.packages import STACK, installed
-from onnxconform.core.target import NO_OPSET, Target, format_opsets
-from onnxconform.core.verdicts import AGAINST_THE_HOME_BACKEND, Blame, KnownFailure, Verdict
+from onnxconform.core.target import Target
+from onnxconform.core.verdicts import Blame, KnownFailure, Verdict
 from onnxconform.results.records import Record
 
 _MOST_DELETIONS = 100
-_PINS = "fingerprints"
 _NEW_FILE = "# Known failures. Say in each entry's reason what is wrong.\n"
 
 
@@ -97,7 +86,7 @@ def _record(
         record
         for record in itertools.chain(*by_case.values())
         if record.failed and not record.known
-        if not any(_explains(entry, record) for entry in baseline.entries_for(record.case))
+        if not any(entry.explains(record) for entry in baseline.entries_for(record.case))
     }
     covered, collected = _named_by_entry(baseline, by_case), _named_by_entry(baseline, cases)
     texts = []
@@ -107,14 +96,13 @@ def _record(
         group, stale = _revised(entry, table, own, unexplained)
         removed += stale
         tables = _rewritten(entry, table, group, collected[entry]) if group.targets else [table]
-        texts.append(block.text([_pinned(each, entry.pins, own) for each in tables]))
+        texts.append(block.text([pinned(each, entry.pins, own) for each in tables]))
     for group in _grouped(unexplained):
         own = {case: by_case[case] for case in group.targets}
-        texts += [_entry_text(_pinned(table, {}, own)) for table in _tables(group)]
+        texts += [entry_text(pinned(table, {}, own)) for table in _tables(group)]
     head.setdefault("format", FORMAT)
     _set_versions(head, baseline, packages, only_these=bool(removed))
-    parts = (text.strip("\n") for text in (tomlkit.dumps(head), *texts))
-    _write_like(path, "\n\n".join(filter(None, parts)) + "\n")
+    _write_like(path, joined(head, texts))
     return Changes(added, removed)
 
 
@@ -142,7 +130,7 @@ def _set_versions(
     kept = [] if only_these and not current else baseline.recorded_with
     now = {name: version for versions in (*current, now) for name, version in versions.items()}
     stacks = (*(versions for versions in kept if versions not in current), now)
-    document["recorded_with"] = _listed(map(_inline, stacks)).multiline(True)
+    document["recorded_with"] = listed(map(inline, stacks)).multiline(True)
 
 
 def _named_by_entry(baseline: Baseline, cases: Iterable[str]) -> Mapping[Entry, list[str]]:
@@ -153,21 +141,11 @@ def _named_by_entry(baseline: Baseline, cases: Iterable[str]) -> Mapping[Entry, 
     return named
 
 
-def _explains(entry: Entry, record: Record) -> bool:
-    return entry.applies_to(record.case, record.target) and _fails_as(entry, record)
-
-
-def _fails_as(entry: Entry, record: Record) -> bool:
-    if entry.is_inherited_by(record.target) and record.message.startswith(AGAINST_THE_HOME_BACKEND):
-        return False
-    return replace(entry.failure, fingerprint=entry.fingerprint(*record.key)).is_shown_by(record)
-
-
 def _revised(
     entry: Entry, table: Table, by_case: Mapping[str, list[Record]], unexplained: set[Record]
 ) -> tuple[_EntryDraft, int]:
     """The new targets of each case of the entry that gains or loses any; and how many are lost."""
-    group = _EntryDraft({k: x for k, x in table.unwrap().items() if k not in ("cases", _PINS)})
+    group = _EntryDraft({k: x for k, x in table.unwrap().items() if k not in ("cases", PINS)})
     lost = 0
     revisable = entry.strict and entry.fits_installed_versions
     for case in by_case if revisable else ():
@@ -177,8 +155,8 @@ def _revised(
         covered = [record for record in records if entry.covers(record.target)]
         # A slow machine shows nothing against a failure that there was no time to reach.
         covered_in_time = (record for record in covered if record.verdict is not Verdict.TIMEOUT)
-        stale = {record.target for record in covered_in_time if not _fails_as(entry, record)}
-        gained = {r for r in records if r in unexplained and _fails_as(entry, r)}
+        stale = {record.target for record in covered_in_time if not entry.describes(record)}
+        gained = {r for r in records if r in unexplained and entry.describes(r)}
         if stale or gained:
             lost += len(stale)
             unexplained -= gained
@@ -192,45 +170,7 @@ def _listed_targets(entry: Entry, seen: Sequence[Target]) -> set[Target]:
     values = {
         name: entry.targets.get(name) or {getattr(t, name) for t in seen} for name in TARGET_KEYS
     }
-    return _targets_in(values)
-
-
-def _targets_in(box: Mapping[str, Collection[Any]]) -> set[Target]:
-    return {Target(**dict(zip(box, row, strict=True))) for row in itertools.product(*box.values())}
-
-
-def _pinned(
-    table: Table, old: Mapping[str, Sequence[Pin]], by_case: Mapping[str, list[Record]]
-) -> Table:
-    """With the `old` fingerprints that are still its own, and the run's where it had none."""
-    if table["verdict"] != Verdict.MISMATCH:
-        return table
-    entry, lines = Entry.parse(table.unwrap(), ""), list[dict[str, Any]]()
-    for case in sorted({*old, *by_case}):
-        kept = {t: pin.fingerprint for pin in old.get(case, ()) for t in _targets_in(pin.targets)}
-        pins = {t: x for t, x in kept.items() if entry.names(case) and entry.covers(t)}
-        for record in by_case.get(case, ()) if entry.strict else ():
-            if record.fingerprint and _explains(entry, record) and not case.startswith(FUZZ_CASES):
-                pins.setdefault(record.target, record.fingerprint)
-        lines += _lines_for(case, pins)
-    if lines != table.unwrap().get(_PINS, []):
-        table.pop(_PINS, None)
-        if lines:
-            table[_PINS] = _listed(map(_inline, lines)).multiline(True)
-    return table
-
-
-def _lines_for(case: str, pins: Mapping[Target, Fingerprint]) -> Iterator[dict[str, Any]]:
-    """Targets on which it goes wrong in the same way have one fingerprint."""
-    groups: dict[Fingerprint, list[Target]] = {}
-    for target, own in sorted(pins.items()):
-        alike = (x for x in groups if not (own.departure_from(x) or x.departure_from(own)))
-        groups.setdefault(next(alike, own), []).append(target)
-    for fingerprint, targets in groups.items():
-        for box in _boxes(targets):
-            unusual = (name for name in box if box[name] != USUAL_TARGETS[name])
-            where = {TARGET_KEYS[name]: _written(name, box[name]) for name in unusual}
-            yield {"case": case, **where, **fingerprint.to_json()}
+    return targets_in(values)
 
 
 def _rewritten(
@@ -266,20 +206,20 @@ def _set_cases(table: Any, cases: Sequence[str]) -> None:
     if isinstance(table["cases"], str):
         table["cases"] = _case_list(cases)
         return
-    listed, wanted = table["cases"], set(cases)
+    items, wanted = table["cases"], set(cases)
     # Each deletion goes through the whole list, so a long one without comments is written anew.
-    if len(set(listed) - wanted) > _MOST_DELETIONS and not _has_comments(listed):
+    if len(set(items) - wanted) > _MOST_DELETIONS and not _has_comments(items):
         table["cases"] = _case_list(cases)
         return
-    for index in reversed(range(len(listed))):
-        if listed[index] not in wanted:
-            del listed[index]
-    present = set(listed)
-    listed.extend([case for case in cases if case not in present])
+    for index in reversed(range(len(items))):
+        if items[index] not in wanted:
+            del items[index]
+    present = set(items)
+    items.extend([case for case in cases if case not in present])
 
 
-def _has_comments(listed: Any) -> bool:
-    return bool(listed.as_string().count("#") > sum(case.count("#") for case in listed))
+def _has_comments(items: Any) -> bool:
+    return bool(items.as_string().count("#") > sum(case.count("#") for case in items))
 
 
 def _grouped(records: Iterable[Record]) -> list[_EntryDraft]:
@@ -308,97 +248,19 @@ def _grouped(records: Iterable[Record]) -> list[_EntryDraft]:
 def _tables(group: _EntryDraft) -> Iterator[Table]:
     cases_by_box: defaultdict[tuple[Any, ...], list[str]] = defaultdict(list)
     for case, targets in sorted(group.targets.items()):
-        for box in _boxes(targets):
+        for box in boxes_of(targets):
             cases_by_box[tuple(box.items())].append(as_written(case))
     for box_items, cases in cases_by_box.items():
         table = tomlkit.table()
         table["cases"] = _case_list(cases)
         for name, values in box_items:
-            if written := _written(name, values):
-                table[TARGET_KEYS[name]] = written
+            if text := spelt(name, values):
+                table[TARGET_KEYS[name]] = text
         for key, value in group.template.items():
             if key not in TARGET_KEYS.values():
-                table[key] = _inline(value) if isinstance(value, dict) else value
+                table[key] = inline(value) if isinstance(value, dict) else value
         yield table
 
 
-def _boxes(targets: Iterable[Target]) -> list[Box]:
-    """Few boxes that hold exactly these targets: merged along one field after another."""
-    boxes = [{name: frozenset([getattr(t, name)]) for name in TARGET_KEYS} for t in sorted(targets)]
-    for along in ("opset", "initializers", "provider", "backend", "exporter"):
-        merged: dict[tuple[Any, ...], Box] = {}
-        for box in boxes:
-            rest = tuple(values for name, values in box.items() if name != along)
-            merged.setdefault(rest, box)[along] |= box[along]
-        boxes = list(merged.values())
-    return boxes
-
-
-def _written(name: str, values: frozenset[Any]) -> Any:
-    if name == "opset":
-        return format_opsets(values - {NO_OPSET})
-    if name == "passes":
-        [passes] = values
-        return list(passes)
-    return min(values) if len(values) == 1 else sorted(values)
-
-
 def _case_list(cases: Sequence[str]) -> Any:
-    return _listed(cases).multiline(len(cases) > 1)
-
-
-def _listed(items: Iterable[Any]) -> Any:
-    listed = tomlkit.array()
-    listed.extend(items)
-    return listed
-
-
-def _inline(values: Mapping[str, Any]) -> Any:
-    table = tomlkit.inline_table()
-    table.update(values)
-    return table
-
-
-@dataclass
-class TextBlock:
-    """One entry with the comments right above it, and the loose comments that follow it."""
-
-    document: tomlkit.TOMLDocument
-    trailer: str
-
-    @property
-    def table(self) -> Table:
-        entries = self.document["known"]
-        assert isinstance(entries, list)
-        table: Table = entries[0]
-        return table
-
-    def text(self, tables: list[Table]) -> str:
-        """With these in the place of its entry, which may be the first of them."""
-        if tables and tables[0] is self.table:
-            kept, tables = tomlkit.dumps(self.document), tables[1:]
-        else:
-            kept = ""
-        return "\n".join(filter(None, [kept, *map(_entry_text, tables)])) + self.trailer
-
-
-def _entry_text(table: Table) -> str:
-    return f"[[known]]\n{table.as_string()}"
-
-
-def split(text: str) -> tuple[tomlkit.TOMLDocument, list[TextBlock]]:
-    """What comes before the first entry, and the entries."""
-    lines = [f"{line}\n" for line in text.rstrip("\n").split("\n")]
-    starts = [_with_comments(lines, n) for n, line in enumerate(lines) if ENTRY_HEADER.match(line)]
-    blocks = []
-    for start, end in zip(starts, [*starts[1:], len(lines)], strict=False):
-        last = max(n for n in range(start, end) if lines[n].strip()[:1] not in ("", "#"))
-        document = tomlkit.parse("".join(lines[start : last + 1]))
-        blocks.append(TextBlock(document, "".join(lines[last + 1 : end])))
-    return tomlkit.parse("".join(lines[: starts[0]] if starts else lines)), blocks
-
-
-def _with_comments(lines: list[str], start: int) -> int:
-    while start and lines[start - 1].lstrip().startswith("#"):
-        start -= 1
-    return start
+    return listed(cases).multiline(len(cases) > 1)

@@ -32,23 +32,24 @@ _NAN, _INFINITY = 100.0, 120.0
 
 
 def fingerprint_of(failure: Failure, check: Check, model: StoredModel) -> Fingerprint | None:
-    """None unless it is a mismatch that another run would give again."""
+    """None unless it is a mismatch. Values that another run would not give again are left out."""
     sample, actual = failure.sample, failure.actual
     if failure.verdict is not Verdict.MISMATCH or sample is None or actual is None:
-        return None
-    if RandomNodes(model).are_left_to_chance(shared=bool(check.reference.draws)):
         return None
     pairs = [pair for pair in zip(sample.expected, actual, strict=False) if pair[0].is_compared]
     misses = () if check.postprocess else failure.misses
     paths = {failure.output, *(sample.expected[miss.output_index].path for miss in misses)}
     wrong = [(output, got) for output, got in pairs if output.path in paths]
+    data = _sketch((array, array) for array in _arrays_of(check.example))
+    if RandomNodes(model).are_left_to_chance(shared=bool(check.reference.draws)):
+        return Fingerprint(_described(wrong), 0.0, (), data)
     sketched = wrong if misses else pairs  # No values are compared once a shape is wrong.
     coarseness = _COARSENESS_OF_STEPS if is_quantized(model.proto) else 1
     return Fingerprint(
         _described(wrong),
         float(f"{max((_relative_error(*pair) for pair in wrong), default=0):.2g}"),
         _sketch(((got, output.value) for output, got in sketched), coarseness),
-        _sketch((array, array) for array in _arrays_of(check.example)),
+        data,
     )
 
 
