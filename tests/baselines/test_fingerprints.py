@@ -74,7 +74,7 @@ FAULTS = {
 CHANGES = {
     "negated": np.negative,
     "five times as large": lambda x: x * 5,
-    "larger by a twentieth": lambda x: x * 1.05,
+    "larger by a tenth": lambda x: x * 1.1,
     "shuffled": lambda x: np.roll(x, 7),
     "transposed": np.transpose,
 }
@@ -99,6 +99,12 @@ def test_so_does_a_further_fault(fault, change):
     known = fingerprint(two, lambda x: (FAULTS[fault](x), x * 2))
     worse = fingerprint(two, lambda x: (CHANGES[change](FAULTS[fault](x)), x * 2))
     assert worse.departure_from(known)
+
+
+def test_an_error_may_be_partly_noise():
+    """As onnxruntime's `Sigmoid` is in its tail, with and without FMA."""
+    known = fingerprint(two, lambda x: (x / 2, x * 2))
+    assert not fingerprint(two, lambda x: (x / 2.02, x * 2)).departure_from(known)
 
 
 def test_so_does_one_more_wrong_element():

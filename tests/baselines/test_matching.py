@@ -260,3 +260,10 @@ def test_a_missing_baseline_is_to_be_recorded(project):
     write(project, "wrong")
     result = project.runpytest_inprocess(TS, "--onnx-baseline=new.toml")
     result.stderr.fnmatch_lines(["*new.toml does not exist; to write it, run once with --record*"])
+
+
+@pytest.mark.parametrize("case", ["test_nonzero_of_0d_tensor", "test_binary_cross_entropy[positive_weights]"])
+def test_a_pass_is_not_charged_with_a_wrong_graphs_declarations_or_nans(project, case):
+    options = (TS, "--onnx-pass=broken:keep", "--onnx-no-isolation", "-k", case)
+    result = project.runpytest_inprocess("--pyargs", "onnxconform.suite", *options)
+    result.assert_outcomes(xfailed=1)

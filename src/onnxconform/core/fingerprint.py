@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 _SKETCH_TOLERANCE = 0.01
-# A small error may itself be rounding, and so differ between processors.
+# A fault may magnify rounding, which differs between processors.
+_NOISY_SHARE_OF_AN_ERROR = 0.03
 _ROUNDING = 1e-3
 _MOST_GROWTH = 3
 _MOST_GROWTH_ON_OTHER_DATA = 10
@@ -31,7 +32,8 @@ class Fingerprint(NamedTuple):
         growth = _MOST_GROWTH if is_comparable else _MOST_GROWTH_ON_OTHER_DATA
         if self.error > growth * max(known.error, _ROUNDING):
             return f"the relative error has grown from {known.error:g} to {self.error:g}"
-        if is_comparable and not _are_close(self.sketch, known.sketch):
+        noise = _NOISY_SHARE_OF_AN_ERROR * min(known.error, 1)
+        if is_comparable and not _are_close(self.sketch, known.sketch, noise):
             return "the wrong values are not those that were recorded"
         return ""
 
@@ -45,5 +47,6 @@ class Fingerprint(NamedTuple):
         return cls(str(written["got"]), float(written["error"]), sketch, data)
 
 
-def _are_close(first: Sequence[float], second: Sequence[float]) -> bool:
-    return all(abs(a - b) <= _SKETCH_TOLERANCE for a, b in zip(first, second, strict=False))
+def _are_close(first: Sequence[float], second: Sequence[float], noise: float = 0) -> bool:
+    pairs = zip(first, second, strict=False)
+    return all(abs(a - b) <= _SKETCH_TOLERANCE + noise for a, b in pairs)

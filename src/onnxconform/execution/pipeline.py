@@ -211,7 +211,10 @@ def _beyond_the_known_fault(
     if news.failure.verdict is Verdict.MISMATCH:
         against = AGAINST_THE_EXPORT if check.passes else AGAINST_THE_HOME_BACKEND
         news.failure.message = f"{against}, {news.failure.message}"
-    return news
+        return news
+    # A wrong graph may also declare a wrong shape, or give nothing but NaN.
+    own = outcome_of(check.but(passes=(), backend=origin.check.backend), export, workspace).failure
+    return None if own and own.signature == news.failure.signature else news
 
 
 def _agrees_with_one_or_other(first: Failure, second: Failure) -> bool:
