@@ -18,6 +18,7 @@ from onnxconform.graph.editing import cut_out, declared_like, in_order
 from onnxconform.graph.origins import label_of, module_path
 from onnxconform.graph.reading import values_read
 from onnxconform.graph.storage import StoredModel
+from onnxconform.graph.values import Value
 from onnxconform.verifier.references import INPUTS, Layer, LayerVisitor
 
 
@@ -26,7 +27,7 @@ class NodeByNode:
         self._model = in_order(model, scratch)
         self._backend = backend.unoptimized
         self._scratch = scratch
-        self._sessions: dict[int, Session] = {}
+        self._sessions: dict[object, Session] = {}
 
     def run(self, feeds: Feeds, visit: LayerVisitor) -> None:
         graph = self._model.proto.graph
@@ -37,20 +38,26 @@ class NodeByNode:
             read = {
                 name: self._at_hand(values[name]) for name in values_read(node) if name in values
             }
-            if position not in self._sessions:
-                self._sessions[position] = self._load(node, read)
             names = list(filter(None, node.output))
-            results: list[Any] = self._sessions[position].outputs(read)
+            results: list[Any] = self.results_of(node, read)
             if not data.isdisjoint(read):
                 weights = (x for name, x in read.items() if name not in data)
                 layer = Layer(_name(node), any(getattr(x, "ndim", 0) > 1 for x in weights))
                 data.update(names)
                 results = [_visited(layer, x, visit) for x in results]
             values |= zip(names, results, strict=True)
-            if any(getattr(x, "nbytes", 0) > LARGEST_IN_MEMORY for x in results):
-                del self._sessions[position]  # It keeps the memory of its results.
             for name in spent[position]:
                 del values[name]
+
+    def results_of(self, node: onnx.NodeProto, read: Feeds) -> list[Value]:
+        """Of any of the model's nodes, given all the values that it reads."""
+        forms = ((x.dtype, x.ndim) for x in read.values() if isinstance(x, np.ndarray))
+        key = node.SerializeToString(), *forms
+        session = self._sessions.pop(key, None) or self._load(node, read)
+        results = session.outputs(read)
+        if all(getattr(x, "nbytes", 0) <= LARGEST_IN_MEMORY for x in results):
+            self._sessions[key] = session  # It keeps the memory of its results.
+        return results
 
     def _at_hand(self, value: Any) -> Any:
         """A weight is read only for the nodes that use it."""
