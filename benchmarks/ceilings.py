@@ -2,7 +2,7 @@
 
     python benchmarks/ceilings.py [PART OF A NAME]
 
-Each limit is changed in a forked process, which then runs the tests of `tests/comparison`.
+Each limit is changed in a forked process, which then runs the tests of the allowances.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import pytest
 
 from onnxconform.core.quiet import quiet
 
-TESTS = Path(__file__).parents[1] / "tests" / "comparison"
+TESTS = [Path(__file__).parents[1] / "tests" / x for x in ("comparison", "corpus/test_rounding.py")]
 # By module and name, the factor that makes each limit laxer. Ten times is 20 dB.
 LIMITS = {
     "comparison.allowances.larger_values._MARGIN": 10,
@@ -27,6 +27,11 @@ LIMITS = {
     "comparison.allowances.rounding._FLOAT64_FACTOR": 10,
     "comparison.allowances.rounding._MOST_ELSEWHERE": 10,
     "comparison.allowances.rounding._LEFT_BY_CHANCE": 10,
+    "comparison.allowances.float16._FURTHER_ROWS": 10,
+    "comparison.float16._STEPS": 10,
+    "comparison.float16._MARGIN": 10,
+    "comparison.float16._OF_ITS_OWN": 10,
+    "comparison.float16._OF_AN_ORDINARY_ONE": 10,
     "comparison.noise._FACTOR": 10,
     "comparison.noise._ROWS_FACTOR": 10,
     "comparison.noise._ULPS": 10,
@@ -50,6 +55,7 @@ LIMITS = {
     "pytorch.modes.undefined.MASKED": 0.1,
     "graph.editing.MASKED": 0.1,
     "verifier.float16_range._MOVED": 10,
+    "verifier.nudged_values._ULPS": 10,
     "verifier.coverage._FAR_LARGER": 0.1,
 }
 
@@ -61,7 +67,7 @@ def _run_the_tests(limit: str | None) -> None:
         setattr(module, name, getattr(module, name) * LIMITS[limit])
     with quiet():
         selection = ["-k", "not harmless and not second_output"]
-        sys.exit(pytest.main([str(TESTS), "-xq", "-p", "no:cacheprovider", *selection]))
+        sys.exit(pytest.main([*map(str, TESTS), "-xq", "-p", "no:cacheprovider", *selection]))
 
 
 def status_with(limit: str | None) -> int | None:

@@ -2,8 +2,7 @@
 
 The corpus and the live results are kept in the folder, and are made again only if they are missing.
 
-The differences are mostly float16, quantized and resizing cases that a live run puts down to
-rounding. Most of the 1.4 GB is probes at their largest sizes.
+Most of the 1.4 GB is probes at their largest sizes.
 """
 
 from __future__ import annotations

@@ -269,3 +269,38 @@ def test_a_later_input_may_have_the_share_of_rounding_that_an_earlier_one_had(am
 
     first = tensor([100.0, 100, 100, 1])
     assert judged(model, first, change, test_with_inputs=[2 * first]).ok == passes
+
+
+def in_float16(model, args, change):
+    return judged(model, args, change, precision="float16")
+
+
+@inside_and_outside(0.009, 0.013)
+def test_in_float16_a_value_may_be_off_by_that_tolerance(amount, passes):
+    x = tensor([1000.1, 0.1, 0.1])
+    assert in_float16(torch.relu, x, lambda y: shifted(y, 0, amount * 1000)).ok == passes
+
+
+@inside_and_outside(0.0045, 0.0055)
+def test_and_by_half_the_tolerance_of_an_ordinary_value(amount, passes):
+    x = tensor([0.0, 100.1, 100.1])
+    assert in_float16(torch.relu, x, lambda y: shifted(y, 0, amount * 100)).ok == passes
+
+
+@inside_and_outside(1.7, 2.1)
+def test_and_half_as_far_again_as_the_runs_in_float16_lie_apart(amount, passes):
+    # Its steps are 0.5 here, and 1000.1 is rounded to any of three.
+    def model(x):
+        return torch.cat([x[:1] - 1000, x[1:]])
+
+    x = tensor([1000.1, 0.1, 0.1])
+    assert in_float16(model, x, lambda y: shifted(y, 0, amount * 0.5)).ok == passes
+
+
+@inside_and_outside(2, 3)
+def test_in_float16_a_selection_may_have_twice_as_many_rows_more(amount, passes):
+    def more(y):
+        return np.pad(y, (0, amount), "edge")
+
+    result = in_float16(lambda x: x[x > 1], tensor([0.9999, 1.5, 2.5]) + 1e-9, more)
+    assert (result.verdict != "mismatch") == passes

@@ -30,6 +30,7 @@ from onnxconform.core.introspection import with_origin
 from onnxconform.core.loading import load_named, name_of
 from onnxconform.core.packages import packages_behind
 from onnxconform.core.quiet import quiet
+from onnxconform.core.target import FLOAT32, require_precision
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import Verdict
 from onnxconform.graph.editing import smallest_model
@@ -53,16 +54,20 @@ class Backend:
     function: Callable[[BackendRequest], Runner]
     providers: tuple[Provider, ...]
     optimize: bool = True
+    precision: str = FLOAT32
+    """What it computes float32 graphs in. That changes how it is judged, not how it is run."""
 
     @classmethod
-    def resolve(cls, spec: object, providers: ProviderSpec = None) -> Backend:
+    def resolve(
+        cls, spec: object, providers: ProviderSpec = None, precision: str = FLOAT32
+    ) -> Backend:
         found = load_named("backend", spec, BUILT_IN) if isinstance(spec, str) else spec
         if follows_onnx_api(found):
             found = OnnxApiBackend(found)
         if not callable(found):
             raise UsageError(f"backend {spec!r} is not a function, nor an onnx.backend module")
         name = spec if isinstance(spec, str) else getattr(spec, "name", None) or name_of(spec)
-        return cls(name, found, parse_providers(providers))
+        return cls(name, found, parse_providers(providers), precision=require_precision(precision))
 
     @property
     def obeys_optimize(self) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 from onnxconform.comparison.allowances import ALLOWANCES
 from onnxconform.comparison.allowances.allowance import Allowance, Claim
 from onnxconform.comparison.allowances.undefined import is_all_undefined
+from onnxconform.comparison.float16 import Float16Runs
 from onnxconform.comparison.judgements import (
     Compared,
     Dropped,
@@ -39,6 +40,8 @@ from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.sample import Sample
 from onnxconform.core.tolerance import Tolerance, distance, largest_error
 from onnxconform.core.verdicts import Blame, Verdict
+
+_IN_FLOAT16 = "\n  these are beyond what computing in float16 explains"
 
 
 @dataclass(frozen=True)
@@ -104,18 +107,29 @@ class Allclose(Comparator):
             return mismatch(difference)
         claim = self.claim(run)
         judgement = _put_to_the_allowances(claim, difference)
+        if isinstance(judgement, Failed) and (runs := self._around_the_graphs_own(run)):
+            judgement = _put_to_the_allowances(replace(claim, in_float16=runs), difference)
         if not isinstance(judgement, Excused):
             return judgement
         rules = [excuse.allowance for excuse in judgement.excuses]
         # The caller chose the tolerance for their own inputs, not for ones 8 times as large.
         is_binding = self.tolerance.binding and not run.sample.generated
-        if is_binding and any(rule.is_rounding for rule in rules):
+        if is_binding and any(rule.gives_way for rule in rules):
             # Nobody erred: the caller asked for more.
             return replace(mismatch(difference, Blame.UNKNOWN), excuses=judgement.excuses)
         if any(rule.is_undefined for rule in rules) and is_all_undefined(claim):
             return Dropped(Reason.UNDEFINED)
         is_only_rounded = all(rule.is_rounding for rule in rules)
         return replace(judgement, error=worst_error(run)) if is_only_rounded else judgement
+
+    def _around_the_graphs_own(self, run: Run) -> Float16Runs | None:
+        """Float16's rounding comes on top of what the graph is allowed in float32, as for ties."""
+        runs = run.in_float16
+        if not (runs and runs.plain and compare(run.expected, runs.plain, self.tolerance)):
+            return None
+        in_float32 = Allclose.judge(self, replace(run, actual=runs.plain, in_float16=None))
+        is_right = not isinstance(in_float32, Failed)
+        return Float16Runs(run.expected, runs.observe, is_trusted=True) if is_right else None
 
     def claim(self, run: Run) -> Claim:
         return Claim(
@@ -141,19 +155,22 @@ def _put_to_the_allowances(claim: Claim, found: Difference) -> Excused | Failed:
     for allowance in ALLOWANCES:
         left = allowance.unexplained(claim, misses) if misses else ()
         excuses += _excuses(allowance, claim, misses, left)
-        misses, with_rounding = left, with_rounding if allowance.is_rounding else left
+        misses, with_rounding = left, with_rounding if allowance.gives_way else left
     if not misses:
         return Excused(excuses)
     # The message suggests a tolerance that would do, and one of the caller's must cover rounding.
     shown = with_rounding if claim.tolerance.binding else misses
     difference = describe_misses(claim.expected, shown, claim.tolerance)
-    return mismatch(replace(difference, misses=tuple(misses)))
+    message = difference.message + (_IN_FLOAT16 if claim.in_float16 else "")
+    return mismatch(replace(difference, message=message, misses=tuple(misses)))
 
 
 def _excuse_for_form(claim: Claim, position: int, form: Difference) -> Excuse | None:
     allowances = ALLOWANCES if form.kind == "shape" else ()
     covering = (each for each in allowances if each.explains_shape(claim, position))
-    return next((Excuse(each, form.output, 0, 0.0) for each in covering), None)
+    if (allowance := next(covering, None)) is None:
+        return None
+    return Excuse(allowance, form.output, 0, 0.0, "", _shows_nothing(allowance, claim, position, 0))
 
 
 def _excuses(
@@ -167,22 +184,15 @@ def _excuses(
         ]
         if count := count_of(covered):
             size = max(np.fmax.reduce(distance(m.actual, m.expected), initial=0) for m in covered)
-            zeros = allowance.is_rounding and _covers_zeros(allowance, claim, position, count)
+            zeros = _shows_nothing(allowance, claim, position, count)
             path = claim.expected[position].path
             found.append(Excuse(allowance, path, count, size, allowance.cause(claim), zeros))
     return found
 
 
-def _covers_zeros(allowance: Allowance, claim: Claim, position: int, excused: int) -> bool:
-    output = claim.expected[position]
-    if output.path in claim.shown:
-        return False
-    actual = [each.value for each in claim.expected]
-    actual[position] = np.zeros_like(output.value)
-    misses = misses_of(claim.expected, actual, claim.tolerance)
-    # Where most values agree without an excuse, that shows enough, and spares the runs.
-    is_mostly_excused = 0 < count_of(misses) < 2 * excused
-    return is_mostly_excused and not allowance.unexplained(replace(claim, actual=actual), misses)
+def _shows_nothing(allowance: Allowance, claim: Claim, position: int, excused: int) -> bool:
+    is_shown = claim.expected[position].path in claim.shown
+    return not is_shown and allowance.shows_nothing(claim, position, excused)
 
 
 def worst_error(run: Run) -> float:

@@ -23,6 +23,9 @@ class Rule(Protocol):
     def is_rounding(self) -> bool: ...
 
     @property
+    def gives_way(self) -> bool: ...
+
+    @property
     def is_undefined(self) -> bool: ...
 
     def note(self, excuse: Excuse, record: InputRecord) -> str: ...
@@ -209,9 +212,18 @@ _WORDS = {
 }
 
 
-def inconclusive(doubts: dict[str, Showing]) -> Failure:
+LOST_IN_FLOAT16 = "was lost in float16's rounding or range on every input"
+_WORDS_FOR_FLOAT16 = _WORDS | {
+    Showing.NOISE: (
+        f"{LOST_IN_FLOAT16}, so wrong values would have passed too",
+        "give an input whose values float16 can hold, and on which no terms cancel",
+    )
+}
+
+
+def inconclusive(doubts: dict[str, Showing], *, is_in_float16: bool = False) -> Failure:
     (path, doubt), *others = doubts.items()
-    finding, remedy = _WORDS[doubt]
+    finding, remedy = (_WORDS_FOR_FLOAT16 if is_in_float16 else _WORDS)[doubt]
     lines = [f"{path} {finding}"]
     if others:
         lines.append("  also in doubt: " + ", ".join(other for other, _ in others))

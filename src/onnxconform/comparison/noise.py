@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -45,6 +46,13 @@ class Choice(NamedTuple):
         # Equal infinities are a tie like any other, and so are NaNs, which sort last.
         values = np.nan_to_num(widen(values), nan=1e301, posinf=1e300, neginf=-1e300)
         return np.where(is_valid, values, np.nan).reshape(-1)
+
+
+class Origin(NamedTuple):
+    """The node that has computed a value. An input or a weight has neither."""
+
+    operator: str = ""
+    operands: Mapping[str, Any] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -93,11 +101,11 @@ class Nudge:
             magnitude = np.abs(values)
             steps = self._steps(magnitude.view(integer), _ULPS if values.itemsize >= 4 else 1)
             moved = (values.view(integer) + steps).view(values.dtype)
-            stays = _is_round(magnitude) | at_threshold(values, self.thresholds)
+            stays = is_round(magnitude) | at_threshold(values, self.thresholds)
             np.copyto(values, moved, where=~stays & np.isfinite(values) & np.isfinite(moved))
 
 
-def _is_round(array: Array) -> Array:
+def is_round(array: Array) -> Array:
     """Where a value is a multiple of a sixteenth, and so is most likely exact."""
     with np.errstate(all="ignore"):
         sixteenths = array * 16
@@ -115,6 +123,23 @@ def thresholds_of(model: onnx.ModelProto) -> list[float]:
     """The graph's numbers that a nudge would otherwise move."""
     numbers = (float(c.real) for c in scalar_constants(model) if is_inexact(c) and c.imag == 0)
     return [number for number in numbers if not (number * 16).is_integer()]
+
+
+def moved_like(expected: Array, plain: Array, other: Array) -> Array:
+    """`expected`, moved as a stand-in for the reference has moved from `plain` to `other`.
+
+    The stand-in may be wrong. Only its movement counts, so that its error excuses nothing.
+    """
+    if plain.shape != expected.shape or expected.dtype == object:
+        return expected
+    if other.shape != expected.shape:
+        return other
+    jumped = np.where(differing(expected, plain), expected, other.astype(expected.dtype))
+    if not is_inexact(expected):
+        return jumped
+    with np.errstate(all="ignore"):
+        shifted = widen(expected) + (widen(other) - widen(plain))
+    return np.where(np.isfinite(shifted), shifted, widen(jumped))
 
 
 class Spread:

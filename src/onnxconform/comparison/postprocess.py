@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from onnxconform.comparison.float16 import Float16Runs
 from onnxconform.comparison.noise import Choice, Nudge
 from onnxconform.comparison.run import Reordered, Reruns, Run
 from onnxconform.core.compare import Output, compare
@@ -86,9 +87,11 @@ class Postprocess:
             raise Failure(Verdict.MISMATCH, Stage.COMPARE, problem, "values", ROOT)
         actual = [_like(output.value, results[output.path]) for output in run.expected]
         sample, example = self.of(run.sample), self.of(self.example)
-        return replace(
-            run, sample=sample, actual=actual, paths=reruns, reruns=reruns, example=example
-        )
+        run = replace(run, sample=sample, actual=actual, example=example)
+        if runs := run.in_float16:
+            in_float16 = Float16Runs(run.expected, lambda way: reruns.seen(fed, runs.observe(way)))
+            run = replace(run, in_float16=in_float16)
+        return replace(run, paths=reruns, reruns=reruns)
 
     def require_the_examples_structure(self, sample: Sample) -> None:
         own, usual = ([x.path for x in self.of(each).expected] for each in (sample, self.example))
@@ -176,27 +179,27 @@ class _Reruns(Reruns):
         self._postprocess, self._raw = postprocess, run
 
     def observe(self, inputs: NamedValues) -> Observation:
-        return self._seen(inputs, self._raw.paths.observe(inputs))
+        return self.seen(inputs, self._raw.paths.observe(inputs))
 
     def frozen(self, inputs: NamedValues) -> Observation:
-        return self._seen(inputs, self._raw.paths.frozen(inputs))
+        return self.seen(inputs, self._raw.paths.frozen(inputs))
 
     def with_seed(self, inputs: NamedValues, seed: int) -> list[Output]:
         outputs = self._raw.reruns.with_seed(inputs, seed)
-        return self._seen(inputs, Observation(outputs)).outputs or []
+        return self.seen(inputs, Observation(outputs)).outputs or []
 
     def in_float64(self, inputs: NamedValues) -> Observation:
         step, observe = self._raw.sample.inputs, self._raw.reruns.in_float64
-        return self._seen(inputs, observed_from_the_start(step, "float64", observe))
+        return self.seen(inputs, observed_from_the_start(step, "float64", observe))
 
     def nudged(self, inputs: NamedValues, nudge: Nudge) -> Observation:
         step, variant = self._raw.sample.inputs, (nudge.attempt, nudge.widens_halves)
         observe = functools.partial(self._raw.reruns.nudged, nudge=nudge)
-        return self._seen(inputs, observed_from_the_start(step, variant, observe))
+        return self.seen(inputs, observed_from_the_start(step, variant, observe))
 
     def with_ties(self, sample: Sample, attempt: int) -> Reordered | None:
         run = self._raw.reruns.with_ties(self._raw.sample, attempt)
-        results = run and self._seen(sample.inputs, Observation(run.outputs)).outputs
+        results = run and self.seen(sample.inputs, Observation(run.outputs)).outputs
         return Reordered(run.operator, results) if run and results else None
 
     def choices(self, inputs: NamedValues) -> list[Choice]:
@@ -204,12 +207,12 @@ class _Reruns(Reruns):
 
     def with_undefined_varied(self, probe: Sample, example: Sample) -> Iterator[Observation]:
         runs = self._raw.reruns.with_undefined_varied(self._raw.sample, self._raw.example)
-        return (self._seen(probe.inputs, run) for run in runs)
+        return (self.seen(probe.inputs, run) for run in runs)
 
     def with_padding_varied(self, inputs: NamedValues) -> Iterator[Observation]:
-        return (self._seen(inputs, run) for run in self._raw.reruns.with_padding_varied(inputs))
+        return (self.seen(inputs, run) for run in self._raw.reruns.with_padding_varied(inputs))
 
-    def _seen(self, inputs: NamedValues, run: Observation) -> Observation:
+    def seen(self, inputs: NamedValues, run: Observation) -> Observation:
         try:
             results = run.outputs and self._postprocess(inputs, run.outputs, "another run")
         except PostprocessError as error:  # Like a run that raises, it excuses nothing.

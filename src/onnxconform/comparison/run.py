@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import onnx
 
+from onnxconform.comparison.float16 import Float16Runs
 from onnxconform.comparison.noise import Choice, Nudge
 from onnxconform.core.compare import Output
 from onnxconform.core.errors import describe
@@ -32,6 +33,8 @@ class Run:
     example: Sample
     shown: Collection[str] = ()
     """The outputs of which an earlier input has shown the values."""
+    in_float16: Float16Runs | None = None
+    """If the backend computes float32 graphs in that."""
 
 
 class Observable(Protocol):

@@ -11,6 +11,8 @@ from itertools import groupby
 from onnxconform.core.errors import UsageError
 
 INITIALIZER_STYLES = ("constants", "inputs")
+PRECISIONS = FLOAT32, FLOAT16 = "float32", "float16"
+"""What a backend may compute float32 graphs in."""
 USUAL_OPSET = 20
 NO_OPSET = 0
 """That of a target for files, each of which has its own."""
@@ -52,6 +54,12 @@ class Target:
         if self.provider != Target.provider:
             label += f"@{self.provider}"
         return label
+
+
+def require_precision(name: str) -> str:
+    if name not in PRECISIONS:
+        raise UsageError(f"unknown precision {name!r}; it is {' or '.join(PRECISIONS)}")
+    return name
 
 
 def parse_opsets(text: str) -> tuple[int, ...]:

@@ -26,6 +26,7 @@ _DEFAULT_RTOL = {
     "bfloat16": 3e-2,
 }
 _RTOL_PER_ATOL = 100
+_ENOUGH_FOR_A_MEDIAN = 1 << 21
 # Values are widened a block at a time, so that a huge output needs little more memory.
 BLOCK = 1 << 18
 
@@ -63,6 +64,12 @@ def largest_magnitude(array: Array) -> float:
         return max(largest_magnitude(block) for [block] in in_blocks(array))
     magnitudes = np.abs(array if array.dtype.kind in "fc" else array.astype(np.float32))
     return float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
+
+
+def ordinary(array: Array) -> float:
+    """The median magnitude, in which a value that is not finite counts as 0."""
+    some = array.flat[:: array.size // _ENOUGH_FOR_A_MEDIAN + 1]
+    return float(np.median(np.abs(np.nan_to_num(widen(some), nan=0, posinf=0, neginf=0))))
 
 
 def largest_error(expected: Array, actual: Array) -> float:

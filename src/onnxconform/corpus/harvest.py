@@ -29,7 +29,7 @@ from onnxconform.testdata.layout import (
     write_test_data,
     write_tolerance,
 )
-from onnxconform.testdata.samples import is_for_any_runner, write_samples
+from onnxconform.testdata.samples import is_for_any_runner, traits_of, write_samples
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.coverage import CoverageTracker
 from onnxconform.verifier.inputs import Inputs
@@ -107,6 +107,7 @@ def _write(check: Check, model: StoredModel, tried: Sequence[Sample], folder: Pa
         "verdict": Verdict.PASS,
         "tolerance": vars(tolerance),
         **check.contract.terms,
+        "traits": traits_of(check.reference.paths.of_example(check.example, [])),
         "samples": write_samples(folder, [sample for sample, _ in stored]),
     }
     write_test_data(folder, model, [data for _, data in plain])

@@ -99,12 +99,13 @@ def stored_task(folder: Path, options: Options) -> Task:
 def _build(folder: Path, options: Options, workspace: Workspace) -> Check:
     passes, backend = options.resolved_passes(), options.resolved_backend()
     check = stored_check(folder, read_meta(folder), passes, backend)
-    if not passes:
-        return check
     assert isinstance(check.source, OnnxFile)
     assert isinstance(check.reference, Stored)
-    samples, model = check.reference.samples, check.source.model
-    return check.but(reference=StoredWithItsGraph(samples, model, backend, workspace.scratch))
+    stored, model, traced_on = check.reference, check.source.model, backend if passes else None
+    reference = StoredWithItsGraph(
+        stored.samples, model, traced_on, workspace.scratch, check.contract, traits=stored.traits
+    )
+    return check.but(reference=reference)
 
 
 def _judge(folder: Path, check: Check, policy: RunPolicy, workspace: Workspace) -> Result:

@@ -74,6 +74,18 @@ class CommonOptions(TypedDict, total=False):
             )
         ),
     ]
+    precision: Annotated[
+        Literal["float32", "float16"] | None,
+        Option(
+            "float32",
+            flag=Flag(
+                "precision",
+                "NAME",
+                "what the backend computes float32 graphs in: float32 (the default) or float16",
+                scope="run",
+            ),
+        ),
+    ]
     rtol: Annotated[
         float | None, Option(flag=Flag("rtol", "R", "by default it follows from the dtype", float))
     ]

@@ -14,7 +14,14 @@ from onnxconform.backends.interface import Backend
 from onnxconform.backends.request import short_name
 from onnxconform.core.errors import UsageError, unknown_name
 from onnxconform.core.loading import name_of
-from onnxconform.core.target import INITIALIZER_STYLES, Target, format_opsets, parse_opsets
+from onnxconform.core.target import (
+    FLOAT32,
+    INITIALIZER_STYLES,
+    Target,
+    format_opsets,
+    parse_opsets,
+    require_precision,
+)
 from onnxconform.exporters.interface import (
     BUILT_IN,
     Exporter,
@@ -79,6 +86,7 @@ class Cell:
         for name in ("initializers", "backend", "provider"):
             if getattr(target, name) != getattr(Target, name):
                 flags.append((name, options.get(name, getattr(target, name))))
+        flags.append(("precision", options.get("precision")))
         return [(name, value) for name, value in flags if isinstance(value, str)]
 
 
@@ -91,6 +99,7 @@ class Matrix:
     passes: tuple[Any, ...] = ()
     backends: tuple[Any, ...] = (Target.backend,)
     providers: tuple[str, ...] = (Target.provider,)
+    precision: str = FLOAT32
 
     @classmethod
     def from_options(cls, values: Mapping[str, Any]) -> Matrix:
@@ -107,6 +116,7 @@ class Matrix:
             "passes": comma_separated(values["pass"]),
             "backends": comma_separated(values["backend"]),
             "providers": tuple(map(short_name, comma_separated(values["provider"]))),
+            "precision": require_precision(values.get("precision") or FLOAT32),
         }
         return {name: value for name, value in chosen.items() if value}
 
@@ -176,6 +186,8 @@ class Matrix:
             lines.append("then " + ", ".join(self._pass_names()))
         backends = ", ".join(Backend.resolve(spec).name for spec in self.backends)
         last = f"run by {backends} on {', '.join(self.providers)}"
+        if self.precision != FLOAT32:
+            last += f", judged as computing in {self.precision}"
         if self.initializers:
             last = f"initializers as {' and as '.join(self.initializers)}; {last}"
         return [*lines, last]
@@ -194,8 +206,13 @@ class Matrix:
 
     def _runs_on(self) -> list[tuple[str, str, dict[str, Any]]]:
         """Each backend's name and provider, with the options of a check there."""
+        judged = {} if self.precision == FLOAT32 else {"precision": self.precision}
         return [
-            (Backend.resolve(spec).name, provider, {"backend": spec, "providers": provider})
+            (
+                Backend.resolve(spec).name,
+                provider,
+                {"backend": spec, "providers": provider} | judged,
+            )
             for spec, provider in itertools.product(self.backends, self.providers)
         ]
 

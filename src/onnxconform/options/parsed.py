@@ -22,6 +22,7 @@ from onnxconform.core.errors import UsageError, describe, unknown_name
 from onnxconform.core.naming import ByOutput
 from onnxconform.core.packages import packages_behind
 from onnxconform.core.sample import NamedValues
+from onnxconform.core.target import require_precision
 from onnxconform.core.tolerance import Tolerance
 from onnxconform.execution.task import RunPolicy
 from onnxconform.graph.reading import require_known_opset
@@ -102,7 +103,7 @@ class Options:
         return list(map(Pass.resolve, self.passes))
 
     def resolved_backend(self) -> Backend:
-        return Backend.resolve(self.backend, self.providers)
+        return Backend.resolve(self.backend, self.providers, self.precision)
 
     @property
     def tools(self) -> list[object]:
@@ -129,6 +130,7 @@ class Options:
         if isinstance(self.steps, bool) or not isinstance(self.steps, Integral) or self.steps < 1:
             raise UsageError(f"steps must be a whole number above 0, not {self.steps!r}")
         Tolerance(self.rtol, self.atol)
+        require_precision(self.precision)
         if self.opset_version is not None:
             require_known_opset(self.opset_version)
         if self.probe not in (True, False, "shapes") and not callable(self.probe):

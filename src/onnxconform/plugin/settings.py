@@ -14,6 +14,7 @@ from onnxconform.baselines.entries import Baseline
 from onnxconform.baselines.recording import read_for_recording
 from onnxconform.core.errors import UsageError, printable, unknown_name
 from onnxconform.core.packages import EXPORTING, STACK, installed
+from onnxconform.core.target import FLOAT32
 from onnxconform.corpus.reading import Corpus
 from onnxconform.corpus.running import CorpusMatrix
 from onnxconform.options.flags import comma_separated, read_seconds
@@ -130,6 +131,8 @@ class Settings:
             raise UsageError("a corpus is run as it is; choose its cases when you write it")
         if corpus_to_write and (matrix.shares_exports or values["resume"]):
             raise UsageError("a corpus is written in one go, and with one backend and provider")
+        if corpus_to_write and matrix.precision != FLOAT32:
+            raise UsageError("a corpus is written in float32; give the precision when you run it")
         if sent := worker_input_of(config):
             baselines = [Baseline.parse(text, Path(path)) for path, text in sent["baselines"]]
             selection = Selection(sent["pinned"], tuple(sent["uses"]))

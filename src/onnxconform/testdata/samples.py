@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from onnxconform.core.compare import Output, in_expected_form
-from onnxconform.core.sample import Sample, under_padding
+from onnxconform.core.sample import Observation, Sample, under_padding
 from onnxconform.core.tolerance import Array
 from onnxconform.graph.values import flat_arrays
 from onnxconform.testdata.layout import DataSet, read_arrays, write_arrays
@@ -21,6 +21,19 @@ from onnxconform.testdata.layout import DataSet, read_arrays, write_arrays
 FURTHER_FILE = "further_samples.pb"
 _FIELDS = ("label", "generated", "caveat", "magnification")
 _OUTPUT_FIELDS = ("path", "is_number", "usual_magnitude")
+_TRAITS = ("has_data_dependent_shapes", "finds_positions", "is_quantized")
+_STEPS = "quantization_steps"
+
+
+def traits_of(seen: Observation) -> dict[str, Any]:
+    """What the allowances ask of a run of the reference, and no graph tells."""
+    traits = {name: True for name in _TRAITS if getattr(seen, name)}
+    return traits | ({_STEPS: sorted(seen.quantization_steps)} if seen.quantization_steps else {})
+
+
+def read_traits(written: Mapping[str, Any]) -> dict[str, Any]:
+    traits = {name: bool(written.get(name)) for name in _TRAITS}
+    return traits | {_STEPS: set(map(float, written.get(_STEPS, ())))}
 
 
 def is_for_any_runner(sample: Sample) -> bool:

@@ -22,7 +22,7 @@ from onnxconform.core.tolerance import Tolerance
 from onnxconform.graph.values import Value, flat_arrays
 from onnxconform.testdata.folders import MASKS_FILE, reading_meta
 from onnxconform.testdata.layout import read_npz, read_test_data, read_tolerance
-from onnxconform.testdata.samples import read_samples
+from onnxconform.testdata.samples import read_samples, read_traits
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.contract import contract_from
 from onnxconform.verifier.inputs import Given, StoredProbes
@@ -52,13 +52,14 @@ def stored_check(
         tolerance = Tolerance(**meta.get("tolerance", {})) if meta else read_tolerance(folder)
         comparator = _comparator(meta, tolerance, notes)
         contract = contract_from(meta, samples[0])
+        reference = Stored(samples, traits=read_traits(meta.get("traits", {})))
     given = [sample for sample in samples if not sample.generated]
     return Check(
         source=OnnxFile(model),
         passes=passes,
         backend=backend,
         contract=contract,
-        reference=Stored(samples),
+        reference=reference,
         example=samples[0],
         inputs=[Given(given), StoredProbes([sample for sample in samples if sample.generated])],
         comparator=comparator,

@@ -15,9 +15,9 @@ from onnx import numpy_helper
 
 from onnxconform.backends.interface import Backend, Session
 from onnxconform.backends.request import Feeds
-from onnxconform.comparison.noise import Nudge
+from onnxconform.comparison.noise import Nudge, moved_like
 from onnxconform.comparison.run import Reruns, observed
-from onnxconform.core.compare import Output, compare
+from onnxconform.core.compare import Output, compare, in_expected_form
 from onnxconform.core.draws import OFFSETS, offsets_in
 from onnxconform.core.failure import Failure
 from onnxconform.core.places import Site
@@ -36,14 +36,24 @@ from onnxconform.graph.dataflow import Dataflow, UseFinder, selects_by_value
 from onnxconform.graph.draws import RandomNodes
 from onnxconform.graph.editing import freeze_conditions, in_order, show_conditions, unmask_rows
 from onnxconform.graph.origins import label_of
-from onnxconform.graph.reading import operators
+from onnxconform.graph.reading import has_16_bit_floats, operators
 from onnxconform.graph.storage import StoredModel
 from onnxconform.graph.values import Value, flat_arrays
 from onnxconform.verifier.contract import Contract
 from onnxconform.verifier.node_by_node import NodeByNode
+from onnxconform.verifier.nudged_values import NudgedValues, with_halves_widened
 from onnxconform.verifier.ports import stand_in
-from onnxconform.verifier.references import Doubt, Internals, LayerVisitor, Paths, Reference, Stored
+from onnxconform.verifier.references import (
+    Doubt,
+    Internals,
+    LayerVisitor,
+    Paths,
+    Reference,
+    Stored,
+    StoredReruns,
+)
 from onnxconform.verifier.trace import Trace, trace_of_graph
+from onnxconform.verifier.witness import Rounder, Witness
 
 _ROW_ATTEMPTS = 2
 
@@ -290,15 +300,55 @@ class _GraphInternals(Internals):
 
 @dataclass(frozen=True)
 class StoredWithItsGraph(Stored):
-    """The graph that the outputs are right for shows the values on the way, for a location."""
+    """The graph that the outputs are right for shows how far rounding moves them."""
 
     model: StoredModel
-    backend: Backend
+    backend: Backend | None
+    """With one, it also shows the values on the way, for the location of a pass's fault."""
     scratch: Path
+    contract: Contract = dataclasses.field(default_factory=Contract)
+    is_run = True
+
+    @property
+    def reruns(self) -> Reruns:
+        return _WitnessReruns(self)
 
     @property
     def internals(self) -> Internals:
+        if self.backend is None:
+            return super().internals
         return _TraceOnly(OnnxModel(self.model, self.backend, self.scratch, {}))
+
+    @functools.cached_property
+    def witness(self) -> Witness:
+        return Witness(self.model, self.scratch)
+
+
+class _WitnessReruns(StoredReruns):
+    def __init__(self, stored: StoredWithItsGraph) -> None:
+        super().__init__(stored.run)
+        self._stored = stored
+
+    def in_float64(self, inputs: NamedValues) -> Observation:
+        """Runtimes have few kernels for float64, so only 16-bit floats are widened."""
+        if not has_16_bit_floats(self._stored.model.proto):
+            return Observation(error="a graph's types are fixed")
+        return observed(functools.partial(self._moved, with_halves_widened), inputs)
+
+    def nudged(self, inputs: NamedValues, nudge: Nudge) -> Observation:
+        return observed(functools.partial(self._moved, NudgedValues(nudge, inputs)), inputs)
+
+    def _moved(self, rounder: Rounder, inputs: NamedValues) -> list[Output]:
+        stored = self._stored
+        expected, feeds = stored.run(inputs), stored.contract.feeds(stored.model.proto, inputs)
+        plain, other = (
+            in_expected_form(expected, list(flat_arrays(stored.witness.outputs(feeds, each))))
+            for each in (None, rounder)
+        )
+        return [
+            dataclasses.replace(output, value=moved_like(output.value, *runs))
+            for output, *runs in zip(expected, plain, other, strict=True)
+        ]
 
 
 class _TraceOnly(_GraphInternals):

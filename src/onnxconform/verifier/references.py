@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -191,6 +191,8 @@ class Stored(Reference):
     """Outputs that were written down, for those inputs and no others."""
 
     samples: Sequence[Sample]
+    traits: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    """Fields of an `Observation` of the reference that is no longer at hand."""
     is_run = False
 
     @property
@@ -205,10 +207,23 @@ class Stored(Reference):
 
     @property
     def reruns(self) -> Reruns:
-        return _StoredReruns(self.run)
+        return StoredReruns(self.run)
+
+    @property
+    def paths(self) -> Paths:
+        return _StoredPaths(self)
 
 
-class _StoredReruns(Reruns):
+class _StoredPaths(Paths):
+    def __init__(self, stored: Stored) -> None:
+        super().__init__(stored.run)
+        self._traits = stored.traits
+
+    def observe(self, inputs: NamedValues) -> Observation:
+        return replace(super().observe(inputs), **self._traits)
+
+
+class StoredReruns(Reruns):
     def with_ties(self, sample: Sample, attempt: int) -> Reordered | None:
         if attempt >= len(sample.other_orders):
             return None

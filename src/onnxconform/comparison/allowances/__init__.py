@@ -5,6 +5,7 @@ what is left, and what none covers is a mismatch.
 """
 
 from onnxconform.comparison.allowances.allowance import Allowance
+from onnxconform.comparison.allowances.float16 import Float16
 from onnxconform.comparison.allowances.larger_values import LargerValues
 from onnxconform.comparison.allowances.quantization import QuantizationStep
 from onnxconform.comparison.allowances.rounding import EarlierRounding, RecordedRounding, Rounding
@@ -13,6 +14,7 @@ from onnxconform.comparison.allowances.ties import Ties
 from onnxconform.comparison.allowances.undefined import Padding, Undefined
 
 ALLOWANCES: tuple[Allowance, ...] = (
+    Float16(),
     LargerValues(),
     RecordedRounding(),
     EarlierRounding(),

@@ -11,7 +11,7 @@ import numpy as np
 from onnxconform.comparison.judgements import Excuse, InputRecord
 from onnxconform.comparison.noise import Choice
 from onnxconform.comparison.run import Reruns, Run
-from onnxconform.core.compare import Miss, compare
+from onnxconform.core.compare import Miss, compare, count_of, misses_of
 from onnxconform.core.sample import Observation, Sample
 from onnxconform.core.tolerance import Tolerance
 
@@ -41,7 +41,8 @@ class Claim(Run):
 
 class Allowance:
     is_rounding = False
-    """Then it gives way, on the caller's own inputs, to a tolerance that the caller chose."""
+    gives_way = False
+    """On the caller's own inputs, to a tolerance that the caller chose."""
     is_undefined = False
 
     def unexplained(self, claim: Claim, misses: Sequence[Miss]) -> Sequence[Miss]:
@@ -49,6 +50,10 @@ class Allowance:
 
     def explains_shape(self, claim: Claim, position: int) -> bool:
         """Whether that output may have the shape that it has, with the values that it has."""
+        return False
+
+    def shows_nothing(self, claim: Claim, position: int, excused: int) -> bool:
+        """Whether, having covered so many of that output's elements, it would cover zeros too."""
         return False
 
     def cause(self, claim: Claim) -> str:
@@ -64,7 +69,15 @@ class Allowance:
 
 
 class RoundingAllowance(Allowance):
-    is_rounding = True
+    is_rounding = gives_way = True
+
+    def shows_nothing(self, claim: Claim, position: int, excused: int) -> bool:
+        actual = [each.value for each in claim.expected]
+        actual[position] = np.zeros_like(actual[position])
+        misses = misses_of(claim.expected, actual, claim.tolerance)
+        # Where most values agree without an excuse, that shows enough, and spares the runs.
+        is_mostly_excused = 0 < count_of(misses) < 2 * excused
+        return is_mostly_excused and not self.unexplained(replace(claim, actual=actual), misses)
 
     def topic(self, excuse: Excuse) -> Hashable:
         return "rounding"

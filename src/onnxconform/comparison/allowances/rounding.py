@@ -22,7 +22,15 @@ from onnxconform.core.compare import Miss, by_output, compare, count_of, nonempt
 from onnxconform.core.sample import Observation, Sample
 from onnxconform.core.spilling import Kept
 from onnxconform.core.steps import observed_from_the_start
-from onnxconform.core.tolerance import Array, default_rtol, distance, in_blocks, is_inexact, widen
+from onnxconform.core.tolerance import (
+    Array,
+    default_rtol,
+    distance,
+    in_blocks,
+    is_inexact,
+    ordinary,
+    widen,
+)
 
 # ONNX may be this many times as far from the float64 result as the reference is.
 _FLOAT64_FACTOR = 4
@@ -34,7 +42,6 @@ _LEFT_BY_CHANCE = 1 / (_MOST_NUDGES + 1)
 # Rounding is soon explained. If this many nudges leave much, the rest would be wasted.
 _NUDGES_BEFORE_GIVING_UP = 6
 _MANY = 16
-_ENOUGH_FOR_A_MEDIAN = 1 << 21
 
 
 class RecordedRounding(RoundingAllowance):
@@ -62,7 +69,7 @@ class EarlierRounding(RoundingAllowance):
         left = []
         for n, own in by_output(misses).items():
             share = claim.rounding_shares.get(n)
-            allowed = share * _ordinary(claim.expected[n].value) if share else -1
+            allowed = share * ordinary(claim.expected[n].value) if share else -1
             left += [miss.only(~(distance(miss.expected, miss.actual) <= allowed)) for miss in own]
         return nonempty(left)
 
@@ -211,13 +218,8 @@ def _error_elsewhere(exact: Array, usual: Array) -> float:
     the rest.
     """
     largest = max(np.fmax.reduce(distance(*parts), initial=0) for parts in in_blocks(exact, usual))
-    most = _MOST_ELSEWHERE * default_rtol(usual) * _ordinary(usual)
+    most = _MOST_ELSEWHERE * default_rtol(usual) * ordinary(usual)
     return float(min(_FLOAT64_FACTOR * largest, most))
-
-
-def _ordinary(array: Array) -> float:
-    some = array.flat[:: array.size // _ENOUGH_FOR_A_MEDIAN + 1]
-    return float(np.median(np.abs(np.nan_to_num(widen(some), nan=0, posinf=0, neginf=0))))
 
 
 def _remember_shares(claim: Claim, in_float64: Sequence[Array]) -> None:
@@ -225,6 +227,6 @@ def _remember_shares(claim: Claim, in_float64: Sequence[Array]) -> None:
         if exact.shape != output.value.shape or not is_inexact(output.value):
             continue
         usual = output.counted(output.value)
-        if usual.size and (ordinary := _ordinary(usual)):
-            share = _error_elsewhere(output.counted(exact), usual) / ordinary
+        if usual.size and (size := ordinary(usual)):
+            share = _error_elsewhere(output.counted(exact), usual) / size
             claim.rounding_shares[n] = max(share, claim.rounding_shares.get(n, 0))
