@@ -188,3 +188,88 @@ def test_without_a_diagnosis_there_is_the_verdict_and_a_bundle(tmp_path):
     assert (result.verdict, result.blame, len(requests)) == ("mismatch", "unknown", 1)
     assert (result.evidence, result.location) == ((), "")
     assert (result.bundle / "model.onnx").exists()
+
+
+POOL = nn.MaxPool2d(2, 2, 1, ceil_mode=True)
+
+
+@pytest.mark.parametrize("model", [POOL, lambda x: POOL(x).sum((2, 3))], ids=["last", "inside"])
+def test_a_runtime_that_gives_the_shape_which_the_opset_specifies_is_not_blamed(model):
+    pytest.importorskip("openvino")
+    result = oc.check(model, randn(1, 1, 7, 7), exporter="torchscript", backend="openvino")
+    assert (result.verdict, result.blame) == ("mismatch", "exporter")
+    assert "but opset 20 specifies the shape [1, 1, 5, 5]" in str(result)
+
+
+def test_from_the_opset_that_specifies_another_it_is():
+    pytest.importorskip("openvino")
+
+    def exporter(request):
+        model = broken.sound(request.replace(opset_version=20))
+        model.opset_import[0].version = 22
+        model.graph.output[0].type.tensor_type.shape.Clear()
+        model.graph.output[0].type.tensor_type.shape.dim.extend(
+            onnx.TensorShapeProto.Dimension(dim_value=size) for size in (1, 1, 4, 4)
+        )
+        return model
+
+    options = {"exporter": exporter, "opset_version": 22, "backend": "openvino"}
+    result = oc.check(POOL, randn(1, 1, 7, 7), **options)
+    assert (result.verdict, result.blame) == ("mismatch", "runtime")
+
+
+def declaring_a_scalar(model):
+    """As onnxoptimizer's `eliminate_consecutive_idempotent_ops` does where a rank is unknown."""
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("w", 1, []))
+    return model
+
+
+def of_unknown_rank(output, node):
+    """A model, and its inputs."""
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 8, opset_import: ["": 20]> g (float[24] x, int64[k] s) => ({output} y)
+        {{ v = Reshape(x, s) w = Neg(v) y = {node}(w) }}"""
+    )
+    return model, {"x": randn(24).numpy(), "s": torch.tensor([3, 8]).numpy()}
+
+
+def test_a_pass_that_declares_a_false_shape_is_blamed_though_some_runtime_ignores_it():
+    model, inputs = of_unknown_rank("int64[k]", "Shape")
+    model.graph.node[-1].output[0] = "u"
+    model.graph.node.append(onnx.helper.make_node("Neg", ["u"], ["y"]))
+    result = oc.compare(model, model, inputs, passes=[broken.keep, declaring_a_scalar], probe=False)
+    assert result.blame == "optimizer"
+    assert "after the passes, 'w' is declared with shape [], but has [3, 8]" in result.evidence
+    assert "declaring_a_scalar makes it wrong" in result.evidence[-1]
+
+
+def test_so_is_one_whose_graph_only_the_evaluator_takes():
+    def widen_the_updates(model):
+        [node] = (each for each in model.graph.node if each.op_type == "ScatterElements")
+        longer = onnx.helper.make_node("Concat", [node.input[2]] * 2, ["longer"], axis=0)
+        node.input[2] = "longer"
+        model.graph.node.insert(0, longer)
+        return model
+
+    args = (torch.zeros(2), torch.tensor([1]), torch.tensor([3.0]))
+    options = {"exporter": "torchscript", "passes": [widen_the_updates]}
+    result = oc.check(lambda x, i, v: x.scatter(0, i, v), args, **options)
+    assert "on reference: right" in result.evidence
+    assert (result.verdict, result.blame) == ("runtime_error", "optimizer")
+
+
+def test_a_harmless_declaration_does_not_take_the_blame_off_a_runtime():
+    model, inputs = of_unknown_rank("float[a, b]", "Sigmoid")
+
+    def with_tanh(model):
+        """Right, and so no fault of the pass."""
+        rest = onnx.parser.parse_graph(
+            "g () => () { h = Constant<value_float=0.5>() m = Mul(w, h) t = Tanh(m) "
+            "p = Mul(t, h) y = Add(p, h) }"
+        )
+        del model.graph.node[-1]
+        model.graph.node.extend(rest.node)
+        return declaring_a_scalar(model)
+
+    options = {"passes": [with_tanh], "backend": broken.backend_with_sigmoid_for_tanh}
+    assert oc.compare(model, model, inputs, probe=False, **options).blame == "runtime"

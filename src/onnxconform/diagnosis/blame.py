@@ -13,16 +13,17 @@ from onnxconform.backends import reference as evaluator
 from onnxconform.backends.interface import Backend
 from onnxconform.baselines.patterns import error_in
 from onnxconform.comparison.comparators import Allclose
-from onnxconform.core.accuracy import MetricSums
-from onnxconform.core.compare import Output, agree
 from onnxconform.core.errors import UsageError
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.result import Result
 from onnxconform.core.sample import Sample
 from onnxconform.core.steps import LaterStep
-from onnxconform.core.tolerance import Array, has_nan, is_inexact
+from onnxconform.core.target import FLOAT16
+from onnxconform.core.tolerance import has_nan, is_inexact
 from onnxconform.core.verdicts import FOUND_BY_RUNNING, Blame, Verdict
+from onnxconform.diagnosis.likeness import ORDER, are_alike, relative_error
 from onnxconform.diagnosis.ranking import has_reduced_precision
+from onnxconform.diagnosis.shapes import ValueShapes
 from onnxconform.graph.editing import in_order, without_shapes
 from onnxconform.graph.reading import STANDARD_DOMAINS, declared_dtype, nodes
 from onnxconform.graph.storage import StoredModel
@@ -36,8 +37,6 @@ from onnxconform.verifier.workspace import Activity, Workspace
 
 _WITHOUT_THE_EXPORTERS_OPTIMIZER = "without the exporter's optimizer"
 _LONGEST_FINDING = 140
-# Errors that are within this factor of each other are of one size.
-_ORDER = 10
 _KEEPS_STATE = "the earlier steps have changed the model itself, which no ONNX model can do"
 
 
@@ -119,9 +118,11 @@ class Experiments:
             standard = all(node.domain in STANDARD_DOMAINS for node in nodes(model.proto))
             return Blame.RUNTIME if standard else Blame.UNKNOWN
         opinions = self._second_opinions(model)
+        if None in (plain, *opinions.values()) and (author := self._author_of_a_wrong_shape()):
+            return author
         if plain is None:
             self.sound_backend = backend
-            doubted = any(_are_alike(failure, opinion) for opinion in opinions.values())
+            doubted = any(self._are_alike(failure, opinion) for opinion in opinions.values())
             return Blame.UNKNOWN if doubted else Blame.RUNTIME_OPTIMIZER
         return self._runtime_or_graph(opinions, plain)
 
@@ -151,21 +152,37 @@ class Experiments:
         self.evidence.append(f"the graph declares {output.name!r} as {dtype}")
         return True
 
+    def _author_of_a_wrong_shape(self) -> Blame | None:
+        """A runtime may be right by ignoring what the graph declares, or its opset specifies."""
+        check, model = self._check, self.models[-1]
+        feeds = check.contract.feeds(model.proto, self._failure.fed or self._sample.inputs)
+        shapes = ValueShapes(model, feeds, self._workspace.scratch)
+        if finding := shapes.specified_as_on(check.backend):
+            self.evidence.append(finding)
+            return self._author_of_the_graph()
+        if not (check.passes and (finding := shapes.false_declaration())):
+            return None
+        self.evidence.append(f"after the passes, {finding}")
+        bare = StoredModel.of(without_shapes(model.whole_copy()), self._workspace.scratch)
+        is_the_cause = self._attempt("without the declared sizes", bare, check.backend) is None
+        return Blame.OPTIMIZER if is_the_cause and self._is_by_a_pass() else None
+
     def _runtime_or_graph(self, opinions: dict[str, Failure | None], plain: Failure) -> Blame:
         right = [name for name, opinion in opinions.items() if opinion is None]
-        alike = any(_are_alike(plain, opinion) for opinion in opinions.values())
+        alike = any(self._are_alike(plain, opinion) for opinion in opinions.values())
         by_specification = self._check.reference.is_specification and not self._check.passes
         if right and (by_specification or not alike):
             self.sound_backend = Backend.resolve(right[0])
             doubtful = right == ["reference"] and not self._evaluator_can_vouch()
-            return Blame.UNKNOWN if doubtful else Blame.RUNTIME
+            if not doubtful:
+                return Blame.RUNTIME
         if right or by_specification:
-            return Blame.UNKNOWN
+            return Blame.OPTIMIZER if self._is_by_a_pass() else Blame.UNKNOWN
         if "onnxruntime" in opinions and plain.misses:
             # A young backend may well share a slip with the evaluator, as both lean on NumPy.
             # And where ONNX leaves NaN open, two runtimes may share a habit: then all must agree.
             witnesses = list(opinions) if self._nan_goes_in() else ["onnxruntime"]
-            alike = all(_are_alike(plain, opinions[name]) for name in witnesses)
+            alike = all(self._are_alike(plain, opinions[name]) for name in witnesses)
         author = self._author_of_the_graph()
         return author if alike or author is Blame.OPTIMIZER else Blame.UNKNOWN
 
@@ -194,8 +211,7 @@ class Experiments:
     def _nan_goes_in(self) -> bool:
         return has_nan(flat_arrays(self._sample.inputs.values()))
 
-    def _author_of_the_graph(self) -> Blame:
-        """The graph is wrong: find the last step before which it was right."""
+    def _is_by_a_pass(self) -> bool:
         check = self._check
         for number, onnx_pass in reversed(list(enumerate(check.passes[: len(self.models)]))):
             before = self.models[number]
@@ -204,7 +220,14 @@ class Experiments:
             if not self._has_misled(before, check.passes[number:]):
                 self.evidence.append(f"so the pass {onnx_pass.name} makes it wrong")
                 self.guilty_pass = onnx_pass.name
-                return Blame.OPTIMIZER
+                return True
+        return False
+
+    def _author_of_the_graph(self) -> Blame:
+        """The graph is wrong: find the last step before which it was right."""
+        if self._is_by_a_pass():
+            return Blame.OPTIMIZER
+        check = self._check
         self.is_wrong_before_passes = True
         if (source := check.source.without_optimizer()) is None:
             return Blame.EXPORTER
@@ -276,11 +299,11 @@ class Experiments:
         """How the failing input fares with one thing changed; None if it is right."""
         check = self._check.but(backend=backend)
         outcome, error = self._verified(check, model, self._sample)
-        is_as_far_off = 1 / _ORDER < error < _ORDER
+        is_as_far_off = 1 / ORDER < error < ORDER
         if is_as_far_off and model is self.models[-1] and self._is_coarse:
             # Runtimes round such a graph differently, and a limit may lie between two of them.
             return self._as_far_off(label, outcome)
-        disagree = not math.isnan(error) and (outcome is None) != (error <= 1 / _ORDER)
+        disagree = not math.isnan(error) and (outcome is None) != (error <= 1 / ORDER)
         if disagree and check.comparator != self._usual_comparator:
             # Between the caller's limit and the size of the error, the usual tolerance decides.
             usual = check.but(comparator=self._usual_comparator)
@@ -292,7 +315,7 @@ class Experiments:
         return outcome
 
     def _as_far_off(self, label: str, outcome: Failure | None) -> Failure:
-        if _are_alike(self._failure, outcome):
+        if self._are_alike(self._failure, outcome):
             self._record(label, outcome)
         else:
             self.evidence.append(f"{label}: about as far off")
@@ -313,16 +336,19 @@ class Experiments:
         if self._failure.kind != "values" or (outcome and outcome.kind != "values"):
             return outcome, math.nan
         expected = check.expected_for(sample)
-        return outcome, _relative_error(self._failure, expected, verification.last_actual)
+        return outcome, relative_error(self._failure, expected, verification.last_actual)
 
     @functools.cached_property
     def _is_coarse(self) -> bool:
         return has_reduced_precision(self.models[-1], self._failure)
 
+    def _are_alike(self, own: Failure, other: Failure | None) -> bool:
+        return are_alike(own, other, self._check.backend.precision == FLOAT16)
+
     def _record(self, label: str, outcome: Failure | None) -> None:
         if outcome is None:
             finding = "right"
-        elif outcome.verdict is Verdict.MISMATCH and _are_alike(self._failure, outcome):
+        elif outcome.verdict is Verdict.MISMATCH and self._are_alike(self._failure, outcome):
             finding = "wrong in the same way"
         elif outcome.error and outcome.error == self._failure.error:
             finding = "the same error"
@@ -331,63 +357,3 @@ class Experiments:
         if len(finding) > _LONGEST_FINDING:
             finding = finding[:_LONGEST_FINDING] + " ..."
         self.evidence.append(f"{label}: {finding}")
-
-
-def _relative_error(own: Failure, expected: Sequence[Output], other: Sequence[Array]) -> float:
-    """The other run's error in the failed output, as a multiple of its own; else NaN."""
-    if own.kind != "values" or own.actual is None or len(other) != len(expected):
-        return math.nan
-    position = own.position
-    first, second = (
-        MetricSums.of(expected[position], run[position]) for run in (own.actual, other)
-    )
-    return second.rms_error / first.rms_error if first and second and first.rms_error else math.nan
-
-
-def _are_alike(own: Failure, other: Failure | None) -> bool:
-    """The same wrong values, dtype or shape; or an error where there was an error."""
-    if other is None or other.verdict is not own.verdict:
-        return False
-    if own.verdict is not Verdict.MISMATCH:
-        return True
-    if own.kind == "values":
-        are_equal = agree(_compared(own), _compared(other))
-        return are_equal or _shares_the_error(own, other) or _shares_infinities(own, other)
-    return own.signature == other.signature and _wrong_form(own) == _wrong_form(other)
-
-
-def _compared(failure: Failure) -> list[Array]:
-    pairs = zip(
-        failure.sample.expected if failure.sample else (), failure.actual or (), strict=False
-    )
-    return [got for output, got in pairs if output.is_compared]
-
-
-def _shares_the_error(own: Failure, other: Failure) -> bool:
-    """Deep in a model, runtimes round beyond the tolerance, but far below a fault's error."""
-    if own.signature != other.signature or not (own.sample and own.actual and other.actual):
-        return False
-    expected, got = own.sample.expected[own.position], own.actual[own.position]
-    error = MetricSums.of(expected, got)
-    apart = MetricSums.of(dataclasses.replace(expected, value=got), other.actual[own.position])
-    return bool(error and apart and _ORDER**2 * apart.rms_error < error.rms_error < math.inf)
-
-
-def _shares_infinities(own: Failure, other: Failure) -> bool:
-    """Whether the other only overflows, and where `own` does, which may just overflow sooner."""
-    if other.kind != "values" or own.actual is None or not other.misses:
-        return False
-    return all(
-        is_inexact(miss.actual)
-        and not np.isfinite(miss.actual).any()
-        and agree([miss.actual], [own.actual[miss.output_index].reshape(-1)[miss.where]])
-        for miss in other.misses
-    )
-
-
-def _wrong_form(failure: Failure) -> object:
-    """The count, dtype or shape that the backend gave."""
-    assert failure.actual is not None
-    if failure.kind == "count":
-        return len(failure.actual)
-    return getattr(failure.actual[failure.position], failure.kind)
