@@ -14,6 +14,7 @@ from onnxconform.bundles.scripts import BEFORE_PASSES, SECONDS_FOR_A_HANG
 from onnxconform.bundles.writing import SCRIPT_FILE
 from onnxconform.core.errors import UsageError
 from onnxconform.core.result import Result
+from onnxconform.core.target import FLOAT32, require_precision
 from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.runner import run_task
 from onnxconform.execution.task import RunPolicy, Task
@@ -45,8 +46,11 @@ def replay(
     if meta.get("is_assertion"):
         raise UsageError(f"an assertion of the test failed here; run {folder / SCRIPT_FILE}")
     with reading_meta(folder):
-        backend = _backend(meta, backend_name, providers)
+        precision = require_precision(meta.get("precision", FLOAT32))
+        backend = dataclasses.replace(_backend(meta, backend_name, providers), precision=precision)
     notes = [f"on {backend.name}"]
+    if precision != FLOAT32:
+        notes.append(f"judged as computing in {precision}")
     if meta.get("blame"):
         notes.append(f"recorded as {meta['verdict']} (blame: {meta['blame']})")
     if (folder / BEFORE_PASSES).is_dir():

@@ -136,9 +136,8 @@ def _parser() -> argparse.ArgumentParser:
     selecting = [*MATRIX_FLAGS, *SELECTING]
     running = [*selecting, timeout, NO_ISOLATION, COLD, *RECORDING, STRICT]
     to_pytest = "Other options, such as -k, go to pytest."
-    run = command(
-        "run", f"Run the suite, or a corpus. {to_pytest}", [*running, artifacts, RESUME, CORPUS]
-    )
+    for_a_run = [*running, flags_of()["precision"], artifacts, RESUME, CORPUS]
+    run = command("run", f"Run the suite, or a corpus. {to_pytest}", for_a_run)
     command(
         "list", f"Print the ids of the selected cases. {to_pytest}", [*selecting, CORPUS], "run"
     )

@@ -31,6 +31,7 @@ def main(arguments: argparse.Namespace) -> int:
     model, args, kwargs, built = build(arguments.builder)
     given = {flag.name: getattr(arguments, flag.key) for flag in MATRIX_FLAGS}
     chosen = options_from(arguments, built)
+    given["precision"] = chosen.get("precision")
     matrix = _with_defaults(Matrix.from_options(given), given, Options.parse(chosen), built)
     matrix.require_usable(isolated=not arguments.onnx_no_isolation)
     print("\n".join(matrix.description()), end="\n\n")

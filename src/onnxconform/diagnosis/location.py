@@ -15,6 +15,7 @@ from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.operators import torch_operators_in
 from onnxconform.core.places import Frozen, Place, Site
 from onnxconform.core.sample import NamedValues, earlier_calls
+from onnxconform.core.target import FLOAT32
 from onnxconform.core.tolerance import Array
 from onnxconform.core.verdicts import RUNTIME_BLAMES, Blame, Verdict
 from onnxconform.diagnosis import nodes
@@ -79,7 +80,8 @@ class Locator:
         if self.blame not in RUNTIME_BLAMES:
             return self._first_wrong()
         # Only the operators can tell a slight error from the node that magnifies it.
-        if self.blame is Blame.RUNTIME and self._right and self._right.calls:
+        is_fine = check.backend.precision == FLOAT32
+        if self.blame is Blame.RUNTIME and is_fine and self._right and self._right.calls:
             with contextlib.suppress(Failure):  # It may not take so many outputs.
                 if culprit := self._first_wrong():
                     return culprit
@@ -129,7 +131,10 @@ class Locator:
         failure, right = self.failure, self._right
         if not (failure.output and failure.sample and failure.actual and right):
             return None
-        graph, position = self._trace(self._model, self.check.backend), failure.position
+        backend = self.check.backend
+        if backend.precision != FLOAT32:  # Its every value would differ from the reference's.
+            backend = Backend.resolve("onnxruntime")
+        graph, position = self._trace(self._model, backend), failure.position
         expected, actual = failure.sample.expected[position].value, failure.actual[position]
         error = self._error
         output = _output_like(expected, right, position)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import onnx
 
 from onnxconform.backends.interface import Backend
@@ -62,7 +63,8 @@ def first_that_disagrees(
 
     def agree(sound: Array, other: Array) -> bool:
         # Rounding by the largest element is all that layers deep in allow.
-        rounding = min(default_rtol(sound), error / 2) if is_inexact(sound) else 0
+        computed = np.empty(0, check.backend.precision) if sound.dtype == np.float32 else sound
+        rounding = min(default_rtol(computed), error / 2) if is_inexact(sound) else 0
         return distance(sound, other) <= rounding
 
     def disagrees(names: Sequence[str]) -> bool:

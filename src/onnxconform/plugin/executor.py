@@ -31,6 +31,7 @@ from onnxconform.plugin.case_ids import (
 from onnxconform.plugin.check_runner import CheckRunner
 from onnxconform.plugin.collector import Collector
 from onnxconform.plugin.judge import (
+    BEYOND_FLOAT16,
     IS_NOT_FOR_ITS_TARGET,
     LEFT_TO_THE_CPU,
     RUNNING_TEST,
@@ -79,7 +80,7 @@ class Executor:
         is_shipped = item.function.__module__.startswith("onnxconform.")
         policy = RunPolicy(
             debugging=not settings.isolated,
-            known=(LEFT_TO_THE_CPU, *known) if is_shipped else tuple(known),
+            known=(LEFT_TO_THE_CPU, BEYOND_FLOAT16, *known) if is_shipped else tuple(known),
             records_operators=not cell.stored or bool(cell.options["passes"]),
             title=f"{case}-{cell.target}",
             command=repeat_command(repeat),

@@ -23,6 +23,7 @@ from onnxconform.testdata.folders import META_FILE, StoredCase
 
 # With one of these, a check is not on the test's target, or is not judged element by element.
 _NOT_STORABLE = {"passes", "backend", "providers", "exporter", "opset_version", "accept", "where"}
+_NOT_STORABLE |= {"precision"}
 
 
 class Harvester(Conform):

@@ -13,6 +13,7 @@ import pytest
 from onnxconform.backends.request import TAKES_NO_NODE
 from onnxconform.baselines.matching import Assessment, Expectation, Standing, assess
 from onnxconform.bundles.writing import packed
+from onnxconform.comparison.judgements import LOST_IN_FLOAT16
 from onnxconform.core.errors import DiskFull, headline
 from onnxconform.core.introspection import has_calls_after, is_users_code
 from onnxconform.core.operators import Operators, is_torch_operator, merged
@@ -29,6 +30,8 @@ from onnxconform.results.records import NOT_TESTED, Record
 
 LEFT_TO_THE_CPU = KnownFailure(Verdict.NO_KERNEL, TAKES_NO_NODE, Blame.RUNTIME)
 """It says nothing for or against the provider, so such a case counts as not tested."""
+BEYOND_FLOAT16 = KnownFailure(Verdict.INCONCLUSIVE, LOST_IN_FLOAT16)
+"""Nor does a case that needs float32 say anything about a runtime that computes in float16."""
 NEVER_CALLED = "the test never called conform, so nothing was checked"
 
 
@@ -219,7 +222,7 @@ class Judge:
             return f"it does not use {' or '.join(self._settings.selection.uses)}"
         if result.known_as == LEFT_TO_THE_CPU:
             return NOT_TESTED + headline(result.message).rpartition("Unsupported: ")[2]
-        return ""
+        return headline(result.message) if result.known_as == BEYOND_FLOAT16 else ""
 
     def _show(self, report: pytest.TestReport, result: Result, assessment: Assessment) -> None:
         remark = _remark(assessment, result)

@@ -53,7 +53,10 @@ class Reporter:
             if self._settings.results and not config.option.collectonly:
                 command = command_line(["pytest", *map(str, config.invocation_params.args)])
                 path, versions = self._settings.results, self._settings.versions
-                self._results = ResultsWriter(path, command, versions, resume=self._settings.resume)
+                resume, precision = self._settings.resume, self._settings.matrix.precision
+                self._results = ResultsWriter(
+                    path, command, versions, resume=resume, precision=precision
+                )
                 config.add_cleanup(self._results.close)
                 config.stash[FINISHED] = self._results.finished
         self._finished = {record.key: record for record in config.stash.get(FINISHED, ())}

@@ -23,6 +23,7 @@ from onnxconform.core.files import (
 )
 from onnxconform.core.limits import LARGEST_TEXT, MIB
 from onnxconform.core.packages import environment, installed
+from onnxconform.core.target import FLOAT32
 from onnxconform.results.records import Record
 
 _START = b'{"format":'
@@ -80,6 +81,10 @@ class ResultsFile:
                     raise UsageError(f"{path}, line {number}: not a result ({cause})") from error
                 cut_off = len(line)
         yield cls(path, header, _plan(header, path), records, cut_off)
+
+    @property
+    def precision(self) -> str:
+        return str(self.header.get("precision", FLOAT32))
 
     @property
     def translatable(self) -> dict[str, list[str]]:
@@ -145,11 +150,14 @@ class ResultsWriter:
         versions: Mapping[str, str] | None = None,
         *,
         resume: bool = False,
+        precision: str = FLOAT32,
     ) -> None:
         """`versions` are those of what is under test."""
         found = environment()
         found["versions"] |= versions or {}
         self._header: dict[str, Any] = {"format": FORMAT, **found, "command": command}
+        if precision != FLOAT32:
+            self._header["precision"] = precision
         self._path = path
         self._plan: Plan | None = None
         self._is_begun = False
@@ -240,6 +248,9 @@ class ResultsWriter:
         if earlier.plan is None:
             problem = "does not say which cases it was to hold, so it cannot be resumed"
             raise UsageError(f"{path} {problem}")
+        if earlier.precision != self._header.get("precision", FLOAT32):
+            problem = f"was judged at precision {earlier.precision}"
+            raise UsageError(f"{path} {problem}; resume it with that, or run without resuming")
         then = earlier.header["versions"]
         now = installed(*then) | self._header["versions"]
         if changed := [f"{name} {then[name]}" for name in then if then[name] != now.get(name)]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from onnxconform.core.errors import UsageError, headline
 from onnxconform.core.packages import combined
+from onnxconform.core.target import FLOAT32
 from onnxconform.core.verdicts import Verdict
 from onnxconform.results.journal import ResultsFile
 from onnxconform.results.records import Key, Record
@@ -38,7 +39,11 @@ class MergedResults:
             if latest.get(record.key, record).verdict is not record.verdict:
                 disputed.add(record.key)
             latest[record.key] = record
-        remarks = []
+        remarks = [
+            f"{path} was judged as computing in {precision}"
+            for path, precision in {file.path: file.precision for file in files}.items()
+            if precision != FLOAT32
+        ]
         if disputed:
             remarks.append(f"{len(disputed)} results were given two verdicts; the later counts")
         if stale := sorted({record.case for record in latest.values() if record.stale}):

@@ -14,6 +14,7 @@ from onnxconform.comparison.postprocess import Postprocess
 from onnxconform.core.compare import Output
 from onnxconform.core.draws import OFFSETS, offsets_in, without_offsets
 from onnxconform.core.sample import LaterCall, NamedValues, Sample
+from onnxconform.core.target import FLOAT32
 from onnxconform.graph.draws import RandomNodes
 from onnxconform.graph.storage import StoredModel
 from onnxconform.verifier.contract import Contract
@@ -99,8 +100,10 @@ class Check:
         sample = sample or self.example
         inputs = fed or sample.inputs
         arguments = without_offsets(inputs)
-        terms = {"postprocess": True} if self.postprocess else self.comparator.terms
+        terms: dict[str, Any] = {"postprocess": True} if self.postprocess else self.comparator.terms
         terms |= self.contract.terms
+        if self.backend.precision != FLOAT32:
+            terms["precision"] = self.backend.precision
         if self.reference.draws:
             terms["draws"] = inputs.get(OFFSETS, offsets_in({}, self.reference.draws)).tolist()
         before = self.but(passes=(), contract=self.contract.before_passes) if self.passes else None

@@ -29,6 +29,7 @@ from onnxconform.core.errors import describe, headline
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.limits import is_out_of_memory
 from onnxconform.core.sample import NamedValues, Sample
+from onnxconform.core.target import FLOAT16
 from onnxconform.core.tolerance import Array, distance
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.graph.reading import has_16_bit_floats, is_quantized
@@ -37,6 +38,7 @@ from onnxconform.graph.values import Value
 from onnxconform.verifier.check import Check
 from onnxconform.verifier.coverage import CoverageTracker
 from onnxconform.verifier.float16_range import Float16Range, hides_float16_range
+from onnxconform.verifier.in_float16 import InFloat16
 from onnxconform.verifier.inputs import Given, Inputs
 from onnxconform.verifier.loaded_model import LoadedModel
 from onnxconform.verifier.source import OnnxFile
@@ -100,7 +102,7 @@ class Verification:
         if self.misdeclared:
             raise self.misdeclared
         if doubts := self._doubts():
-            raise inconclusive(doubts)
+            raise inconclusive(doubts, is_in_float16=self.check.backend.precision == FLOAT16)
 
     def of_sample(self, sample: Sample | None) -> None:
         """By default the example, unless the check has no inputs. It leaves `misdeclared` be."""
@@ -122,6 +124,10 @@ class Verification:
     def _loaded(self) -> LoadedModel:
         models = [*self.earlier_models, self.model]
         return LoadedModel(self.check, models, self.tracker, self.workspace)
+
+    @functools.cached_property
+    def _in_float16(self) -> InFloat16:
+        return InFloat16(self._loaded)
 
     @property
     def _may_be_lossy(self) -> bool:
@@ -241,7 +247,10 @@ class Verification:
             if check.reference.is_run:
                 self.workspace.report(check.reference.activity)
             loaded.remember(sample, fed, actual)
-            judgement = self._compared(tracker.run_of(sample, expected, actual), fed, is_given)
+            run = tracker.run_of(sample, expected, actual)
+            if check.backend.precision == FLOAT16:
+                run = replace(run, in_float16=self._in_float16.runs_on(sample, fed, expected))
+            judgement = self._compared(run, fed, is_given)
         except Failure as failure:
             judgement = Failed(failure)
         if isinstance(judgement, Failed):
