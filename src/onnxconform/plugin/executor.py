@@ -32,6 +32,7 @@ from onnxconform.plugin.case_ids import (
 from onnxconform.plugin.check_runner import CheckRunner
 from onnxconform.plugin.collector import Collector
 from onnxconform.plugin.judge import (
+    BEYOND_FLOAT16,
     IS_NOT_FOR_ITS_TARGET,
     LEFT_TO_THE_CPU,
     RUNNING_TEST,
@@ -82,7 +83,7 @@ class Executor:
         policy = RunPolicy(
             debugging=not settings.isolated,
             is_settled=self._runs_only_our_code,
-            known=(LEFT_TO_THE_CPU, *known) if is_shipped else tuple(known),
+            known=(LEFT_TO_THE_CPU, BEYOND_FLOAT16, *known) if is_shipped else tuple(known),
             records_operators=not cell.stored or bool(cell.options["passes"]),
             title=f"{case}-{cell.target}",
             command=repeat_command(repeat),
