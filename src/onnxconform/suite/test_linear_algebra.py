@@ -38,6 +38,8 @@ class TestLinearAlgebra:
         mm_then_add=lambda a, b, c: a.mm(b) + c,
         addmm=lambda a, b, c: c.addmm(a, b),
         addmm_scaled=lambda a, b, c: c.addmm(a, b, beta=-0.5, alpha=2.5),
+        addmm_only_alpha=lambda a, b, c: c.addmm(a, b, alpha=2.5),
+        addmm_only_beta=lambda a, b, c: c.addmm(a, b, beta=-0.5),
         addmm_of_a_column=lambda a, b, c: c[:, :1].addmm(a, b),
         addmm_transposed=lambda a, b, c: c.t().addmm(b.t(), a.t()),
         addmv_scaled=lambda a, b, c: c[:, 0].addmv(a, b[:, 0], beta=-0.5, alpha=2.5),
@@ -93,6 +95,8 @@ class TestLinearAlgebra:
         "multiply",
         bmm=lambda a, b, c: a.bmm(b),
         baddbmm=lambda a, b, c: c.baddbmm(a, b),
+        baddbmm_only_alpha=lambda a, b, c: c.baddbmm(a, b, alpha=2.5),
+        baddbmm_only_beta=lambda a, b, c: c.baddbmm(a, b, beta=-0.5),
         baddbmm_scaled=lambda a, b, c: c[0].baddbmm(a, b, beta=-0.5, alpha=2.5),
         addbmm_scaled=lambda a, b, c: c[0].addbmm(a, b, beta=-0.5, alpha=2.5),
     )

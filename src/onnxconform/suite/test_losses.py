@@ -45,6 +45,13 @@ class TestLosses:
         conform(lambda x, y, weights: loss(x, y, weights), args)
 
     @min_opset(9)
+    @each("loss", nll=F.nll_loss, cross_entropy=F.cross_entropy)
+    @each("reduction", sum="sum", none="none")
+    def test_weighted_class_loss(self, conform: Conform, loss: Function, reduction: str) -> None:
+        args = (scores(), labels(), class_weights())
+        conform(lambda x, y, weights: loss(x, y, weights, reduction=reduction), args)
+
+    @min_opset(9)
     def test_nll_loss_after_softmax_over_samples(self, conform: Conform) -> None:
         conform(lambda x, y: F.nll_loss(x.log_softmax(0), y), (scores(), labels()))
 

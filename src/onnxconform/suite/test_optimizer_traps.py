@@ -47,6 +47,7 @@ class TestOptimizerTraps:
         "layers",
         zeros=lambda: (nn.ZeroPad2d((1, 2, 0, 3)), conv(stride=(1, 2), padding=(1, 0))),
         other_value=lambda: (nn.ConstantPad2d((1, 2, 0, 3), 1.5), conv()),
+        negative_value=lambda: (nn.ConstantPad2d((1, 2, 0, 3), -1.5), conv()),
         reflection=lambda: (nn.ReflectionPad2d((1, 2, 0, 3)), conv()),
         cropping=lambda: (nn.ZeroPad2d((-1, 2, 1, -2)), conv()),
         channels=lambda: (nn.ZeroPad3d((1, 1, 0, 0, 1, 0)), nn.Conv2d(5, 2, 3)),
@@ -89,6 +90,26 @@ class TestOptimizerTraps:
     def test_linear_then_batch_norm(self, conform: Conform, shape: tuple[int, ...]) -> None:
         model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, eps=0.25))
         conform(trained(model), randn(shape))
+
+    @min_opset(9)
+    def test_scaled_addmm_then_batch_norm(self, conform: Conform) -> None:
+        weight, bias = nn.Parameter(randn(4, 4)), nn.Parameter(randn(4))
+        after = trained(nn.BatchNorm1d(4, eps=0.25))
+        conform(lambda x: after(bias.addmm(x, weight, beta=-0.5, alpha=2.5)), randn(3, 4))
+
+    @each("bias", zeros=[0.0, 0.0, 0.0, 0.0], some_zeros=[1.5, 0.0, -2.0, 0.0])
+    @each(
+        "layer, shape",
+        conv=(conv, (2, 4, 5, 6)),
+        transposed=(lambda: nn.ConvTranspose2d(4, 4, 2), (2, 4, 5, 6)),
+        linear=(lambda: nn.Linear(4, 4), (3, 4)),
+    )
+    def test_bias_with_zeros(
+        self, conform: Conform, layer: Function, shape: tuple[int, ...], bias: list[float]
+    ) -> None:
+        model = layer()
+        model.bias = nn.Parameter(tensor(bias))
+        conform(model, randn(shape))
 
     @each("shape", by_channel=(4, 1, 1), by_column=(4,))
     def test_conv_then_affine(self, conform: Conform, shape: tuple[int, ...]) -> None:
@@ -162,6 +183,17 @@ class TestOptimizerTraps:
     def test_reshape_chain(self, conform: Conform, chain: Function) -> None:
         conform(chain, randn(2, 3, 4))
 
+    @each("axes", rising=(1, 3), falling=(2, 0), then_negative=(0, -1), negative_first=(-2, 1))
+    def test_unsqueeze_chain(self, conform: Conform, axes: tuple[int, int]) -> None:
+        conform(lambda x: x.unsqueeze(axes[0]).unsqueeze(axes[1]), randn(2, 3))
+
+    @min_opset(11)
+    @each("rows", in_order=[0, 1, 2], shuffled=[2, 0, 1], the_first_two=[0, 1])
+    def test_assignment_to_constant_rows(self, conform: Conform, rows: list[int]) -> None:
+        """To all of them in order, it leaves nothing of the tensor that is written to."""
+        index = tensor(rows)
+        conform(lambda x, new: x.index_put((index,), new), (randn(3, 2), randn(len(rows), 2)))
+
     def test_reshape_that_only_swaps_equal_sizes(self, conform: Conform) -> None:
         axes = {"x": {0: "rows", 1: "columns"}}
         conform(lambda x: x.reshape(x.shape[1], x.shape[0]), randn(3, 3), dynamic_axes=axes)
@@ -169,6 +201,7 @@ class TestOptimizerTraps:
     @each(
         "product",
         merged_batch=lambda x, w: (x.reshape(4, 4) @ w).reshape(2, 2, 4),
+        regrouped_result=lambda x, w: (x.reshape(4, 4) @ w).reshape(4, 2, 2),
         regrouped_weight=lambda x, w: (x.reshape(4, 2, 2) @ w.reshape(4, 2, 2)).reshape(2, 2, 4),
     )
     def test_reshapes_round_matmul(self, conform: Conform, product: Function) -> None:

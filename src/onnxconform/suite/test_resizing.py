@@ -97,6 +97,7 @@ class TestResizing:
         up_by_scale={"scale_factor": (2, 3)},
         down_to_size={"size": (3, 4)},
         aligned_corners={"size": (8, 4), "align_corners": True},
+        aligned_by_scale={"scale_factor": (2, 3), "align_corners": True},
         # The output size is rounded down, so the scale is not the ratio of the sizes.
         fractional_scale={"scale_factor": (1.7, 0.6)},
         to_one_row={"size": (1, 4)},
