@@ -15,7 +15,7 @@ import numpy as np
 from onnxconform.backends.request import BackendRequest, Feeds, Runner, require_cpu
 from onnxconform.core.errors import Unsupported, UsageError
 from onnxconform.core.tolerance import Array
-from onnxconform.graph.reading import fed_inputs
+from onnxconform.graph.reading import fed_inputs, values_read
 from onnxconform.graph.values import from_raw_bytes, raw_bytes
 
 # Importing openvino imports its model converter, which reports that. It starts without it too.
@@ -46,6 +46,10 @@ def load(request: BackendRequest) -> Runner:
     # It leaves out inputs that nothing reads, and may know one by the name of an output as well.
     fed = [value.name for value in fed_inputs(request.model)]
     ports = {name: port for port in compiled.inputs for name in fed if name in port.names}
+    # One that only passes through, as through a `Dropout`, has the output's name alone.
+    read = {name for node in request.model.graph.node for name in values_read(node)}
+    renamed = [port for port in compiled.inputs if port.names.isdisjoint(fed)]
+    ports |= zip((name for name in fed if name in read - ports.keys()), renamed, strict=False)
     declared = [output.type.tensor_type.elem_type for output in request.model.graph.output]
 
     def run(feeds: Feeds) -> Sequence[Array]:
@@ -86,6 +90,8 @@ load.reads_the_file = True  # type: ignore[attr-defined]
 
 def _to_tensor(array: Array, port: Any) -> Any:
     make = sys.modules["openvino"].Tensor
+    if not isinstance(array, np.ndarray):
+        raise Unsupported("it does not support a sequence or an empty optional as an input")
     if array.dtype == object:
         return make(array.astype(str))
     tensor = make(port.element_type, list(array.shape))
