@@ -38,11 +38,13 @@ class DataSet:
 def write_test_data(folder: Path, model: StoredModel, data_sets: Sequence[DataSet]) -> None:
     """The model comes last, so that a folder which has one is whole."""
     declared = dict(enumerate(model.proto.graph.output))
+    taken = {value.name: value for value in model.proto.graph.input}
     for number, data in enumerate(data_sets):
         subfolder = folder / f"test_data_set_{number}"
         subfolder.mkdir()
         for index, (name, value) in enumerate(data.inputs.items()):
-            _write(subfolder / f"input_{index}.pb", value, onnx.ValueInfoProto(name=name))
+            about = taken.get(name, onnx.ValueInfoProto(name=name))
+            _write(subfolder / f"input_{index}.pb", value, about)
         for index, value in enumerate(data.outputs):
             about = declared.get(index, onnx.ValueInfoProto())
             _write(subfolder / f"output_{index}.pb", value, about)
