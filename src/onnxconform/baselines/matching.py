@@ -125,4 +125,5 @@ def _shipped(case: str, target: Target, family: str, is_stored: bool) -> Iterato
             scope = Scope.EXPORT if target.passes else Scope.TARGET
             # A corpus holds the exports that passed where it was written, whatever is known here.
             binding = recorded_on == target and not (is_stored and entry.blames_the_graph)
+            binding &= entry.strict
             yield Expectation(entry, scope, baseline, binding, is_shipped=True)
