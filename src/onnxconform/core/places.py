@@ -82,6 +82,11 @@ class Place:
         return "\n".join(str(line) for line in lines if line)
 
     @property
+    def node_types(self) -> list[str]:
+        """The operator of each node."""
+        return [label.rpartition("(")[2].rstrip(")") for label in self.nodes]
+
+    @property
     def in_brief(self) -> str:
         site = self.site
         return f"{self.what} ({PurePath(site.file).name}:{site.line})" if site else self.what

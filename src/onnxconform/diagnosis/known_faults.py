@@ -95,7 +95,7 @@ class _Located:
         self._facts = _arguments(value) | {
             "op": [place.what.removeprefix("aten."), place.frozen and place.frozen.name],
             "line": re.findall(r"\w+", place.site.source) if place.site else [],
-            "node": [label.rpartition("(")[2].rstrip(")") for label in place.nodes],
+            "node": place.node_types,
             "removed": bool(twin and not place.nodes),
             "resized": len(shapes) > 1,
             "result": value,

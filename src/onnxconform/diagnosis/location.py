@@ -145,7 +145,23 @@ class Locator:
         search = OperatorSearch(sides := Alignment(right, graph, error), output, wrong)
         culprit = search.first_wrong()
         twin = culprit.twin or wrong
-        return self._frozen_for(search.start, [twin, *twin.parents], sides) or culprit
+        frozen = self._frozen_for(search.start, [twin, *twin.parents], sides)
+        return frozen or self._narrowed(culprit, graph)
+
+    def _narrowed(self, culprit: Culprit, graph: Trace) -> Culprit:
+        """Of the nodes that an operator has, to the one that a runtime or a pass gets wrong."""
+        is_by_a_pass = self.blame is Blame.OPTIMIZER and len(self.models) > 1
+        backend = self.check.backend if is_by_a_pass else self.sound_backend
+        if backend is None or len(suspects := nodes.with_feeders(graph, culprit.place.nodes)) < 2:
+            return culprit
+        try:
+            sound = self._trace(self.models[0] if is_by_a_pass else self._model, backend)
+        except Failure:  # It may not take so many outputs.
+            return culprit
+        if (node := nodes.first_unlike_its_namesake(suspects, sound)) is None:
+            return culprit
+        place = dataclasses.replace(culprit.place, nodes=[label_of(node)])
+        return dataclasses.replace(culprit, place=place)
 
     def _frozen_for(
         self, suspect: TracedValue, wrong: Sequence[TracedValue], sides: Alignment

@@ -11,8 +11,10 @@ from onnxconform.backends.interface import Backend
 from onnxconform.core.failure import Failure
 from onnxconform.core.sample import NamedValues
 from onnxconform.core.tolerance import Array, default_rtol, is_inexact
+from onnxconform.diagnosis.alignment import is_near
 from onnxconform.diagnosis.counterparts import Counterparts, distance, first_cause
 from onnxconform.graph.editing import ancestors, with_outputs
+from onnxconform.graph.origins import label_of
 from onnxconform.graph.reading import values_read, with_nested
 from onnxconform.graph.storage import StoredModel
 from onnxconform.verifier.check import Check
@@ -111,6 +113,25 @@ def first_without_counterparts(pairs: Counterparts, output: TracedValue) -> list
             since.append(value)
     end = next((value for value in since if pairs.nearest(value).value), first)
     return [value.node for value in since if value.node and value in leading_to([end], since)]
+
+
+def with_feeders(trace: Trace, labels: Sequence[str]) -> list[TracedValue]:
+    """The results of these nodes, and of those that work out their constant operands, in order."""
+    own = [value for value in trace.values if value.node and label_of(value.node) in labels]
+    found = set(own)
+    for value in reversed(trace.values):
+        found.update(x for x in value.parents if value in found and not x.is_data)
+    return [x for x in trace.values if x in found and x.node and x.node.op_type != "Constant"]
+
+
+def first_unlike_its_namesake(values: Sequence[TracedValue], sound: Trace) -> onnx.NodeProto | None:
+    for value in values:
+        assert value.node is not None
+        namesakes = (sound.by_name[name] for name in value.node.output if name in sound.by_name)
+        own = [x for x in namesakes if x.node and x.node.op_type == value.node.op_type]
+        if own and not any(is_near(value, other) for other in own):
+            return value.node
+    return None
 
 
 def first_that_draws(trace: Trace, output: TracedValue) -> onnx.NodeProto | None:

@@ -161,6 +161,7 @@ class Judge:
         assessment = self._assess(test, result)
         is_accepted = assessment.acceptable or self._settings.accepts_failures
         repeat = repeat_command(repeat_arguments(item, cell)) if result.known else test.repeat
+        located = {name for place in result.places for name in (place.what, *place.node_types)}
         record = Record(
             test.case,
             cell.target,
@@ -175,6 +176,7 @@ class Judge:
             whole_message=result.whole_message,
             reason=assessment.reason if is_accepted else "",
             checks=tuple(map(Measurement.of, test.conform.results)),
+            located=tuple(filter(located.__contains__, operators)),
         )
         attachment = self._attach(report, record)
         if stored := test.conform.store(record, cell):

@@ -40,6 +40,8 @@ class Record:
     """For a known failure, that of its entry."""
     checks: tuple[Measurement, ...] = field(default=(), compare=False)
     """One for each that the test has made."""
+    located: tuple[str, ...] = ()
+    """Those of its operators at which the diagnosis found the failure."""
 
     @property
     def messages(self) -> list[str]:
@@ -77,13 +79,15 @@ class Record:
             **({"repeat": self.repeat} if self.repeat else {}),
             **({"stale": True} if self.stale else {}),
             **({"operators": self.operators} if self.operators else {}),
+            **({"located": list(self.located)} if self.located else {}),
             **({"checks": [each.to_json() for each in self.checks]} if self.checks else {}),
         }
 
     @classmethod
     def from_json(cls, line: Mapping[str, Any]) -> Record:
         optional = {key: line[key] for key in ("repeat", "whole_message", "reason") if key in line}
-        _require_texts(line["case"], line["message"], *optional.values())
+        located = tuple(line.get("located", ()))
+        _require_texts(line["case"], line["message"], *optional.values(), *located)
         return cls(
             case=line["case"],
             target=target_from(line),
@@ -95,6 +99,7 @@ class Record:
             stale=line.get("stale") is True,
             operators=operators_from(line.get("operators", {})),
             checks=tuple(map(Measurement.from_json, line.get("checks", ()))),
+            located=located,
             **optional,
         )
 
