@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from commands import results_in
 from runs import record, write
 
 from onnxconform.cli import main
@@ -99,6 +100,10 @@ def test_many_causes_and_targets_fit_sixty_lines_unless_verbose(tmp_path, capsys
         ("runtime", "out: 1 of 2 values differ", {"Celu": FLOAT, "Constant": FLOAT}, ["Celu"]),
         ("exporter", "out: 1 of 2 values differ", {"Mul": FLOAT}, []),
         ("runtime", 'no kernel for node "/model/Add" Celu', GRAPH, ["Celu"]),
+        ("runtime", "Celu takes only a Constant", GRAPH, ["Celu"]),
+        ("runtime", "Celu: 'c' is wrong\nlocation:\n  nodes: c (Constant)", GRAPH, ["Celu"]),
+        ("runtime", f"{LOCATED}, c (Constant)", GRAPH, ["Celu"]),
+        ("runtime", LOCATED.replace("Celu", "Constant"), GRAPH, ["Constant"]),
         ("exporter", "cannot export 'aten::elu'", GRAPH, ["aten.elu"]),
     ],
 )
@@ -126,3 +131,80 @@ def test_what_an_exporter_can_translate_and_no_case_reached(project, capsys, exp
     names = set(re.findall(r"aten\.\w+", listed))
     assert {"aten.tanh", "aten.where"} <= names
     assert not {"aten.celu", "aten.size"} & names
+
+
+def test_the_operators_that_were_located_count_and_not_the_message():
+    failure = record("a", "mismatch", message=LOCATED, operators=GRAPH, located=("Add",))
+    assert charged_operators(failure) == ["Add", "aten.celu"]
+
+
+PADDING = """
+import copy, onnxruntime, torch
+
+def without_the_fill(model):
+    model = copy.deepcopy(model)
+    for node in model.graph.node:
+        if node.op_type == "Pad":
+            del node.input[2:]
+    return model
+
+def without_transposing(model):
+    model = copy.deepcopy(model)
+    for node in model.graph.node:
+        if node.op_type == "Transpose":
+            node.attribute[0].ints[:] = [0, 1]
+    return model
+
+def running(model):
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    return lambda feeds: session.run(None, feeds)
+
+def wrong_pad(request):
+    return running(without_the_fill(request.model))
+
+def wrong_transpose(request):
+    return running(without_transposing(request.model))
+
+def test_by_constants(conform):
+    conform(lambda x: torch.nn.functional.pad(x, (1, 2, 3, 4), value=1.5), torch.randn(2, 3))
+
+def test_by_an_input(conform):
+    pad = lambda x, n: torch.nn.functional.pad(x, (n[0], n[1], 3, 4), value=1.5)
+    conform(pad, (torch.randn(2, 3), torch.tensor([1, 2])), probe=False)
+"""
+
+
+@pytest.mark.parametrize(
+    ("option", "charged"),
+    [
+        ("backend=test_padding:wrong_pad", "Pad"),
+        ("pass=test_padding:without_the_fill", "Pad"),
+        ("backend=test_padding:wrong_transpose", "Transpose"),
+    ],
+)
+def test_of_an_operators_many_nodes_the_wrong_one_is_charged(project, capsys, option, charged):
+    project.makepyfile(test_padding=PADDING)
+    project.syspathinsert()
+    options = ("--onnx-exporter=torchscript", "--onnx-no-isolation", "--onnx-results=r")
+    project.runpytest_inprocess(*options, f"--onnx-{option}").assert_outcomes(failed=2)
+    assert [x["located"] for x in results_in(project.path / "r").values()] == [
+        [charged, "aten.pad"]
+    ] * 2
+    capsys.readouterr()
+    rows = report(capsys, "r", "--by=operator").splitlines()
+    assert [row.split()[0] for row in rows if "mismatch" in row] == [charged]
+
+
+def test_each_form_lists_onnxs_operators_that_nothing_reached_or_passed(tmp_path, capsys):
+    wrong = record("a", "mismatch", message=LOCATED, operators=GRAPH)
+    results = write(tmp_path / "r", wrong, record("b", operators={"Add": FLOAT, "Constant": FLOAT}))
+    files = ("--markdown", tmp_path / "r.md", "--html", tmp_path / "r.html")
+    out = report(capsys, results, "--by=operator", *files)
+    for text in (out, *(file.read_text("utf-8") for file in files[1::2])):
+        missed, failed = text.partition("no case reached")[2].split(
+            "that only failing cases reached"
+        )
+        names = set(re.findall(r"\w+", missed))
+        assert {"Abs", "Xor"} <= names
+        assert not {"Add", "Celu", "Upsample", "Binarizer"} & names
+        assert re.findall(r"\b[A-Z]\w+", failed)[0] == "Celu"

@@ -16,7 +16,7 @@ from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Blame, Verdict
 from onnxconform.reports import summary
 from onnxconform.reports.causes import FailureGroup, by_cause, foremost
-from onnxconform.reports.operators import by_operator, unreached
+from onnxconform.reports.operators import by_operator, gaps
 from onnxconform.results.merged import MergedResults
 from onnxconform.results.records import Record
 
@@ -64,7 +64,7 @@ def page(run: MergedResults) -> str:
         known=known,
         most_causes=_MOST_CAUSES_IN_VIEW,
         operators=by_operator(run.records),
-        unreached=unreached(run.records, run.translatable),
+        gaps=gaps(run.records, run.translatable),
         signs=_SIGNS,
         verdicts=[verdict for verdict in Verdict if any(r.verdict is verdict for r in run.records)],
         blames=[blame for blame in Blame if any(r.blame is blame for r in run.records)],

@@ -9,7 +9,7 @@ from onnxconform.core.errors import printable
 from onnxconform.core.verdicts import Verdict
 from onnxconform.reports import summary
 from onnxconform.reports.causes import FailureGroup, by_cause, foremost
-from onnxconform.reports.operators import OPERATOR_COLUMNS, operator_rows, unreached
+from onnxconform.reports.operators import OPERATOR_COLUMNS, gaps, operator_rows
 from onnxconform.results.merged import MergedResults
 
 _MOST_NEW_CAUSES, _MOST_KNOWN_CAUSES = 50, 10
@@ -62,11 +62,11 @@ def _item(cause: FailureGroup) -> str:
 
 def _operators(run: MergedResults) -> Iterator[str]:
     yield "## Operators"
-    yield _table(OPERATOR_COLUMNS, operator_rows(run.records)) or "None are recorded."
-    for exporter, names in unreached(run.records, run.translatable).items():
-        if names:
-            listed = ", ".join(map(_code, names))
-            yield f"{_code(exporter)} can translate these, and no case reached them: {listed}"
+    table = _table(OPERATOR_COLUMNS, operator_rows(run.records))
+    yield table or "None are recorded."
+    for gap in gaps(run.records, run.translatable) if table else ():
+        if gap.operators:
+            yield f"{_code(gap.subject)} {gap.finding}: {', '.join(map(_code, gap.operators))}"
 
 
 def _code(text: str) -> str:

@@ -6,7 +6,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import NamedTuple
+
+import onnx
 
 from onnxconform.baselines.patterns import error_in
 from onnxconform.core.operators import is_torch_operator, torch_operators_in
@@ -15,6 +18,7 @@ from onnxconform.core.verdicts import RUNTIME_BLAMES, Blame, Verdict
 from onnxconform.results.records import Record
 
 OPERATOR_COLUMNS = ("operator", "target", "charged to it", "passed", "in other failures")
+_CONSTANT = "Constant"
 _LOCATION = re.compile(r"\nlocation:((?:\n  .*)*)")
 _NODES, _CALLED = (
     re.compile(r"\n  nodes: (.*)"),
@@ -66,15 +70,16 @@ class OperatorCounts:
 
 
 def charged_operators(record: Record) -> list[str]:
-    """Those that its location names, or else its error; or else the only one that it has."""
+    """Those that the diagnosis found, or else that its error names; or else its only one."""
     if not record.failed:
         return []
-    of_onnx = [n for n in record.operators if not is_torch_operator(n) and n != "Constant"]
-    location = "".join(_LOCATION.findall(record.message))
-    named = frozenset(_NODES_OPERATOR.findall("".join(_NODES.findall(location))))
-    if record.blame not in RUNTIME_BLAMES and not record.target.passes:
-        named |= frozenset(_CALLED.findall(location))
-    named = named or operators_named(error_in(record.message), record)
+    of_onnx = [n for n in record.operators if not is_torch_operator(n) and n != _CONSTANT]
+    located = frozenset(record.located or _in_the_location(record.message))
+    if record.blame in RUNTIME_BLAMES or record.target.passes:
+        located = frozenset(filterfalse(is_torch_operator, located))
+    in_the_error = operators_named(error_in(record.message), record)
+    # Beside another operator, a constant is only the operand that this one has failed on.
+    named = located - {_CONSTANT} or in_the_error - {_CONSTANT} or located | in_the_error
     charged = [name for name in record.operators if name in named]
     # An export may be wrong through a node that it lacks.
     is_of_the_export = record.blame is Blame.EXPORTER or (
@@ -85,6 +90,12 @@ def charged_operators(record: Record) -> list[str]:
     called = [n for n, dtypes in record.operators.items() if is_torch_operator(n) and dtypes]
     by_the_exporter = record.blame is Blame.EXPORTER and not any(map(is_torch_operator, charged))
     return charged + called if by_the_exporter and len(called) == 1 else charged
+
+
+def _in_the_location(message: str) -> list[str]:
+    """For a record without `located`."""
+    location = "".join(_LOCATION.findall(message))
+    return _NODES_OPERATOR.findall("".join(_NODES.findall(location))) + _CALLED.findall(location)
 
 
 def operators_named(error: str, record: Record) -> frozenset[str]:
@@ -126,11 +137,29 @@ def operator_rows(records: Iterable[Record]) -> Iterator[tuple[str, ...]]:
             yield name, str(target), charges, tally.passes, str(tally.elsewhere or "")
 
 
-def unreached(
-    records: Sequence[Record], translatable: Mapping[str, Iterable[str]]
-) -> dict[str, list[str]]:
-    """By exporter, what it can translate and none of its results uses."""
+class Gap(NamedTuple):
+    """Operators that the results say nothing good about."""
+
+    subject: str
+    finding: str
+    operators: Sequence[str]
+
+
+def gaps(records: Sequence[Record], translatable: Mapping[str, Sequence[str]]) -> Iterator[Gap]:
+    """ONNX's, and then by exporter what it can translate and none of its results uses."""
     reached: defaultdict[str, set[str]] = defaultdict(set)
     for record in records:
         reached[record.target.exporter].update(record.operators)
-    return {name: sorted(set(own) - reached[name]) for name, own in translatable.items()}
+    passed = {name for r in records if r.verdict is Verdict.PASS for name in r.operators}
+    schemas = onnx.defs.get_all_schemas()
+    standard = {schema.name for schema in schemas if not schema.domain and not schema.deprecated}
+    missed = standard.difference(*reached.values())
+    finding = f"has {len(standard)} standard operators, and no case reached {len(missed)}"
+    yield Gap("ONNX", finding, sorted(missed))
+    if failed := standard - missed - passed:
+        yield Gap("ONNX", f"has {len(failed)} more that only failing cases reached", sorted(failed))
+    for exporter, own in translatable.items():
+        names = sorted(set(own) - reached[exporter])
+        finding = f"can translate {len(names):,} operators that no case reached"
+        silence = "does not say which operators it can translate"
+        yield Gap(exporter, finding if own else silence, names)

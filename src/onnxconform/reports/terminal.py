@@ -18,7 +18,7 @@ from onnxconform.core.errors import printable
 from onnxconform.core.target import Target, format_opsets
 from onnxconform.core.verdicts import Verdict
 from onnxconform.reports.causes import FailureGroup, by_cause, foremost
-from onnxconform.reports.operators import OPERATOR_COLUMNS, operator_rows, unreached
+from onnxconform.reports.operators import OPERATOR_COLUMNS, gaps, operator_rows
 from onnxconform.reports.summary import SCOREBOARD_COLUMNS, not_tested, scoreboard
 from onnxconform.results.records import Record
 
@@ -142,14 +142,11 @@ def operator_table(
         yield "These results record no operators."
         return
     yield plain_table(OPERATOR_COLUMNS, rows, names=2)
-    for exporter, names in unreached(records, translatable).items():
-        if not translatable[exporter]:
-            yield f"\n{exporter} does not say which operators it can translate."
-        else:
-            yield f"\n{exporter} can translate {len(names):,} operators that no case reached:"
-            yield textwrap.fill(
-                ", ".join(names), _WIDTH, initial_indent="  ", subsequent_indent="  "
-            )
+    for subject, finding, names in gaps(records, translatable):
+        yield f"\n{subject} {finding}{':' if names else '.'}"
+        yield from textwrap.wrap(
+            ", ".join(names), _WIDTH, initial_indent="  ", subsequent_indent="  "
+        )
 
 
 def _causes(causes: Sequence[FailureGroup], most: int | None, shows_where: bool) -> Iterator[str]:
