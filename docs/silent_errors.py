@@ -17,8 +17,8 @@ REASON = re.compile(
     r"(?P<operator>.+?): (?P<condition>.+?)\. "
     r"(?P<example>[A-Z`].*) should be (?P<right>`.+?`), but is (?P<wrong>`.+`)\."
 )
-# The architectures have a page of their own, and the fuzzer's entries have no examples.
-_LEFT_OUT = (ARCHITECTURES.name, "fuzz")
+# The architectures have a page of their own. The other two have no examples in PyTorch.
+_LEFT_OUT = (ARCHITECTURES.name, "fuzz", "nodes_of_onnx")
 _RUNTIME = (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER)
 _INTRODUCTION = """\
 # What goes silently wrong

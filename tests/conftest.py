@@ -28,7 +28,7 @@ torch.nn.Module.__init__ = refuse
 spec = importlib.machinery.ModuleSpec("transformers", None)
 sys.modules["transformers"] = importlib.util.module_from_spec(spec)
 options = ["--collect-only", "-qq", "--pyargs", "onnxconform.suite", "--onnx-architectures"]
-sys.exit(pytest.main(options, [Lister()]))
+sys.exit(pytest.main([*options, "--onnx-nodes"], [Lister()]))
 """
 
 

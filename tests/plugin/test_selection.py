@@ -94,7 +94,8 @@ def test_a_bad_list_of_cases_is_refused(mine, content, words):
 
 
 def test_every_shipped_case_is_in_the_index(shipped_cases):
-    cases = (case for case in shipped_cases if not case.startswith("TestArchitectures"))
+    tiers = ("TestArchitectures", "TestNodeCases")
+    cases = (case for case in shipped_cases if not case.startswith(tiers))
     assert [case for case in cases if indexed_operators(case, None, 20) is None] == []
 
 

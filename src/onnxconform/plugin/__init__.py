@@ -14,7 +14,14 @@ import pytest
 
 from onnxconform.options.flags import CORPUS, Flag
 from onnxconform.options.keywords import PYTEST_FLAGS
-from onnxconform.plugin.tiers import STORED_CASES, TIERS, names_the_suite
+from onnxconform.plugin.tiers import (
+    NODES,
+    STORED_CASES,
+    TIERS,
+    add_the_node_cases,
+    names_only,
+    names_the_suite,
+)
 
 if TYPE_CHECKING:
     from onnxconform.plugin.check_runner import CheckRunner
@@ -28,7 +35,7 @@ _MARKS = (
     "onnx_files: the test checks ONNX files and exports none, so it has no exporter or opset",
     *(f"{tier.key}: collect only with {tier.flag}" for tier in TIERS),
 )
-_TIERS_BY_FOLDER = {tier.folder: tier for tier in TIERS}
+_TIERS_BY_PATH = {tier.path: tier for tier in TIERS}
 _EXECUTOR = "onnxconform-executor"
 _REPORTER = "onnxconform-reporter"
 
@@ -57,16 +64,17 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
 def pytest_configure(config: pytest.Config) -> None:
     for mark in _MARKS:
         config.addinivalue_line("markers", mark)
-    is_for_one_case = all(each.startswith(STORED_CASES) for each in config.args or [""])
-    if _is_given(config, CORPUS) and not is_for_one_case:
+    if _is_given(config, CORPUS) and not names_only(config, STORED_CASES):
         config.option.pyargs, config.args = True, [STORED_CASES]
+    if NODES.is_asked_for(config):
+        add_the_node_cases(config)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Lookout(config))
 
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
     """A tier that is collected and then dropped would put pytest's counts out by one."""
-    tier = _TIERS_BY_FOLDER.get(collection_path)
+    tier = _TIERS_BY_PATH.get(collection_path)
     return True if tier and not tier.is_asked_for(config) else None
 
 

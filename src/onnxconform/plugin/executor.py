@@ -20,6 +20,7 @@ from onnxconform.core.verdicts import Scope, Verdict, first_match
 from onnxconform.corpus.writing import new_draft
 from onnxconform.execution.task import RunPolicy
 from onnxconform.isolation.supervisor import stop_worker
+from onnxconform.nodes.matrix import NodeCell
 from onnxconform.options.matrix import Cell
 from onnxconform.plugin.case_ids import (
     capture_key,
@@ -30,6 +31,7 @@ from onnxconform.plugin.case_ids import (
 )
 from onnxconform.plugin.check_runner import CheckRunner
 from onnxconform.plugin.collector import Collector
+from onnxconform.plugin.harvester import Harvester
 from onnxconform.plugin.judge import (
     IS_NOT_FOR_ITS_TARGET,
     LEFT_TO_THE_CPU,
@@ -89,9 +91,15 @@ class Executor:
         opened: contextlib.AbstractContextManager[CheckRunner]
         if cell.stored:
             opened = contextlib.nullcontext(CheckRunner(cell.target, defaults, policy))
+        elif isinstance(cell, NodeCell):
+            kind = Harvester if settings.corpus_to_write else CheckRunner
+            opened = contextlib.nullcontext(kind(cell.target, defaults, policy))
         else:
             opened = _exporting_fixture(item, cell, defaults, policy)
-        with opened as conform:
+        with opened as conform, contextlib.ExitStack() as stack:
+            if isinstance(conform, Harvester):
+                assert settings.corpus_to_write is not None
+                conform.draft = stack.enter_context(new_draft(settings.corpus_to_write))
             item.stash[RUNNING_TEST] = RunningTest(
                 case, cell.target, expectations, conform, policy.command
             )
@@ -135,8 +143,7 @@ def _exporting_fixture(
 ) -> Iterator[CheckRunner]:
     # These import torch, without which a corpus is run.
     from onnxconform.exporters.cache.sharing import SharingGroup
-    from onnxconform.plugin.fixture import Conform
-    from onnxconform.plugin.harvester import Harvester
+    from onnxconform.plugin.fixture import Conform, ExportHarvester
     from onnxconform.pytorch.state.process import preserved_random_state, seed_from
 
     settings = Settings.of(item.config)
@@ -145,13 +152,9 @@ def _exporting_fixture(
     wide = (
         SharingGroup(capture_key(item, cell.target), True) if matrix.shares_captures(cell) else None
     )
-    kind = Harvester if settings.corpus_to_write else Conform
+    kind = ExportHarvester if settings.corpus_to_write else Conform
     conform = kind(cell.target, defaults, policy, warm=not settings.cold, groups=(narrow, wide))
-    with contextlib.ExitStack() as stack:
-        if isinstance(conform, Harvester):
-            assert settings.corpus_to_write is not None
-            conform.draft = stack.enter_context(new_draft(settings.corpus_to_write))
-        stack.enter_context(preserved_random_state())
+    with preserved_random_state():
         seed_from(case_id(item, cell))
         yield conform
 

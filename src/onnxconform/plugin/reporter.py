@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import pickle
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,11 +20,12 @@ from onnxconform.corpus.reading import require_sound
 from onnxconform.corpus.running import CorpusMatrix
 from onnxconform.corpus.writing import HarvestLog
 from onnxconform.exporters.interface import BUILT_IN, NoExporter, resolve_exporter
+from onnxconform.nodes.matrix import usual_opsets
 from onnxconform.options.matrix import Matrix
 from onnxconform.plugin.collector import CASES_KEY, COLLECTED_CASES, NO_TARGET
 from onnxconform.plugin.executor import FINISHED
 from onnxconform.plugin.settings import WORKER_INPUT, Settings, ending_on_usage_error
-from onnxconform.plugin.tiers import names_the_suite
+from onnxconform.plugin.tiers import NODES, names_the_suite
 from onnxconform.reports.causes import by_cause, foremost
 from onnxconform.reports.terminal import commonest_notes, some_of, verdicts_and_causes
 from onnxconform.results.journal import Plan, ResultsWriter
@@ -85,6 +87,8 @@ class Reporter:
             "uses": self._settings.selection.uses,
             "finished": [record.to_json() for record in self._finished.values()],
         }
+        if NODES in self._settings.tiers:  # Each worker would take seconds to generate them.
+            node.workerinput[WORKER_INPUT]["nodes"] = pickle.dumps(usual_opsets())
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:

@@ -15,6 +15,8 @@ import pytest
 from onnxconform.core.errors import UsageError, unknown_name
 from onnxconform.core.files import read_text
 from onnxconform.core.operators import is_torch_operator, operator_named
+from onnxconform.graph.reading import operators
+from onnxconform.nodes.matrix import NodeCell
 from onnxconform.options.matrix import Cell
 from onnxconform.results.journal import Plan
 from onnxconform.results.operator_index import all_indexed_operators, indexed_operators
@@ -41,6 +43,8 @@ class Selection:
         used: Collection[str] | None
         if cell.stored:
             used = cell.stored.operators
+        elif isinstance(cell, NodeCell):
+            used = operators(cell.case.model)
         else:
             used = indexed_operators(case, cell.family, cell.target.opset)
         return None if used is None else self.is_met_by(used)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,12 @@ from onnxconform.core.errors import UsageError, printable, unknown_name
 from onnxconform.core.packages import EXPORTING, STACK, installed
 from onnxconform.corpus.reading import Corpus
 from onnxconform.corpus.running import CorpusMatrix
+from onnxconform.nodes.matrix import NodeMatrix
 from onnxconform.options.flags import comma_separated, read_seconds
 from onnxconform.options.keywords import PYTEST_FLAGS
 from onnxconform.options.matrix import Matrix
 from onnxconform.plugin.selection import Selection, Shard
-from onnxconform.plugin.tiers import TIERS, Tier
+from onnxconform.plugin.tiers import NODES, TIERS, Tier, names_only
 
 _DEFAULT_TIMEOUT = 120.0
 _DEFAULT_SAMPLES = 3
@@ -80,7 +82,8 @@ class Settings:
     @property
     def packages(self) -> tuple[str, ...]:
         """The installed ones that decide this run's verdicts."""
-        stack = (name for name in STACK if not self.corpus or name not in EXPORTING)
+        exports = not isinstance(self.matrix, CorpusMatrix | NodeMatrix)
+        stack = (name for name in STACK if exports or name not in EXPORTING)
         tiers = (tier.requires for tier in self.tiers if tier.requires)
         return (*stack, *tiers, *self.matrix.packages)
 
@@ -126,6 +129,8 @@ class Settings:
             tier.require_installed()
         corpus = Corpus.read(root) if root else None
         matrix = CorpusMatrix.of(corpus, values) if corpus else Matrix.from_options(values)
+        if NODES in tiers and (names_only(config, NODES.package) or not find_spec("torch")):
+            matrix = NodeMatrix.of(matrix)
         if corpus and (tiers or corpus_to_write):
             raise UsageError("a corpus is run as it is; choose its cases when you write it")
         if corpus_to_write and (matrix.shares_exports or values["resume"]):
