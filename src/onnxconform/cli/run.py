@@ -14,22 +14,23 @@ from onnxconform.core.errors import UsageError, unknown_name
 from onnxconform.core.machine import processes_for, share_the_cores
 from onnxconform.isolation.processes import has_run_nothing, share_imports
 from onnxconform.options.keywords import PYTEST_FLAGS
-from onnxconform.plugin.tiers import SWEEP, TIERS
+from onnxconform.plugin.tiers import NODES, SWEEP, TIERS
 
 _PACKAGE = Path(__file__).parents[1]
 # For `--lf`. pytest would put it in the installed package, or mix it with the project's own.
 _CACHE = ".onnxconform_cache"
-_FOR_EXPORTING = ("torch.onnx", "onnxconform.plugin.harvester")
-_FOR_ANY_RUN = ("onnxconform.plugin.reporter", "onnxconform.corpus.running")
+_FOR_EXPORTING = ("torch.onnx", "onnxconform.plugin.fixture")
+_FOR_ANY_RUN = ("onnxconform.plugin.reporter", "onnxconform.corpus.running", NODES.package)
 
 
 def main(arguments: argparse.Namespace) -> int:
     arguments.onnx_list = arguments.command == "list"
     workers = 1 if arguments.onnx_list else _worker_count(arguments)
     is_of_a_corpus = bool(getattr(arguments, "onnx_corpus", None))
-    if not is_of_a_corpus and importlib.util.find_spec("torch") is None:
-        raise UsageError(f"{arguments.command} needs torch; install it, or run a corpus")
     tiers = [tier for tier in TIERS if getattr(arguments, tier.key)]
+    exports = not is_of_a_corpus and tiers != [NODES]
+    if exports and importlib.util.find_spec("torch") is None:
+        raise UsageError(f"{arguments.command} needs torch; install it, or run a corpus or --nodes")
     packages = [tier.package for tier in tiers] or ["onnxconform.suite"]
     for tier in tiers:
         tier.require_installed()
@@ -37,7 +38,7 @@ def main(arguments: argparse.Namespace) -> int:
     brevity = ["--tb=no", "-rN"] if SWEEP in tiers else []
     command = [
         f"--config-file={_PACKAGE / 'cli' / 'pytest.ini'}",
-        f"--rootdir={_PACKAGE / ('plugin' if is_of_a_corpus else 'suite')}",
+        f"--rootdir={_PACKAGE / ('suite' if exports else 'plugin')}",
         f"--confcutdir={_PACKAGE}",
         *([] if is_of_a_corpus else ["--pyargs", *packages]),
         *brevity,
@@ -49,7 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
     _refuse_misspelt(arguments.extra)
     if has_run_nothing():
         share_the_cores(workers)  # Now, since torch reads this as it is imported.
-        share_imports(_FOR_ANY_RUN if is_of_a_corpus else (*_FOR_EXPORTING, *_FOR_ANY_RUN))
+        share_imports((*_FOR_EXPORTING, *_FOR_ANY_RUN) if exports else _FOR_ANY_RUN)
     from onnxconform.cli.xdist_workers import WorkerPlanner
 
     status = pytest.main(command, [_OneLineErrors(), WorkerPlanner()])

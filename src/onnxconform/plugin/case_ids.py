@@ -11,9 +11,10 @@ import pytest
 
 from onnxconform.core.shell import command_line
 from onnxconform.core.target import Target
+from onnxconform.nodes.matrix import NodeCell
 from onnxconform.options.matrix import Cell
 from onnxconform.plugin.settings import Settings
-from onnxconform.plugin.tiers import STORED_CASES, SWEEP, TIERS
+from onnxconform.plugin.tiers import NODES, STORED_CASES, SWEEP, TIERS
 
 _SUITE = "onnxconform.suite."
 # Where a class sets one of these itself, the option is not needed.
@@ -42,6 +43,8 @@ def case_id(item: pytest.Function, cell: Cell) -> str:
     """`TestIndexing::test_slice[open]`: where the test is defined, whichever class inherits it."""
     if cell.stored:
         return cell.stored.case
+    if isinstance(cell, NodeCell):
+        return cell.case.id
     name = without_target(item.name, cell.target)
     ancestry = item.cls.__mro__ if item.cls else ()
     owner = next((cls for cls in ancestry if item.originalname in vars(cls)), None)
@@ -73,7 +76,7 @@ def repeat_arguments(
     item: pytest.Function, cell: Cell, baselines: Iterable[str] | None = None
 ) -> list[str]:
     """With `baselines`, those files and the shipped ones apply; else none does."""
-    module = item.cls.__module__ if item.cls else ""
+    module = (item.cls or item.function).__module__
     test, folder = item.nodeid.partition("::")[2], item.config.invocation_params.dir
     if corpus := Settings.of(item.config).corpus:
         where = [
@@ -81,7 +84,7 @@ def repeat_arguments(
             f"{STORED_CASES}::{test}",
             f"--onnx-corpus={_path_from(folder, corpus.root)}",
         ]
-    elif module.startswith(_SUITE):
+    elif module == NODES.package or (item.cls and module.startswith(_SUITE)):
         where = ["--pyargs", f"{module}::{test}"]
     else:
         where = [f"{_path_from(folder, item.path)}::{test}"]

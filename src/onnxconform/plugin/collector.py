@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import io
+import pickle
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import pytest
@@ -16,11 +17,12 @@ from onnxconform.core.packages import installed
 from onnxconform.core.quiet import quiet
 from onnxconform.corpus.reading import corpus_digest
 from onnxconform.exporters.interface import BUILT_IN, FromFile, NoExporter, resolve_exporter
+from onnxconform.nodes.matrix import NodeMatrix, usual_opsets
 from onnxconform.options.matrix import Cell, packages_of_all
 from onnxconform.plugin.case_ids import capture_key, case_id, export_key, with_cells
 from onnxconform.plugin.file_tests import cells_for_files, checks_only_files
-from onnxconform.plugin.settings import Settings
-from onnxconform.plugin.tiers import TIERS
+from onnxconform.plugin.settings import Settings, worker_input_of
+from onnxconform.plugin.tiers import NODES, TIERS
 from onnxconform.results.journal import Plan
 from onnxconform.results.records import Key
 from onnxconform.results.sources import source_digests
@@ -42,13 +44,10 @@ class Collector:
         self._exporters: set[str] = set()
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
-        kind = metafunc.cls, checks_only_files(metafunc)
-        if kind not in self._cells:
-            try:
-                self._cells[kind] = self._cells_for(*kind)
-            except UsageError as error:
-                pytest.fail(f"{metafunc.definition.nodeid}: {error}", pytrace=False)
-        cells = self._cells[kind]
+        try:
+            cells = self._cells_of(metafunc)
+        except UsageError as error:
+            pytest.fail(f"{metafunc.definition.nodeid}: {error}", pytrace=False)
         left_out = pytest.mark.skip(reason=NO_TARGET)
         if not cells:
             specs = self._settings.matrix.for_class(metafunc.cls).exporters
@@ -99,6 +98,16 @@ class Collector:
     def own_exporters(self) -> list[str]:
         """The user's, which the selected tests were to run on, if only at other opsets."""
         return sorted(self._exporters - {*BUILT_IN, NoExporter.name, FromFile.name})
+
+    def _cells_of(self, metafunc: pytest.Metafunc) -> Sequence[Cell]:
+        if metafunc.function.__module__ == NODES.package:
+            sent = worker_input_of(self._config).get("nodes")
+            usual = pickle.loads(sent) if sent else usual_opsets()
+            return NodeMatrix.of(self._settings.matrix).cells_of(usual)
+        kind = metafunc.cls, checks_only_files(metafunc)
+        if kind not in self._cells:
+            self._cells[kind] = self._cells_for(*kind)
+        return self._cells[kind]
 
     def _cells_for(self, cls: type | None, are_files: bool) -> list[Cell]:
         matrix = self._settings.matrix

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import onnx
 
@@ -35,6 +35,7 @@ from onnxconform.options.keywords import (
 )
 from onnxconform.options.parsed import Options
 from onnxconform.plugin.check_runner import CheckRunner
+from onnxconform.plugin.harvester import Harvester
 
 
 class Conform(CheckRunner):
@@ -198,3 +199,20 @@ class Conform(CheckRunner):
             export_task, model, args, kwargs, comparing=comparator, warm=self._warm, group=group
         )
         return self.run(task, given)
+
+
+class ExportHarvester(Harvester, Conform):
+    def __call__(self, *args: Any, **options: Any) -> Result:
+        __tracebackhide__ = True
+        return cast(Result, _WatchedResult(super().__call__(*args, **options), self._rule_out))
+
+
+class _WatchedResult:
+    """A result that tells when the test looks into it, as it does to assert on the graph."""
+
+    def __init__(self, result: Result, on_use: Callable[[], None]) -> None:
+        self._result, self._on_use = result, on_use
+
+    def __getattr__(self, name: str) -> Any:
+        self._on_use()
+        return getattr(self._result, name)

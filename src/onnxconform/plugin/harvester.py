@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from onnxconform.core.errors import UsageError
 from onnxconform.core.packages import EXPORTING, installed
@@ -17,7 +17,7 @@ from onnxconform.exporters.interface import packages_of
 from onnxconform.options.keywords import CheckOptions
 from onnxconform.options.matrix import Cell
 from onnxconform.options.parsed import Options
-from onnxconform.plugin.fixture import Conform
+from onnxconform.plugin.check_runner import CheckRunner
 from onnxconform.results.records import Record
 from onnxconform.testdata.folders import META_FILE, StoredCase
 
@@ -25,14 +25,10 @@ from onnxconform.testdata.folders import META_FILE, StoredCase
 _NOT_STORABLE = {"passes", "backend", "providers", "exporter", "opset_version", "accept", "where"}
 
 
-class Harvester(Conform):
+class Harvester(CheckRunner):
     draft: Path
     _is_one_comparison = True
     """Otherwise a stored case could pass where the test fails."""
-
-    def __call__(self, *args: Any, **options: Any) -> Result:
-        __tracebackhide__ = True
-        return cast(Result, _WatchedResult(super().__call__(*args, **options), self._rule_out))
 
     def run(
         self,
@@ -81,14 +77,3 @@ class Harvester(Conform):
 
     def _rule_out(self) -> None:
         self._is_one_comparison = False
-
-
-class _WatchedResult:
-    """A result that tells when the test looks into it, as it does to assert on the graph."""
-
-    def __init__(self, result: Result, on_use: Callable[[], None]) -> None:
-        self._result, self._on_use = result, on_use
-
-    def __getattr__(self, name: str) -> Any:
-        self._on_use()
-        return getattr(self._result, name)

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 class Tier(NamedTuple):
     name: str
-    """Of its option, and of its package in the suite."""
+    """Of its option."""
+    package: str
+    """What pytest collects for it."""
     requires: str | None = None
     """A package that decides its verdicts too, and the extra that installs it."""
 
@@ -26,12 +28,9 @@ class Tier(NamedTuple):
         return f"--onnx-{self.name}"
 
     @property
-    def package(self) -> str:
-        return f"onnxconform.suite.{self.name}"
-
-    @property
-    def folder(self) -> Path:
-        return Path(__file__).parents[1] / "suite" / self.name
+    def path(self) -> Path:
+        path = Path(__file__).parents[2].joinpath(*self.package.split("."))
+        return path if path.is_dir() else path.with_suffix(".py")
 
     def is_asked_for(self, config: pytest.Config) -> bool:
         return bool(config.getoption(self.key) or config.getini(self.key))
@@ -45,9 +44,10 @@ class Tier(NamedTuple):
             )
 
 
-SWEEP = Tier("sweep")
-ARCHITECTURES = Tier("architectures", requires="transformers")
-TIERS = (SWEEP, ARCHITECTURES)
+SWEEP = Tier("sweep", "onnxconform.suite.sweep")
+ARCHITECTURES = Tier("architectures", "onnxconform.suite.architectures", requires="transformers")
+NODES = Tier("nodes", "onnxconform.plugin.node_cases")
+TIERS = (SWEEP, ARCHITECTURES, NODES)
 
 
 STORED_CASES = "onnxconform.plugin.stored_cases"
@@ -55,5 +55,16 @@ STORED_CASES = "onnxconform.plugin.stored_cases"
 
 
 def names_the_suite(config: pytest.Config) -> bool:
-    """Or a corpus."""
-    return any("onnxconform.suite" in each or STORED_CASES in each for each in config.args)
+    """Or a corpus, or the node cases."""
+    own = ("onnxconform.suite", STORED_CASES, NODES.package)
+    return any(package in each for each in config.args for package in own)
+
+
+def names_only(config: pytest.Config, package: str) -> bool:
+    return all(each.startswith(package) for each in config.args or [""])
+
+
+def add_the_node_cases(config: pytest.Config) -> None:
+    """They belong to no folder that pytest could be given. A single test still runs alone."""
+    if not any(each.startswith(NODES.package) or "::" in each for each in config.args):
+        config.args = [*config.args, NODES.package if config.option.pyargs else str(NODES.path)]
