@@ -44,6 +44,8 @@ class Record:
     fingerprint: Fingerprint | None = None
     changed: tuple[bool, ...] = ()
     """For each graph that the passes were given, whether they changed it."""
+    located: tuple[str, ...] = ()
+    """Those of its operators at which the diagnosis found the failure."""
 
     @property
     def messages(self) -> list[str]:
@@ -81,6 +83,7 @@ class Record:
             **({"repeat": self.repeat} if self.repeat else {}),
             **({"stale": True} if self.stale else {}),
             **({"operators": self.operators} if self.operators else {}),
+            **({"located": list(self.located)} if self.located else {}),
             **({"checks": [each.to_json() for each in self.checks]} if self.checks else {}),
             **({"fingerprint": self.fingerprint.to_json()} if self.fingerprint else {}),
             **({"changed": list(self.changed)} if self.changed else {}),
@@ -89,7 +92,8 @@ class Record:
     @classmethod
     def from_json(cls, line: Mapping[str, Any]) -> Record:
         optional = {key: line[key] for key in ("repeat", "whole_message", "reason") if key in line}
-        _require_texts(line["case"], line["message"], *optional.values())
+        located = tuple(line.get("located", ()))
+        _require_texts(line["case"], line["message"], *optional.values(), *located)
         return cls(
             case=line["case"],
             target=target_from(line),
@@ -101,10 +105,9 @@ class Record:
             stale=line.get("stale") is True,
             operators=operators_from(line.get("operators", {})),
             checks=tuple(map(Measurement.from_json, line.get("checks", ()))),
-            fingerprint=Fingerprint.from_json(line["fingerprint"])
-            if "fingerprint" in line
-            else None,
+            fingerprint=Fingerprint.from_json(pin) if (pin := line.get("fingerprint")) else None,
             changed=tuple(each is True for each in line.get("changed", ())),
+            located=located,
             **optional,
         )
 
