@@ -87,7 +87,10 @@ def test_it_is_not_blamed_for_an_export_that_needs_its_optimizer(run):
     result.stdout.fnmatch_lines(["*not tried with do_constant_folding=False*unsupported*"])
 
 
-def test_uses_knows_an_operator_that_was_fused(run, project, exporter):
+def test_uses_knows_an_operator_that_was_fused(run, project, exporter, capsys):
     run(exporter, "uses=BatchNormalization", "results=r.jsonl").assert_outcomes(passed=1)
     operators = results_in(project.path / "r.jsonl")["test_mine::test_block"]["operators"]
     assert (operators["Conv"], operators["BatchNormalization"]) == (["float32"], [])
+    capsys.readouterr()
+    main(["report", "r.jsonl", "--by=operator"])
+    assert "BatchNormalization" in capsys.readouterr().out.partition("no case reached")[2]

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 Operators = Mapping[str, Sequence[str]]
 """PyTorch's are named as `aten.where`, and ONNX's as `Where` or `com.microsoft::Gelu`.
 
-One of PyTorch's has no dtypes if the model reaches it only through another's decomposition.
+One of PyTorch's has no dtypes if the model reaches it only through another's decomposition, and
+one of ONNX's if the exporter's optimizer has removed it.
 """
 _OF_TORCH = re.compile(r"(?:torch\.ops\.)?(aten|prims|quantized)(?:\.|::)(\w+)(?:\.\w+)?")
 

@@ -73,7 +73,7 @@ def charged_operators(record: Record) -> list[str]:
     """Those that the diagnosis found, or else that its error names; or else its only one."""
     if not record.failed:
         return []
-    of_onnx = [n for n in record.operators if not is_torch_operator(n) and n != _CONSTANT]
+    of_onnx = [name for name in _in_its_graph(record) if name != _CONSTANT]
     located = frozenset(record.located or _in_the_location(record.message))
     if record.blame in RUNTIME_BLAMES or record.target.passes:
         located = frozenset(filterfalse(is_torch_operator, located))
@@ -90,6 +90,10 @@ def charged_operators(record: Record) -> list[str]:
     called = [n for n, dtypes in record.operators.items() if is_torch_operator(n) and dtypes]
     by_the_exporter = record.blame is Blame.EXPORTER and not any(map(is_torch_operator, charged))
     return charged + called if by_the_exporter and len(called) == 1 else charged
+
+
+def _in_its_graph(record: Record) -> list[str]:
+    return [n for n, dtypes in record.operators.items() if dtypes and not is_torch_operator(n)]
 
 
 def _in_the_location(message: str) -> list[str]:
@@ -150,10 +154,10 @@ def gaps(records: Sequence[Record], translatable: Mapping[str, Sequence[str]]) -
     reached: defaultdict[str, set[str]] = defaultdict(set)
     for record in records:
         reached[record.target.exporter].update(record.operators)
-    passed = {name for r in records if r.verdict is Verdict.PASS for name in r.operators}
+    passed = {name for r in records if r.verdict is Verdict.PASS for name in _in_its_graph(r)}
     schemas = onnx.defs.get_all_schemas()
     standard = {schema.name for schema in schemas if not schema.domain and not schema.deprecated}
-    missed = standard.difference(*reached.values())
+    missed = standard.difference(*map(_in_its_graph, records))
     finding = f"has {len(standard)} standard operators, and no case reached {len(missed)}"
     yield Gap("ONNX", finding, sorted(missed))
     if failed := standard - missed - passed:
