@@ -1,12 +1,11 @@
-"""How long whole runs take: beside the imports, beside release 0.1, and with a second worker.
+"""How long whole runs take: beside the imports, beside release 0.2, and with a second worker.
 
     python benchmarks/runs.py [start] [matrix] [default] [workers] [--every N]
 
-Release 0.1 comes from git, and runs on the same installed stack. Both sides run its tests only.
+Release 0.2 comes from git, and runs on the same installed stack. Both sides run its tests only.
 
-The default run has one target for each exporter, so no capture is shared. Most of its time is
-inside torch's exporters, three tenths on the RNN cases under dynamo; what the harness saves goes
-into probes that 0.1 lacked.
+The default run has one target for each exporter, so no capture is shared. Half of its time is
+torch's tracing for the dynamo exporter, which is what is being tested.
 """
 
 from __future__ import annotations
@@ -26,7 +25,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-RELEASE = "ba96bc0"
+RELEASE = "2b003cb"
 RUN = ("-m", "onnxconform", "run")
 MATRIX = ("--exporter", "dynamo", "--opset", "18-23", "--initializers", "both")
 ONE_CASE = ("--exporter", "torchscript", "-k", "TestIndexing::test_slice[closed]")
@@ -70,10 +69,10 @@ class Bench:
         (self.home / "chosen").write_text("\n".join(t for t in tests if TARGET.sub("", t) in cases))
         options = (*options, "-p", "chosen_tests")
         then, now = (
-            self.timed("0.1", self.released, *options),
+            self.timed("0.2", self.released, *options),
             self.timed("now", self.now, *options),
         )
-        print(f"  it is {then / now:.2f} times as fast as 0.1")
+        print(f"  it is {then / now:.2f} times as fast as 0.2")
 
 
 def start(bench: Bench) -> None:
