@@ -64,6 +64,13 @@ def switch_of(step: str) -> str | None:
     return next((f"{path}._replacement_pattern.get_replacement" for path in paths), None)
 
 
+def function_of(step: str) -> str | None:
+    """The function that gives a rule's replacement, which several rules may share."""
+    rules = (rule for rule in _variables().values() if step == _name_of(rule))
+    functions = (rule._replacement_pattern._function for rule in rules)
+    return next((f"{each.__module__}.{each.__qualname__}" for each in functions), None)
+
+
 def _name_of(rule: Any) -> str:
     """Many a rule has no name of its own. A commuted copy shares its original's replacement."""
     pattern = rule._replacement_pattern
