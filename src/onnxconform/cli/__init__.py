@@ -182,10 +182,13 @@ def _parser() -> argparse.ArgumentParser:
         help="an .npz, .npy or .pb file, or a folder of ONNX test data; by default generated",
     )
 
-    fuzzing = [*MATRIX_FLAGS, artifacts, timeout, COLD, SHARD, *RECORDING]
+    aim = Flag.repeated("uses", "OP", "aim at this operator: aten.baddbmm or BatchNormalization")
+    fuzzing = [*MATRIX_FLAGS, aim, artifacts, timeout, COLD, SHARD, *RECORDING]
     fuzz = command("fuzz", "Search for new faults with random programs.", fuzzing, isolates=True)
     length = fuzz.add_mutually_exclusive_group()
-    length.add_argument("--programs", metavar="N", help="for each target; by default 1000")
+    length.add_argument(
+        "--programs", metavar="N", help="for each target; by default 1000, or up to 600 if aimed"
+    )
     length.add_argument("--minutes", metavar="M", help="in all, shared among the targets")
     fuzz.add_argument("--seed", type=int, default=0, metavar="S", help="by default 0")
     for sub in (run, corpus, fuzz):

@@ -21,19 +21,22 @@ from onnxconform.core.packages import STACK, installed
 from onnxconform.core.shell import command_line
 from onnxconform.core.target import Target
 from onnxconform.core.verdicts import Blame, Verdict
+from onnxconform.fuzz.aim import Aim
 from onnxconform.fuzz.bench import Setup, Workers, digest
 from onnxconform.fuzz.campaign import Campaign, CampaignStats
 from onnxconform.fuzz.display import Display, summary
 from onnxconform.fuzz.experience import Fate
 from onnxconform.fuzz.findings import Finding, KnownFaults, WriteUp
-from onnxconform.options.flags import read_seconds
+from onnxconform.fuzz.program import Program
+from onnxconform.fuzz.wrappers import known_to_a_wrapper
+from onnxconform.options.flags import comma_separated, read_seconds
 from onnxconform.options.keywords import MATRIX_FLAGS
 from onnxconform.options.matrix import Cell, Matrix, packages_of_all
-from onnxconform.plugin.selection import Shard
+from onnxconform.plugin.selection import Selection, Shard
 from onnxconform.results.journal import Plan, ResultsWriter
 from onnxconform.results.records import Record
 
-_DEFAULT_PROGRAMS = 1000
+_DEFAULT_PROGRAMS, _MOST_AIMED_PROGRAMS = 1000, 600
 _DEFAULT_TIMEOUT = 30.0
 _DEFAULT_ARTIFACTS = "onnxconform-findings"
 
@@ -64,6 +67,8 @@ class _Fuzzing:
         self._arguments, self._cells = arguments, cells
         self._command = command_line(["onnxconform", *arguments.argv])
         self._shard = Shard.parse(arguments.onnx_shard) if arguments.onnx_shard else Shard()
+        uses = Selection.read((), comma_separated(arguments.onnx_uses)).uses
+        self._aim = Aim.at(uses, str(arguments.seed)) if uses else None
         self._budget = _budget(arguments, self._shard, len(cells))
         self._artifacts = Path(arguments.onnx_artifacts or _DEFAULT_ARTIFACTS).expanduser()
         if self._artifacts.exists() and not self._artifacts.is_dir():
@@ -78,6 +83,7 @@ class _Fuzzing:
         self._workers = stack.enter_context(Workers(max(count, 1), timeout))
         self._packages = [*STACK, *packages_of_all(cells)]
         self._records: list[Record] = []
+        self._other_signs: list[Record] = []
         self._results: ResultsWriter | None = None
         if arguments.onnx_results:
             path, versions = Path(arguments.onnx_results).expanduser(), installed(*self._packages)
@@ -95,7 +101,7 @@ class _Fuzzing:
                 untested += [str(cell.target)] if is_void else []
         new = [record for record in self._records if record.is_new]
         if self._record:
-            added, _ = record_baseline(self._record, new, (), self._packages)
+            added, _ = record_baseline(self._record, new + self._other_signs, (), self._packages)
             print(printable(f"recorded {self._record}: {added} added"))
         if self._interrupted.is_set():
             raise KeyboardInterrupt
@@ -106,15 +112,21 @@ class _Fuzzing:
     def _fuzz(self, cell: Cell) -> CampaignStats:
         arguments, target, started = self._arguments, cell.target, time.monotonic()
         setup = Setup(target, cell.options, warm=not arguments.onnx_cold)
-        known = KnownFaults.of(target, self._baselines, cell.family)
+        notes: list[str] = []
+        plan, budget = self._aimed_programs(setup, notes), self._budget
+        if self._aim and arguments.programs is None and arguments.minutes is None:
+            budget = _Budget(len(plan), math.inf)
         campaign = Campaign(
             WriteUp(setup, self._workers, self._artifacts, self._command),
-            KnownFaults() if arguments.onnx_no_baseline else known,
-            seed=f"{arguments.seed} {self._shard.number}/{self._shard.count}",
+            self._known(cell, setup),
+            f"{arguments.seed} {self._shard.number}/{self._shard.count}",
+            self._aim,
+            plan,
         )
+        campaign.stats.notes.update(notes)
 
         def spent(programs: int) -> float:
-            return self._budget.share_spent(programs, time.monotonic() - started)
+            return budget.share_spent(programs, time.monotonic() - started)
 
         def announce(finding: Finding) -> None:
             if finding.is_new:
@@ -129,6 +141,8 @@ class _Fuzzing:
             )
         for finding in (finding for finding in stats.findings if finding.result.known):
             self._add(finding.record(target))
+        for finding in (finding for finding in stats.findings if finding.is_new):
+            self._other_signs += finding.records_of_other_signs(target)
         if stats.stray_crashes:
             self._add(self._of_stray_crashes(target, stats.stray_crashes))
         passed = stats.fates[Fate.PASSED]
@@ -138,6 +152,20 @@ class _Fuzzing:
         self._add(Record(case, target, verdict, seconds=seconds, message=message))
         print(summary(target, stats, seconds), flush=True)
         return stats
+
+    def _aimed_programs(self, setup: Setup, notes: list[str]) -> list[Program]:
+        if self._aim is None:
+            return []
+        count = int(self._arguments.programs or _MOST_AIMED_PROGRAMS)
+        plan = self._aim.plan(count, setup, self._workers, notes)
+        return plan[self._shard.number - 1 :: self._shard.count]
+
+    def _known(self, cell: Cell, setup: Setup) -> KnownFaults:
+        if self._arguments.onnx_no_baseline:
+            return KnownFaults()
+        if cell.family is None:
+            return known_to_a_wrapper(setup, self._baselines, self._workers)
+        return KnownFaults.of(cell.target, self._baselines, cell.family)
 
     def _of_stray_crashes(self, target: Target, crashes: list[str]) -> Record:
         """No program can be named for them, but they are no less a failure."""
@@ -155,7 +183,8 @@ class _Fuzzing:
     def _plan(self) -> Plan:
         """How many findings there will be is not known, but each target ends with a record."""
         arguments, targets = self._arguments, [cell.target for cell in self._cells]
-        selection = digest(arguments.seed, arguments.programs, arguments.minutes, targets)
+        aim = self._aim.operators if self._aim else ()
+        selection = digest(arguments.seed, arguments.programs, arguments.minutes, targets, *aim)
         return Plan(selection, self._shard.number, self._shard.count, len(targets))
 
 

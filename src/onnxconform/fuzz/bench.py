@@ -75,7 +75,8 @@ class Setup:
 def options_of(listing: Listing) -> dict[str, Any]:
     """Without a wrapper or probes, so that a few lines of script can do the same."""
     axes = {"dynamic_axes": listing.dynamic_axes} if listing.dynamic_axes else {}
-    return {"flatten": False, "probe": False, **axes}
+    folding = {} if listing.program.is_optimized else {"do_constant_folding": False}
+    return {"flatten": False, "probe": False, **axes, **folding}
 
 
 @dataclass(frozen=True)
@@ -112,11 +113,17 @@ class Bench:
     def observe(self, program: Program) -> Observed:
         listing = Listing(program)
         inputs = [(x.dtype, x.shape, x.tobytes()) for x in program.inputs.values()]
-        key = digest(listing.module, inputs, program.dynamic_size)
+        key = digest(listing.module, inputs, program.dynamic_size, program.is_optimized)
         if key not in self._seen:
             is_spent = self._losses_met >= _MOST_LOSSES
             self._seen[key] = Observed(Fate.DROPPED) if is_spent else self._observe(listing, key)
         return self._seen[key]
+
+    def export(self, check: Check, key: str) -> ExportOutcome | Failure:
+        export = self._guarded(f"export {key}", lambda: check.source.produce(self.workspace))
+        if not isinstance(export, Failure) and isinstance(export.outcome, Failure):
+            return export.outcome
+        return export
 
     def verify(self, check: Check, export: ExportOutcome, key: str) -> Outcome:
         outcome = self._guarded(key, lambda: outcome_of(check, export, self.workspace))
@@ -130,11 +137,8 @@ class Bench:
         assert isinstance(check.contract, Interface)
         contract = replace(check.contract, checks_declarations=False)
         check = check.but(comparator=Allclose(Gross()), contract=contract, is_straight_line=True)
-        export = self._guarded(f"export {key}", lambda: check.source.produce(self.workspace))
-        exported = export if isinstance(export, Failure) else export.outcome
-        if isinstance(exported, Failure):
-            return Observed(self._fate(exported, at_home=True), exported)
-        assert isinstance(export, ExportOutcome)
+        if isinstance(export := self.export(check, key), Failure):
+            return Observed(self._fate(export, at_home=True), export)
         if is_differential(self.setup.target):
             plain = check.but(passes=(), backend=Backend.resolve(Target.backend))
             outcome = self.verify(plain, export, f"at home {key}")
@@ -218,6 +222,10 @@ class Workers:
                 self._idle.put(isolation)
 
         return self._threads.submit(with_a_process)
+
+    def finish(self, setup: Setup, work: Work[T]) -> T:
+        """Carry it out in the next free process, and wait for that."""
+        return self.submit(partial(self.carry_out, setup, work, notes=[], resume=True)).result()
 
     def carry_out(
         self, setup: Setup, work: Work[T], isolation: Isolation, notes: list[str], *, resume: bool

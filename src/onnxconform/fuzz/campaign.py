@@ -12,7 +12,7 @@ import itertools
 import pickle
 import tempfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +20,7 @@ from typing import Any
 
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Verdict
+from onnxconform.fuzz.aim import Aim
 from onnxconform.fuzz.bench import last_line
 from onnxconform.fuzz.experience import Experience, Fate
 from onnxconform.fuzz.exploration import Attempt, Exploration, Failing
@@ -50,7 +51,16 @@ class CampaignStats:
 
 
 class Campaign:
-    def __init__(self, write_up: WriteUp, known: KnownFaults, seed: str) -> None:
+    def __init__(
+        self,
+        write_up: WriteUp,
+        known: KnownFaults,
+        seed: str,
+        aim: Aim | None = None,
+        plan: Sequence[Program] = (),
+    ) -> None:
+        """With an aim, the first programs are those of its plan."""
+        self._aim, self._plan = aim, plan
         self.stats = CampaignStats()
         self._write_up, self._workers = write_up, write_up.workers
         self._known, self._seed = known, seed
@@ -110,7 +120,8 @@ class Campaign:
             if steered_by not in self._snapshots or not count:
                 return
             numbers = range(first, first + count)
-            job = Exploration(self._seed, numbers, self._snapshots[steered_by])
+            planned = dict(enumerate(self._plan[first : first + count], first))
+            job = Exploration(self._seed, numbers, self._snapshots[steered_by], self._aim, planned)
             self._exploring[first] = self._workers.submit(functools.partial(self._explore, job))
             self._started += count
             if self._started == end:
@@ -157,14 +168,20 @@ class Campaign:
             self._save_experience()
 
     def _file(self, failing: Failing) -> None:
-        cause, findings = failing.trap.cause, self.stats.findings
-        if earlier := next((each for each in findings if each.cause.explains(cause)), None):
-            earlier.count += 1
+        entry = self._known.entry_for(failing)
+        # A known fault never takes in a new one, whatever they have in common.
+        alike = [each for each in self.stats.findings if each.result.known == bool(entry)]
+        earlier = next((each for each in alike if each.explains(failing.trap.cause)), None)
+        if earlier is None and entry is None:
+            earlier = next((each for each in alike if each.root.is_shared_with(failing.root)), None)
+        if earlier:
+            earlier.take_in(failing)
             return
-        finding = Finding(cause, failing.program, Result(failing.verdict, message=failing.message))
-        findings.append(finding)
-        if entry := self._known.entry_for(failing):
-            finding.result = finding.result.recognised_as(entry.failure)
+        result = Result(failing.verdict, message=failing.message)
+        finding = Finding(failing.trap.cause, failing.program, result, failing.root)
+        self.stats.findings.append(finding)
+        if entry:
+            finding.result = result.recognised_as(entry.failure)
         else:
             work = functools.partial(self._write_up, failing)
             self._writing[self._workers.submit(work)] = finding

@@ -49,7 +49,7 @@ class PatternStep(NamedTuple):
         return tuple(dict.fromkeys((self.operator, f"<{family}>" if family else ANY, ANY)))
 
     def covers(self, other: PatternStep) -> bool:
-        return self.operator in other.names and self.traits <= _with_implied(other.traits)
+        return self.operator in other.names and self.traits <= with_implied(other.traits)
 
     def with_any_integer(self) -> PatternStep:
         return self._replace(traits=frozenset(map(_for_any_integer, self.traits)))
@@ -116,7 +116,7 @@ def _for_any_integer(trait: str) -> str:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _with_implied(traits: frozenset[str]) -> frozenset[str]:
+def with_implied(traits: frozenset[str]) -> frozenset[str]:
     scalar = [SCALAR] if any(SCALAR in trait for trait in traits) else []
     shrunk = (_SHRINKS_TO.get(trait, trait) for trait in traits)
     return traits.union(map(_for_any_integer, traits), scalar, shrunk)

@@ -16,6 +16,7 @@ from onnxconform.fuzz.campaign import CampaignStats
 from onnxconform.fuzz.experience import Fate
 from onnxconform.fuzz.findings import Finding
 from onnxconform.fuzz.listing import Listing
+from onnxconform.fuzz.repro import GRAPH_FILE
 
 _SECONDS_BETWEEN_LINES = 30
 _LONGEST_LINE = 160
@@ -95,7 +96,10 @@ def _described(finding: Finding) -> str:
     result = finding.result
     verdict = f"{result.verdict} (blame: {result.blame}): {headline(result.message)}"
     lines = [*Listing(finding.program).body, textwrap.shorten(verdict, _LONGEST_LINE)]
+    lines += (f"also as {sign.trap.cause.case}" for sign in finding.other_signs)
     lines += [f"bundle: {result.bundle}"] if result.bundle else result.notes[-1:]
+    if result.bundle and (result.bundle / GRAPH_FILE).exists():
+        lines.append(f"smallest graph: {result.bundle / GRAPH_FILE}")
     return "\n".join(lines)
 
 

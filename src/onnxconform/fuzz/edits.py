@@ -36,7 +36,7 @@ def only(program: Program, run: Evaluation, kept: Collection[int]) -> Program:
         if name in program.outputs or name not in read or run.bases[name] in written
     ]
     statements = [*copies, *statements]
-    return Program(leaves, tuple(statements), tuple(outputs), program.dynamic_size).pruned()
+    return program.but(leaves=leaves, statements=tuple(statements), outputs=tuple(outputs)).pruned()
 
 
 def bypassed(program: Program) -> Iterator[Program]:
@@ -111,6 +111,9 @@ def ordinary_values(program: Program) -> Iterator[Program]:
     data = _data_leaves(program)
     if large := [name for name, x in data.items() if np.abs(x + 0.0).max(initial=0) > 20]:
         yield _with_values(program, lambda x: np.asarray(np.fmod(x, 5)), large)
+    zeros = [name for name, x in data.items() if not x.all()]
+    if zeros and any("zero" in traits for traits in Evaluation.of(program).traits):
+        yield _with_values(program, lambda x: np.where(x == 0, np.ones_like(x), x), zeros)
     indices = {name: leaf.value for name, leaf in program.leaves.items() if name not in data}
     if negative := [name for name, x in indices.items() if x.min(initial=0) < 0]:
         yield _with_values(program, lambda x: np.where(x < 0, -1 - x, x), negative)

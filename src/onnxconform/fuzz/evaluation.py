@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
+import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -37,7 +39,10 @@ _WITH_JUMPS = frozenset(
     | {"remainder", "fmod", "floor_divide", "rounded_div", "heaviside", "copysign", "atan2"}
     | {"hardshrink", "threshold", "logical_or_", "normalize", "cosine_similarity", "pow", "xlogy"}
     | {"acos", "asin", "acosh", "atanh", "div", "div_", "reciprocal"}
+    | {"unique_consecutive", "histc", "grid_sample", "hardtanh_backward"}
 )
+_RNN_FLAGS = re.compile(r"(True|False), (\d), 0.0, False, (True|False), (True|False)\)")
+_FACTORS = re.compile(r"scale_factor=(\(.*?\)|[\d.]+)")
 _JUMP, _SLIP = 0.01, 0.1
 
 
@@ -109,6 +114,7 @@ class Evaluation:
         traits.update("negative index" for x in indices if x.numpy().min(initial=0) < 0)
         if _lacks_a_batch_axis(statement, data):
             traits.add("unbatched")
+        traits.update(_traits_of_the_operator(statement, data))
         for name, x in operands.items():
             kind = self.kinds.get(name) or leaves[name].kind
             is_dynamic_input = name not in self.first_values and self.dynamic_size in x.shape
@@ -166,6 +172,19 @@ def _traits_of_data(data: list[torch.Tensor]) -> Iterator[str]:
         yield "large"
 
 
+def _traits_of_the_operator(statement: Statement, data: list[torch.Tensor]) -> Iterator[str]:
+    """These tell a known fault from others in the same operator."""
+    operator = statement.operator
+    if operator == "atan2" and not all(x.all() for x in data):
+        yield "zero"
+    if operator == "copy_" and data[0].shape != data[-1].shape:
+        yield "broadcast"
+    if FAMILY_OF[operator] == "resizing" and (written := _FACTORS.search(statement.code())):
+        sizes, factors = data[0].shape[2:], np.atleast_1d(ast.literal_eval(written[1]))
+        if any(f != 1 and int(n * f) == n for n, f in zip(sizes, itertools.cycle(factors))):
+            yield "size kept"
+
+
 def _lacks_a_batch_axis(statement: Statement, data: list[torch.Tensor]) -> bool:
     spatial = _SPATIAL.match(statement.form)
     return spatial is not None and data[0].ndim == int(spatial[1]) + 1
@@ -186,6 +205,10 @@ def _overlaps_itself(x: torch.Tensor) -> bool:
 
 class Unfair(Exception):
     """Eager refuses a statement, or gives a result that is an accident of its implementation."""
+
+
+class Refused(Unfair):
+    """Eager raises."""
 
 
 def _fair_result(
@@ -233,14 +256,14 @@ def _result(statement: Statement, operands: Operands) -> torch.Tensor:
     try:
         exec(assignment + statement.code(), GLOBALS, scope)
     except Exception as error:
-        raise Unfair("eager refuses it") from error
+        raise Refused("eager refuses it") from error
     return scope[statement.target]
 
 
 def _require_a_meaning(statement: Statement, tensors: Sequence[torch.Tensor]) -> None:
     """These are calls that eager does not check."""
     operator = statement.operator
-    if "F.conv" in statement.form and not tensors[1].numel():
+    if FAMILY_OF[operator] == "convolution" and not tensors[1].numel():
         raise Unfair("without channels, the shape of a convolution's result is arbitrary")
     if "**" in statement.form and operator == "pow" and tensors[-1].numpy().min(initial=0) < 0:
         is_exponent = statement.arguments[-1] in statement.variables
@@ -248,17 +271,21 @@ def _require_a_meaning(statement: Statement, tensors: Sequence[torch.Tensor]) ->
             raise Unfair("an integer has no negative powers")
     if operator == "bucketize" and not torch.equal(tensors[-1], tensors[-1].sort().values):
         raise Unfair("a search among unsorted boundaries ends anywhere")
-    if operator in _GATES and len(tensors) > 3 and not _fit_a_layer(_GATES[operator], *tensors):
+    if operator in _GATES and len(tensors) > 3 and not _fit_a_layer(statement, *tensors):
         raise Unfair("the sizes of a recurrent layer do not agree, and eager would overrun them")
 
 
-def _fit_a_layer(gates: int, x: torch.Tensor, *others: torch.Tensor) -> bool:
-    *states, _, from_state = others
-    if x.ndim != 3 or from_state.ndim != 2 or not all(t.numel() for t in (x, *others)):
+def _fit_a_layer(statement: Statement, x: torch.Tensor, *others: torch.Tensor) -> bool:
+    flags = _RNN_FLAGS.search(statement.form)
+    if not flags or x.ndim != 3 or others[0].ndim != 3 or not all(t.numel() for t in (x, *others)):
         return False
-    hidden = from_state.shape[1]
-    shapes: list[tuple[int, ...]] = [(1, x.shape[1], hidden)] * len(states)
-    shapes += [(gates * hidden, x.shape[2]), (gates * hidden, hidden)]
+    has_biases, layers, is_both_ways, is_batch_first = map(ast.literal_eval, flags.groups())
+    hidden, ways = others[0].shape[2], 1 + is_both_ways
+    rows = _GATES[statement.operator] * hidden
+    state = (layers * ways, x.shape[not is_batch_first], hidden)
+    shapes: list[tuple[int, ...]] = [state] * (2 if statement.operator == "lstm" else 1)
+    for width in (x.shape[2], *[ways * hidden] * (layers - 1)):
+        shapes += [(rows, width), (rows, hidden), *[(rows,)] * 2 * has_biases] * ways
     return [t.shape for t in others] == shapes and all(t.dtype == x.dtype for t in others)
 
 

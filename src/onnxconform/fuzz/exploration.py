@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnxconform.core.failure import Signature
-from onnxconform.core.verdicts import Verdict
+from onnxconform.core.verdicts import DEATHS, Verdict
+from onnxconform.fuzz.aim import Aim
 from onnxconform.fuzz.bench import Bench
-from onnxconform.fuzz.causes import Cause, symptom_of
+from onnxconform.fuzz.causes import Cause, occurs_in, symptom_of
+from onnxconform.fuzz.evaluation import Evaluation
 from onnxconform.fuzz.experience import (
     Experience,
     Fate,
@@ -25,10 +27,14 @@ from onnxconform.fuzz.experience import (
 from onnxconform.fuzz.generator import lone_statement, random_program
 from onnxconform.fuzz.operators import FORMS, Form
 from onnxconform.fuzz.program import Program
-from onnxconform.fuzz.shrinker import Shrinker
-from onnxconform.fuzz.subgraphs import cause_in_the_graph
+from onnxconform.fuzz.roots import Root
+from onnxconform.fuzz.shrinker import Shrinker, pattern_of
+from onnxconform.fuzz.subgraphs import Subgraph, smallest_subgraph
 
 _LONE_STATEMENT_EVERY = 2
+_OPTIMIZED_EVERY = 3
+"""Under passes. The others are exported without the optimizer, which would do the passes' work."""
+_SKIPPED = "a program was left out, since it has what has crashed or hung before"
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,9 @@ class Failing:
     trap: Trap
     signature: Signature
     message: str
+    root: Root = Root()
+    """Empty if the program is of a kind that has failed before."""
+    subgraph: Subgraph | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -66,6 +75,9 @@ class Exploration:
     seed: str
     numbers: range
     experience: Path
+    aim: Aim | None = None
+    planned: Mapping[int, Program] = field(default_factory=dict)
+    """An aimed run's programs, by their numbers."""
 
     def __call__(self, new_bench: Callable[[], Bench]) -> list[Attempt]:
         return [self._attempt(number, new_bench()) for number in self.numbers]
@@ -73,15 +85,23 @@ class Exploration:
     def _attempt(self, number: int, bench: Bench) -> Attempt:
         guide = _loaded(self.experience)
         rng = random.Random(f"{self.seed} {number}")
-        form = self._form_to_survey(number)
+        form = None if self.aim else self._form_to_survey(number)
         alone = lone_statement(form, rng, guide) if form else None
-        program, tried = alone or random_program(rng, guide)
+        if self.aim is None:
+            program, tried = alone or random_program(rng, guide)
+        else:
+            program, tried = self.planned.get(number) or self.aim.another(rng), Tried()
+            if _is_fatal(program, guide.experience):
+                return Attempt(Fate.DROPPED, notes=(_SKIPPED,))
+        if bench.setup.target.passes and number % _OPTIMIZED_EVERY:
+            program = program.but(is_optimized=False)
         seen = bench.observe(program)
         failing = None
-        if seen.failure:
-            failing = shrunk(Shrinker(bench, program, seen), bench, guide.experience)
+        # A plan is not steered, so it has nothing to learn from a failure that is not reported.
+        if seen.failure and (self.aim is None or seen.fate is Fate.FAILED):
+            failing = shrunk(Shrinker(bench, program, seen), bench, guide.experience, self.aim)
             tried.failed = [statement.form for statement in failing.program.statements]
-        elif seen.outcome:
+        elif seen.outcome and not seen.failure:
             tried.passed = [statement.form for statement in program.statements]
             tried.graph_pairs = adjacent_pairs(seen.outcome.models[0].proto)
         exported = seen.outcome.models[0].proto if seen.outcome else None
@@ -98,35 +118,53 @@ class Exploration:
         return random.Random(self.seed).sample(FORMS, len(FORMS))[turn]
 
 
-def polished(program: Program, new_bench: Callable[[], Bench]) -> Program:
+def _is_fatal(program: Program, experience: Experience) -> bool:
+    steps = pattern_of(Evaluation.of(program))
+    traps = (trap for traps in experience.traps.values() for trap in traps)
+    return any(trap.symptom in DEATHS and occurs_in(trap.trigger, steps) for trap in traps)
+
+
+def polished(program: Program, new_bench: Callable[[], Bench]) -> tuple[Program, Subgraph | None]:
+    """With the least of its graph that a pass, or a runtime, gets wrong."""
     bench = new_bench()
     shrinker = Shrinker(bench, program, bench.observe(program))
     shrinker.polish()
-    return shrinker.program
+    outcome = shrinker.observed.outcome if shrinker.observed.failure else None
+    return shrinker.program, outcome and smallest_subgraph(bench, outcome)
 
 
-def shrunk(shrinker: Shrinker, bench: Bench, experience: Experience) -> Failing:
+def shrunk(
+    shrinker: Shrinker, bench: Bench, experience: Experience, aim: Aim | None = None
+) -> Failing:
     """It stops as soon as the program is one of a kind that has failed before."""
     shrinker.cut_statements()
+    root, part = Root(), None
     if (trap := _recognised(shrinker, experience)) is None:
         shrinker.remove_traits()
-        trap = _recognised(shrinker, experience) or _new_trap(shrinker, bench)
+        if (trap := _recognised(shrinker, experience)) is None:
+            trap, root, part = _new_trap(shrinker, bench, aim)
     failure = shrinker.failure
     dtypes = shrinker.output_dtypes
-    return Failing(shrinker.program, dtypes, trap, failure.signature, failure.message)
+    return Failing(shrinker.program, dtypes, trap, failure.signature, failure.message, root, part)
 
 
 def _recognised(shrinker: Shrinker, experience: Experience) -> Trap | None:
     return experience.recognise(shrinker.pattern, shrinker.observed.fate, shrinker.failure)
 
 
-def _new_trap(shrinker: Shrinker, bench: Bench) -> Trap:
-    failure = shrinker.failure
-    fate, outcome, cause = shrinker.observed.fate, shrinker.observed.outcome, None
-    if fate is Fate.FAILED and outcome and not shrinker.fails_with_any_operator():
-        cause = cause_in_the_graph(bench, outcome)
-    trigger = shrinker.pattern if cause else shrinker.generalized()
-    return Trap(trigger, fate, symptom_of(failure), cause or Cause.of(failure, trigger))
+def _new_trap(
+    shrinker: Shrinker, bench: Bench, aim: Aim | None
+) -> tuple[Trap, Root, Subgraph | None]:
+    program, seen, symptom = shrinker.program, shrinker.observed, symptom_of(shrinker.failure)
+    is_reported = seen.fate is Fate.FAILED
+    is_of_nodes = is_reported and seen.outcome and not shrinker.fails_with_any_operator()
+    if is_of_nodes and seen.outcome and (part := smallest_subgraph(bench, seen.outcome)):
+        trap = Trap(shrinker.pattern, seen.fate, symptom, part.cause)
+        return trap, Root.in_a_graph(part.cause), part
+    trigger = shrinker.generalized()
+    aimed_at = aim.reached_by(program) if aim else ()
+    root = Root.of(program, seen, bench, aimed_at) if is_reported else Root()
+    return Trap(trigger, seen.fate, symptom, Cause.of(shrinker.failure, trigger)), root, None
 
 
 @functools.lru_cache(maxsize=2)

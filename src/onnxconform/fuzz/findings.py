@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -22,16 +22,24 @@ from onnxconform.fuzz.experience import Fate, Trap
 from onnxconform.fuzz.exploration import Failing, polished
 from onnxconform.fuzz.listing import Listing
 from onnxconform.fuzz.program import Program
-from onnxconform.fuzz.repro import script_for
+from onnxconform.fuzz.repro import graph_file, script_for
+from onnxconform.fuzz.roots import Root
+from onnxconform.fuzz.subgraphs import Subgraph
 from onnxconform.isolation.supervisor import Isolation, WorkerLost
 from onnxconform.results.records import Record
 
 
+Entries = Sequence[tuple[Entry, Sequence[Cause]]]
+
+
 @dataclass(frozen=True)
 class KnownFaults:
-    entries: Sequence[tuple[Entry, Sequence[Cause]]] = ()
+    entries: Entries = ()
     traps: Sequence[Trap] = ()
     """From the shipped entries alone: recording a run must not change the programs of its seed."""
+    shipped: Entries = ()
+    is_inherited: Callable[[Failing], bool] = lambda _: True
+    """Whether the exporter that the shipped entries are about has this very failure."""
 
     @classmethod
     def of(cls, target: Target, own: Sequence[Baseline], family: str | None) -> KnownFaults:
@@ -40,24 +48,33 @@ class KnownFaults:
         if family is None:
             return cls(entries)
         as_built_in = dataclasses.replace(target, exporter=family)
-        if not is_differential(target):
-            entries += _entries(shipped_baselines(), as_built_in)
-        return cls(entries, list(_shipped_traps(as_built_in, is_extended=as_built_in != target)))
+        traps = list(_shipped_traps(as_built_in, is_extended=as_built_in != target))
+        shipped = (
+            () if is_differential(target) else list(_entries(shipped_baselines(), as_built_in))
+        )
+        return cls(entries, traps, shipped)
 
     def entry_for(self, failing: Failing) -> Entry | None:
-        """One that names its cause, or a more general one."""
-        cause = failing.trap.cause
-        for entry, causes in self.entries:
-            expected = entry.failure
-            if any(each.explains(cause) for each in causes) and not entry.excepts(cause.case):
-                verdict = expected.verdict  # A fault that corrupts memory has several.
-            elif entry.names(cause.case):
-                verdict = failing.verdict
-            else:
-                continue
-            if expected.matches(verdict, failing.message):
-                return entry
-        return None
+        if own := _entry_for(failing, self.entries):
+            return own
+        shipped = _entry_for(failing, self.shipped)
+        return shipped if shipped and self.is_inherited(failing) else None
+
+
+def _entry_for(failing: Failing, entries: Entries) -> Entry | None:
+    """One that names its cause, or a more general one."""
+    cause = failing.trap.cause
+    for entry, causes in entries:
+        expected = entry.failure
+        if any(each.explains(cause) for each in causes) and not entry.excepts(cause.case):
+            verdict = expected.verdict  # A fault that corrupts memory has several.
+        elif entry.names(cause.case):
+            verdict = failing.verdict
+        else:
+            continue
+        if expected.matches(verdict, failing.message):
+            return entry
+    return None
 
 
 def _shipped_traps(target: Target, *, is_extended: bool) -> Iterator[Trap]:
@@ -85,8 +102,28 @@ class Finding:
     program: Program
     result: Result
     """For a new finding, that of an ordinary check once it is written up."""
+    root: Root = Root()
     count: int = 1
-    """Of the programs that failed for this cause."""
+    """Of the programs that failed for this cause, or for its other signs."""
+    other_signs: list[Failing] = field(default_factory=list)
+    """Failures with the same root and other ids. A baseline needs each of those."""
+
+    def explains(self, cause: Cause) -> bool:
+        own = (self.cause, *(sign.trap.cause for sign in self.other_signs))
+        return any(each.explains(cause) for each in own)
+
+    def take_in(self, failing: Failing) -> None:
+        self.count += 1
+        if not self.explains(failing.trap.cause):
+            self.other_signs.append(failing)
+
+    def records_of_other_signs(self, target: Target) -> list[Record]:
+        return [
+            Record(
+                sign.trap.cause.case, target, sign.verdict, self.result.blame, message=sign.message
+            )
+            for sign in self.other_signs
+        ]
 
     @property
     def is_new(self) -> bool:
@@ -125,7 +162,7 @@ class WriteUp:
 
     def __call__(self, failing: Failing, isolation: Isolation) -> tuple[Program, Result]:
         notes: list[str] = []
-        program = self._polished(failing, isolation, notes)
+        program, subgraph = self._polished(failing, isolation, notes)
         listing = Listing(program)
         policy = RunPolicy(
             timeout=self.workers.timeout,
@@ -135,6 +172,10 @@ class WriteUp:
             command=self.command,
         )
         task, script = self.setup.task(listing), script_for(listing, self.setup, failing)
+        if subgraph:
+            script = graph_file(script, subgraph, self.setup)
+        elif is_differential(self.setup.target):
+            notes.append("no part of its graph fails by itself, so there is no script for one")
         assert isinstance(task.leave_bundle, Bundler)
         bundler = dataclasses.replace(task.leave_bundle, script=lambda *_: script)
         result = run_isolated(dataclasses.replace(task, leave_bundle=bundler), policy, isolation)
@@ -143,12 +184,15 @@ class WriteUp:
             result = Result(Verdict.CRASH, Blame.UNKNOWN, failing.message, evidence)
         return program, result.noting(*notes)
 
-    def _polished(self, failing: Failing, isolation: Isolation, notes: list[str]) -> Program:
+    def _polished(
+        self, failing: Failing, isolation: Isolation, notes: list[str]
+    ) -> tuple[Program, Subgraph | None]:
         if failing.verdict is Verdict.TIMEOUT:  # Each step would be waited out.
-            return failing.program
+            return failing.program, failing.subgraph
         try:
             work = partial(polished, failing.program)
-            return self.workers.carry_out(self.setup, work, isolation, notes, resume=True)
+            program, part = self.workers.carry_out(self.setup, work, isolation, notes, resume=True)
+            return program, part or failing.subgraph
         except (WorkerLost, RuntimeError) as error:
             notes.append(f"its shapes and values were not shrunk: {last_line(error)}")
-            return failing.program
+            return failing.program, failing.subgraph

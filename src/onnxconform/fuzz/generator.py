@@ -100,12 +100,11 @@ class _Draft:
     def apply(self, form: Form, chain: Sequence[str]) -> bool:
         """Whether a statement of this form could be added. `chain` ends with its subject."""
         so_far, subject = self._so_far, chain[-1]
-        if not form.takes(so_far.values[subject]):
-            return False
         if form.writes and not so_far.can_write_to(subject):
             return False
         holes = Holes(self._style, so_far, chain)
-        statement = holes.statement(form)
+        if (statement := holes.statement(form)) is None:
+            return False
         # A write reaches every view of its memory, whichever of them it goes through.
         reached = [*statement.operands, *(so_far.aliases(subject) if form.writes else ())]
         history = sorted({n for name in reached for n in self._history.get(name, ())})
@@ -174,7 +173,7 @@ class _Draft:
 
     def _follow(self, motif: Motif, subject: str) -> None:
         chain = [subject]
-        for forms in motif:
+        for forms in motif.steps:
             tries = self._rng.choices(forms, k=2 * _TRIES_PER_STATEMENT)
             if not any(self.apply(form, chain) for form in tries):
                 return

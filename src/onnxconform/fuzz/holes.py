@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -32,8 +33,9 @@ from onnxconform.fuzz.values import (
 
 _NUMBERS = (2, 3, -2, 0, 1, -1, 1.5, 0.5, -2.5, 2.0, *NEAR_NEUTRAL)
 _ODD_NUMBERS = (*_NUMBERS, True)
+_NEARLY_ZEROS = ([0], [0], [0, 1.5], [1.5, 0], [-1.5, 1.5], [-1.5], [0.005], [1])
 _SUBSCRIPTS = ("0", "-1", "1:", ":-1", "::2", "1::2", "-2:", ":9", "-9:2", "1:1", ":", "None")
-_WEIGHT_KINDS = (LeafKind.PARAMETER, LeafKind.PARAMETER, LeafKind.CONSTANT, LeafKind.INPUT)
+_HELD = (LeafKind.CONSTANT, LeafKind.PARAMETER)
 
 
 class Holes:
@@ -41,19 +43,36 @@ class Holes:
 
     inf = math.inf
 
-    def __init__(self, style: Style, so_far: Evaluation, chain: Sequence[str]) -> None:
-        """`chain` has a motif's values so far, and ends with the subject."""
+    def __init__(
+        self,
+        style: Style,
+        so_far: Evaluation,
+        chain: Sequence[str],
+        picks: Mapping[int, int] | None = None,
+    ) -> None:
+        """`chain` has a motif's values so far, and ends with the subject.
+
+        With `picks`, which are by place, a hole gets that choice or else its first.
+        """
         self.new_leaves: dict[str, Leaf] = {}
         self._style, self._rng, self._so_far, self._chain = style, style.rng, so_far, chain
-        subject = so_far.values[chain[-1]]
+        self._picks = picks
+        self._subject = subject = so_far.values[chain[-1]]
+        self.start = tuple(so_far.values[chain[0]].shape)
         self._dtype = dtype_name(subject)
         self.shape, self.rank = tuple(subject.shape), subject.ndim
         self.first, self.last = (self.shape[0], self.shape[-1]) if self.shape else (1, 1)
         self.channels = self.shape[1] if self.rank > 1 else 1
         self.inner = self.shape[-2] if self.rank > 1 else self.last
 
-    def statement(self, form: Form) -> Statement:
-        arguments = tuple(map(self._filled, form.holes))
+    def statement(self, form: Form) -> Statement | None:
+        """None if the form does not take the subject, or asks for an axis that it lacks."""
+        if not form.takes(self._subject):
+            return None
+        try:
+            arguments = tuple(itertools.starmap(self._filled, enumerate(form.holes)))
+        except (IndexError, ValueError):
+            return None
         result = None if form.writes else f"result{len(self._so_far.statements)}"
         return Statement(form.operator, form.code, arguments, result)
 
@@ -67,11 +86,16 @@ class Holes:
             raise KeyError(name)
         return getattr(self, name)
 
-    def _filled(self, hole: Hole) -> Variable | Literal:
+    def _filled(self, place: int, hole: Hole) -> Variable | Literal:
         first = self._evaluated(hole.choices[0])
-        if len(hole.choices) == 1 or self._rng.random() >= self._style.variety:
+        if self._picks is not None:
+            choice = self._picks.get(place, 0)
+        else:
+            is_varied = len(hole.choices) > 1 and self._rng.random() < self._style.variety
+            choice = self._rng.randrange(1, len(hole.choices)) if is_varied else 0
+        if not choice:
             return first
-        chosen = self._evaluated(self._rng.choice(hole.choices[1:]))
+        chosen = self._evaluated(hole.choices[choice])
         if isinstance(chosen, Variable) or isinstance(first, Variable) or chosen == first:
             return chosen
         return in_place_of(first, chosen, hole.keyword)
@@ -198,9 +222,16 @@ class Holes:
         return dtype_literal(self._rng.choice((PLAIN_DTYPE, PLAIN_DTYPE, *ODD_DTYPES)))
 
     @property
+    def any_dtype(self) -> Literal:
+        return dtype_literal(self._rng.choice(sorted({PLAIN_DTYPE, *ODD_DTYPES} - {"int8"})))
+
+    half = dtype_literal("float16")
+
+    @property
     def wide_dtype(self) -> Literal | None:
-        """Seldom any, in a program that is not about dtypes."""
-        if list(self._style.dtypes) == [PLAIN_DTYPE] and self._rng.random() < 0.8:
+        """Seldom any, in a random program that is not about dtypes."""
+        is_plain = self._picks is None and list(self._style.dtypes) == [PLAIN_DTYPE]
+        if is_plain and self._rng.random() < 0.8:
             return None
         return dtype_literal(self._rng.choice(("float32", "float64", "int64", "int32")))
 
@@ -238,14 +269,14 @@ class Holes:
         return self._data(shape, self._dtype)
 
     def weight(self, *shape: int) -> Variable:
-        return self._leaf(self._style.values(shape, self._dtype), _WEIGHT_KINDS)
+        return self._leaf(self._style.values(shape, self._dtype), self._style.weights)
 
     def positive(self, *shape: int) -> Variable:
         values = np.abs(self._style.values(shape, PLAIN_DTYPE)) + 0.5
-        return self._leaf(np.asarray(values, self._dtype), _WEIGHT_KINDS)
+        return self._leaf(np.asarray(values, self._dtype), self._style.weights)
 
     def ascending(self, length: int) -> Variable:
-        return self._leaf(np.sort(self._style.values([length], self._dtype)), _WEIGHT_KINDS)
+        return self._leaf(np.sort(self._style.values([length], self._dtype)), self._style.weights)
 
     @property
     def k(self) -> Variable:
@@ -255,7 +286,31 @@ class Holes:
         values = self._style.values(shape, self._dtype)
         if self._rng.random() < 0.4:
             values[...] = abs(self._rng.choice(NEAR_NEUTRAL))
-        return self._leaf(values, (LeafKind.CONSTANT, LeafKind.PARAMETER))
+        return self._leaf(values, _HELD)
+
+    def constant(self, values: float | Sequence[float], *shape: int) -> Variable:
+        return self._leaf(np.resize(values, shape).astype(self._dtype), _HELD)
+
+    def neutral(self, value: float) -> Variable:
+        """It leaves the values as they are, but may add axes, or differ in one place."""
+        shape = self._rng.choice([[], [], [1], [1] * (self.rank + 1), [2, *[1] * self.rank]])
+        if self._rng.random() < 0.2:
+            return self.constant([value, value + 2], self.last)
+        return self.constant(value, *shape)
+
+    def nearly_zeros(self, length: int) -> Variable:
+        return self.constant(self._rng.choice(_NEARLY_ZEROS), length)
+
+    @property
+    def bound(self) -> Variable:
+        """Mostly one value, as an optimizer wants for a bound."""
+        values = self._rng.sample((-2, -1, -0.5, 0, 0.5, 1, 2), 3)
+        shape = self._rng.choice([[], [], [], [1], [self.last]])
+        return self._leaf(np.resize(values, shape).astype(self._dtype), self._style.weights)
+
+    def operand(self, step: int, place: int) -> Variable | Literal:
+        """An argument of an earlier step of the motif."""
+        return self._so_far.statements[step - len(self._chain) + 1].arguments[place]
 
     # Masks and indices.
 
@@ -270,6 +325,15 @@ class Holes:
     @property
     def row_mask(self) -> Variable:
         return self._mask(self.shape[:1])
+
+    def mask_of(self, *shape: int) -> Variable:
+        return self._mask(shape)
+
+    def listed(self, *positions: int) -> Variable:
+        return Variable(self._leaf(np.array(positions, np.int64), _HELD[:1]).name, selects=True)
+
+    def indices_below(self, size: int, *shape: int) -> Variable:
+        return self._integers(shape, 0, size)
 
     def indices(self, *shape: int) -> Variable:
         """Positions along `dim`."""

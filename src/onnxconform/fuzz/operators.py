@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ SUBJECTS: dict[str, Callable[[torch.Tensor], bool]] = {
     "signal": lambda x: x.ndim in (2, 3) and x.is_floating_point(),
     "sequence": lambda x: x.ndim == 3 and x.is_floating_point(),
     "image": lambda x: x.ndim in (3, 4) and x.is_floating_point(),
+    "images": lambda x: x.ndim == 4 and x.is_floating_point(),
     "volume": lambda x: x.ndim in (4, 5) and x.is_floating_point(),
 }
 _HOLE = re.compile(r"(?:(\w+)=)?\{([^}]*)\}")
@@ -44,9 +45,10 @@ class Form:
     """With a numbered field for each hole."""
     holes: tuple[Hole, ...]
     subject: str
+    is_of_a_motif: bool = False
 
     @classmethod
-    def parse(cls, operator: str, written: str) -> Form:
+    def parse(cls, operator: str, written: str, *, is_of_a_motif: bool = False) -> Form:
         holes: list[Hole] = []
 
         def field(match: re.Match[str]) -> str:
@@ -55,7 +57,7 @@ class Form:
 
         code = _HOLE.sub(field, written)
         subject = next((hole.choices[0] for hole in holes if hole.choices[0] in SUBJECTS), "x")
-        return cls(operator, code, tuple(holes), subject)
+        return cls(operator, code, tuple(holes), subject, is_of_a_motif)
 
     @property
     def writes(self) -> bool:
@@ -65,8 +67,15 @@ class Form:
         return SUBJECTS[self.subject](subject)
 
 
-Motif = list[list[Form]]
-"""For each step, the forms to choose from."""
+@dataclass(frozen=True)
+class Motif:
+    """A run of statements, or a form by itself."""
+
+    name: str
+    steps: Sequence[Sequence[Form]]
+    """For each, the forms to choose from."""
+    operators: Sequence[str] = ()
+    """The ONNX operators that it is about."""
 
 
 def _read(name: str) -> dict[str, Any]:
@@ -83,6 +92,21 @@ _FAMILIES = _read("operators.toml")
 FAMILY_OF: dict[str, str] = {name: family for family, rows in _FAMILIES.items() for name in rows}
 OPERATORS = {name: _forms(name, _FAMILIES[family][name]) for name, family in FAMILY_OF.items()}
 FORMS = [form for forms in OPERATORS.values() for form in forms]
+LONE_FORMS = [
+    Motif(f"{name} {number}", [[form]])
+    for name, forms in OPERATORS.items()
+    for number, form in enumerate(forms, 1)
+]
+# What an aimed run puts around an operator: those that optimizers merge with whatever is next.
+NEIGHBOURS = [
+    Form.parse(*written.split(": "))
+    for written in (
+        *("add: {x} + {weight(last)}", "mul: {floats} * 1.5", "neg: -{x}", "relu: {floats}.relu()"),
+        *("transpose: {matrix}.transpose(-1, -2)", "reshape: {axes}.reshape({axes}.size(0), -1)"),
+        *("unsqueeze: {x}.unsqueeze({0 | -1})", "getitem: {axes}[..., 1:]", "sum: {axes}.sum(-1)"),
+        *("cat: torch.cat([{axes}, {axes}], -1)", "full_like: torch.full_like({x}, 2) * {x}"),
+    )
+]
 
 
 @functools.cache
@@ -90,7 +114,11 @@ def motifs() -> dict[str, Motif]:
     def step(written: str) -> list[Form]:
         names, _, own_form = written.partition(": ")
         if own_form:
-            return _forms(names, own_form)
+            return [Form.parse(names, own_form, is_of_a_motif=True)]
         return [form for name in names.split(" | ") for form in OPERATORS[name]]
 
-    return {name: list(map(step, steps)) for name, steps in _read("motifs.toml").items()}
+    return {
+        name: Motif(name, list(map(step, steps)), heading.split())
+        for heading, rows in _read("motifs.toml").items()
+        for name, steps in rows.items()
+    }

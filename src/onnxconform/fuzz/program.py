@@ -90,6 +90,8 @@ class Program:
     outputs: tuple[str, ...]
     dynamic_size: int | None = None
     """Each axis of an input that has this size is dynamic, and is tried at another size too."""
+    is_optimized: bool = True
+    """Whether the exporter's own optimizer runs, which leaves a pass less to do."""
 
     def but(self, **changes: Any) -> Program:
         return dataclasses.replace(self, **changes)

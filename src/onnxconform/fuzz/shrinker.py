@@ -62,7 +62,7 @@ class Shrinker:
 
     @property
     def pattern(self) -> Pattern:
-        return _pattern_of(self._run)
+        return pattern_of(self._run)
 
     @property
     def output_dtypes(self) -> tuple[str, ...]:
@@ -156,7 +156,7 @@ class Shrinker:
             run = Evaluation.of(candidate)
         except Unfair:
             return False
-        if within is not None and not occurs_in(_pattern_of(run), within):
+        if within is not None and not occurs_in(pattern_of(run), within):
             return False
         seen = self._bench.observe(candidate)
         if not (seen.is_like(self.observed) or (or_its_root and _is_root_of(seen, self.observed))):
@@ -190,7 +190,7 @@ def _is_root_of(part: Observed, whole: Observed) -> bool:
     return part.failure.kind in roots and not is_fatal
 
 
-def _pattern_of(run: Evaluation) -> Pattern:
+def pattern_of(run: Evaluation) -> Pattern:
     pairs = zip(run.statements, run.traits, strict=True)
     return tuple(PatternStep(each.operator, traits) for each, traits in pairs if _counts(each, run))
 

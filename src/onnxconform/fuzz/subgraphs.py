@@ -6,6 +6,7 @@ Many PyTorch operators lead to the same nodes, so those nodes are what names suc
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,16 @@ from onnxconform.verifier.source import ExportOutcome, OnnxFile
 _WITH_A_ROOT = (Verdict.MISMATCH, Verdict.RUNTIME_ERROR, Verdict.INVALID_MODEL)
 
 
-def cause_in_the_graph(bench: Bench, outcome: Outcome) -> Cause | None:
+@dataclass(frozen=True)
+class Subgraph:
+    cause: Cause
+    model: onnx.ModelProto
+    sample: Sample
+    """With the outputs that onnxruntime gives without optimizations."""
+    verdict: Verdict
+
+
+def smallest_subgraph(bench: Bench, outcome: Outcome) -> Subgraph | None:
     """None if the fault is the exported graph's own, or if it shows in no part of that graph."""
     check, model = outcome.check, outcome.models[0]
     if not is_differential(bench.setup.target):
@@ -52,11 +62,14 @@ def cause_in_the_graph(bench: Bench, outcome: Outcome) -> Cause | None:
     nodes = fewest(graph.computing, graph.still_fails)
     # A shape that is inferred wrongly trips whatever comes after, in many ways.
     nodes = next(filter(graph.still_fails, map(graph.with_its_shape, nodes[:-1])), nodes)
-    return Cause.of(graph.failure, graph.pattern(nodes))
+    cause = Cause.of(graph.failure, graph.pattern(nodes))
+    return Subgraph(cause, *graph.last_to_fail, graph.failure.verdict)
 
 
 class _Graph:
     """An export with all its values, as onnxruntime gives them without optimizations."""
+
+    last_to_fail: tuple[onnx.ModelProto, Sample]
 
     def __init__(self, bench: Bench, outcome: Outcome) -> None:
         assert outcome.failure is not None
@@ -102,7 +115,7 @@ class _Graph:
         is_root = failure.verdict is Verdict.MISMATCH and self.failure.verdict in _WITH_A_ROOT
         if not is_root and not is_same_failure(failure, self.failure):
             return False
-        self.failure = failure
+        self.failure, self.last_to_fail = failure, (part, sample)
         return True
 
     def with_its_shape(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:

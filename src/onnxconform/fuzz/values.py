@@ -46,6 +46,7 @@ class Style:
     sizes: Sequence[int] = _SIZES
     kinds: Sequence[LeafKind] = (LeafKind.INPUT,)
     """Of the leaves that are not weights."""
+    weights: Sequence[LeafKind] = (*[LeafKind.PARAMETER] * 2, LeafKind.CONSTANT, LeafKind.INPUT)
     is_coarse: bool = False
     """Whether values are halves, so that there are ties, zeros and values at a threshold."""
     is_dynamic: bool = False
