@@ -37,6 +37,7 @@ from onnxconform.results.journal import Plan, ResultsWriter
 from onnxconform.results.records import Record
 
 _DEFAULT_PROGRAMS, _MOST_AIMED_PROGRAMS = 1000, 600
+_MOST_AIMED_CHECKS = 600
 _DEFAULT_TIMEOUT = 30.0
 _DEFAULT_ARTIFACTS = "onnxconform-findings"
 
@@ -113,15 +114,17 @@ class _Fuzzing:
         arguments, target, started = self._arguments, cell.target, time.monotonic()
         setup = Setup(target, cell.options, warm=not arguments.onnx_cold)
         notes: list[str] = []
-        plan, budget = self._aimed_programs(setup, notes), self._budget
+        plan, budget, most_checks = self._aimed_programs(setup, notes), self._budget, math.inf
         if self._aim and arguments.programs is None and arguments.minutes is None:
             budget = _Budget(len(plan), math.inf)
+            most_checks = math.inf if self._record else _MOST_AIMED_CHECKS
         campaign = Campaign(
             WriteUp(setup, self._workers, self._artifacts, self._command),
             self._known(cell, setup),
             f"{arguments.seed} {self._shard.number}/{self._shard.count}",
             self._aim,
             plan,
+            most_checks,
         )
         campaign.stats.notes.update(notes)
 

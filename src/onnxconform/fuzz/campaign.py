@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 import pickle
 import tempfile
 from collections import Counter
@@ -32,6 +33,7 @@ from onnxconform.isolation.supervisor import Isolation, WorkerLost
 # short so as to learn soon, and later ones long so that many workers have enough to do.
 _SHORTEST_ROUND, _LONGEST_ROUND = 8, 128
 _MOST_IN_A_JOB = 8
+_ENDED_EARLY = "the run ended early, since it has a finding; --programs or --record goes on"
 
 
 @dataclass
@@ -58,9 +60,16 @@ class Campaign:
         seed: str,
         aim: Aim | None = None,
         plan: Sequence[Program] = (),
+        most_checks: float = math.inf,
     ) -> None:
-        """With an aim, the first programs are those of its plan."""
-        self._aim, self._plan = aim, plan
+        """With an aim, the first programs are those of its plan.
+
+        Once it has a new finding it ends soon after `most_checks`, most of which then go to
+        shrinking the same fault again.
+        """
+        self._aim, self._plan, self._most_checks = aim, plan, most_checks
+        self._spent_at = math.inf
+        """The first snapshot by which those were spent."""
         self.stats = CampaignStats()
         self._write_up, self._workers = write_up, write_up.workers
         self._known, self._seed = known, seed
@@ -118,6 +127,9 @@ class Campaign:
             first = self._started
             count = len(list(itertools.takewhile(goes_on, range(first, min(first + size, end)))))
             if steered_by not in self._snapshots or not count:
+                return
+            if steered_by >= self._spent_at:
+                self.stats.notes[_ENDED_EARLY] = 1
                 return
             numbers = range(first, first + count)
             planned = dict(enumerate(self._plan[first : first + count], first))
@@ -188,6 +200,9 @@ class Campaign:
 
     def _save_experience(self) -> None:
         programs = self.stats.programs
+        is_failing = any(not finding.result.known for finding in self.stats.findings)
+        if is_failing and self.stats.checks >= self._most_checks:
+            self._spent_at = min(self._spent_at, programs)
         self._snapshots[programs] = self._folder / f"{programs}.pickle"
         self._snapshots[programs].write_bytes(pickle.dumps(self._experience))
         # No program that is unfinished, or yet to begin, is steered by any but the last two.

@@ -23,6 +23,7 @@ _STEP = re.compile(r"([^(]*)\(?([^)]*)\)?")
 _SHRINKS_TO = {
     **dict.fromkeys(("to float16", "to float64"), "to float32"),
     **dict.fromkeys(("scalar near 0", "scalar near 1"), "float scalar"),
+    "parameter": "constant",
 }
 _INTEGER_DTYPE = re.compile(r"u?int\d+$")
 

@@ -18,6 +18,8 @@ from onnxconform.fuzz.program import Leaf, LeafKind, Literal, Program, Statement
 from onnxconform.fuzz.values import PLAIN_DTYPE, SCALAR, dtype_literal
 from onnxconform.pytorch.modes.undefined import Irregularities
 
+FOLDED = "folded"
+"""The trait of a statement whose several operands are all fixed, unlike one with a fixed bias."""
 _LARGE = 20
 _SPATIAL = re.compile(r"F\.\w+(\d)d\(")
 # The operators of these families move or choose values, and add no rounding of their own.
@@ -115,8 +117,11 @@ class Evaluation:
         if _lacks_a_batch_axis(statement, data):
             traits.add("unbatched")
         traits.update(_traits_of_the_operator(statement, data))
+        kinds = {name: self.kinds.get(name) or leaves[name].kind for name in operands}
+        if len(kinds) > 1 and LeafKind.INPUT not in kinds.values():
+            traits.add(FOLDED)
         for name, x in operands.items():
-            kind = self.kinds.get(name) or leaves[name].kind
+            kind = kinds[name]
             is_dynamic_input = name not in self.first_values and self.dynamic_size in x.shape
             holding = {
                 "rank 0": x.ndim == 0,
@@ -263,7 +268,7 @@ def _result(statement: Statement, operands: Operands) -> torch.Tensor:
 def _require_a_meaning(statement: Statement, tensors: Sequence[torch.Tensor]) -> None:
     """These are calls that eager does not check."""
     operator = statement.operator
-    if FAMILY_OF[operator] == "convolution" and not tensors[1].numel():
+    if "conv" in statement.form and not tensors[1].numel():
         raise Unfair("without channels, the shape of a convolution's result is arbitrary")
     if "**" in statement.form and operator == "pow" and tensors[-1].numpy().min(initial=0) < 0:
         is_exponent = statement.arguments[-1] in statement.variables

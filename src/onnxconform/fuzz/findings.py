@@ -28,7 +28,6 @@ from onnxconform.fuzz.subgraphs import Subgraph
 from onnxconform.isolation.supervisor import Isolation, WorkerLost
 from onnxconform.results.records import Record
 
-
 Entries = Sequence[tuple[Entry, Sequence[Cause]]]
 
 

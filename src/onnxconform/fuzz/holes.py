@@ -207,7 +207,9 @@ class Holes:
 
     @cached_property
     def _bounds(self) -> list[float]:
-        return sorted(self._rng.sample((-2, -1, -0.5, 0, 0.5, 1, 2.5, 6), 2))
+        """Of one type: the dynamo exporter takes no integer beside a float."""
+        bounds = sorted(self._rng.sample((-2, -1, -0.5, 0, 0.5, 1, 2.5, 6), 2))
+        return [*map(float, bounds)] if any(isinstance(x, float) for x in bounds) else bounds
 
     @property
     def low(self) -> Literal:
@@ -225,7 +227,8 @@ class Holes:
     def any_dtype(self) -> Literal:
         return dtype_literal(self._rng.choice(sorted({PLAIN_DTYPE, *ODD_DTYPES} - {"int8"})))
 
-    half = dtype_literal("float16")
+    def dtype_named(self, name: str) -> Literal:
+        return dtype_literal(name)
 
     @property
     def wide_dtype(self) -> Literal | None:

@@ -13,7 +13,7 @@ from onnxconform.fuzz.causes import Cause, with_implied
 from onnxconform.fuzz.evaluation import Evaluation
 from onnxconform.fuzz.program import LeafKind, Literal, Program
 from onnxconform.graph.storage import StoredModel
-from onnxconform.verifier.source import ExportOutcome
+from onnxconform.verifier.source import ExportOutcome, Optimized
 
 _OF_A_DTYPE = re.compile(r"(mixed |to )?(u?int|float|bool)\d*")
 
@@ -54,15 +54,18 @@ def _guilty_rule(program: Program, bench: Bench) -> str | None:
     if seen.failure or seen.outcome is None:
         return None
     check, model, scratch = seen.outcome.check, seen.outcome.models[0], bench.workspace.scratch
-    whole = check.source.optimized(model, scratch)
-    for step in reversed(whole.steps if whole else ()):
-        if function := function_of(step):
-            without = check.source.optimized(model, scratch, without=step)
-            if without and isinstance(without.outcome, StoredModel):
-                key = digest("without", step, model.proto)
-                if not bench.verify(check, ExportOutcome(without.outcome), key).failure:
-                    return function
-    return None
+
+    def is_right(optimized: Optimized | None, key: str) -> bool:
+        if optimized is None or not isinstance(optimized.outcome, StoredModel):
+            return False
+        export = ExportOutcome(optimized.outcome)
+        return not bench.verify(check, export, digest(key, model.proto)).failure
+
+    if (whole := check.source.optimized(model, scratch)) is None or is_right(whole, "whole"):
+        return None
+    rules = filter(function_of, reversed(whole.steps))
+    mended = (x for x in rules if is_right(check.source.optimized(model, scratch, without=x), x))
+    return next(map(function_of, mended), None)
 
 
 def _needs(program: Program) -> Iterator[str]:
@@ -73,5 +76,5 @@ def _needs(program: Program) -> Iterator[str]:
             if isinstance(argument, Literal) and argument.trait:
                 yield keyword
         # Whatever an optimizer rewrites has constants.
-        for trait in with_implied(traits) - set(LeafKind):
+        for trait in with_implied(traits) - {*LeafKind}:
             yield "dtype" if _OF_A_DTYPE.fullmatch(trait) else trait
