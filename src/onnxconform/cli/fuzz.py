@@ -166,9 +166,10 @@ class _Fuzzing:
     def _known(self, cell: Cell, setup: Setup) -> KnownFaults:
         if self._arguments.onnx_no_baseline:
             return KnownFaults()
+        is_aimed = self._aim is not None
         if cell.family is None:
-            return known_to_a_wrapper(setup, self._baselines, self._workers)
-        return KnownFaults.of(cell.target, self._baselines, cell.family)
+            return known_to_a_wrapper(setup, self._baselines, self._workers, is_aimed=is_aimed)
+        return KnownFaults.of(cell.target, self._baselines, cell.family, is_aimed=is_aimed)
 
     def _of_stray_crashes(self, target: Target, crashes: list[str]) -> Record:
         """No program can be named for them, but they are no less a failure."""

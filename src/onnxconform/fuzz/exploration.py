@@ -46,7 +46,7 @@ class Failing:
     trap: Trap
     signature: Signature
     message: str
-    root: Root = Root()
+    root: Root = field(default_factory=Root)
     """Empty if the program is of a kind that has failed before."""
     subgraph: Subgraph | None = None
 

@@ -28,6 +28,8 @@ from onnxconform.fuzz.subgraphs import Subgraph
 from onnxconform.isolation.supervisor import Isolation, WorkerLost
 from onnxconform.results.records import Record
 
+_STEERING = "fuzz.toml"
+"""Programs keep away from its faults, so a change to it changes the programs of every seed."""
 Entries = Sequence[tuple[Entry, Sequence[Cause]]]
 
 
@@ -35,19 +37,23 @@ Entries = Sequence[tuple[Entry, Sequence[Cause]]]
 class KnownFaults:
     entries: Entries = ()
     traps: Sequence[Trap] = ()
-    """From the shipped entries alone: recording a run must not change the programs of its seed."""
+    """From shipped entries alone: recording a run must not change the programs of its seed."""
     shipped: Entries = ()
     is_inherited: Callable[[Failing], bool] = lambda _: True
     """Whether the exporter that the shipped entries are about has this very failure."""
 
     @classmethod
-    def of(cls, target: Target, own: Sequence[Baseline], family: str | None) -> KnownFaults:
+    def of(
+        cls, target: Target, own: Sequence[Baseline], family: str | None, *, is_aimed: bool = False
+    ) -> KnownFaults:
         """`family` is the built-in exporter whose shipped entries apply, if any do."""
         entries = list(_entries(own, target))
         if family is None:
             return cls(entries)
         as_built_in = dataclasses.replace(target, exporter=family)
-        traps = list(_shipped_traps(as_built_in, is_extended=as_built_in != target))
+        # An aimed run is not steered. It has traps only so as not to shrink what is known.
+        steering = [x for x in shipped_baselines() if is_aimed or Path(x.source[0]).name == _STEERING]
+        traps = list(_traps(steering, as_built_in, is_extended=as_built_in != target))
         shipped = (
             () if is_differential(target) else list(_entries(shipped_baselines(), as_built_in))
         )
@@ -76,9 +82,9 @@ def _entry_for(failing: Failing, entries: Entries) -> Entry | None:
     return None
 
 
-def _shipped_traps(target: Target, *, is_extended: bool) -> Iterator[Trap]:
+def _traps(shipped: Sequence[Baseline], target: Target, *, is_extended: bool) -> Iterator[Trap]:
     plain = dataclasses.replace(target.at_home, passes=())
-    for baseline in shipped_baselines():
+    for baseline in shipped:
         for entry, causes in _entries([baseline], plain):
             fate = Fate.INHERITED if is_differential(target) else Fate.FAILED
             if entry.failure.verdict in REFUSALS:
@@ -101,7 +107,7 @@ class Finding:
     program: Program
     result: Result
     """For a new finding, that of an ordinary check once it is written up."""
-    root: Root = Root()
+    root: Root = field(default_factory=Root)
     count: int = 1
     """Of the programs that failed for this cause, or for its other signs."""
     other_signs: list[Failing] = field(default_factory=list)

@@ -82,7 +82,7 @@ def graph_file(script: ReproScript, part: Subgraph, setup: Setup) -> ReproScript
 
 
 def _plainly_named(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str]]:
-    """Without the exporter's names and notes, which are long and may not parse. With the new names."""
+    """Without the exporter's names and notes, which may not parse; and each value's new name."""
     editable = onnx_ir.from_proto(model)
     graph = editable.graph
     nodes = list(onnx_ir.traversal.RecursiveGraphIterator(graph))

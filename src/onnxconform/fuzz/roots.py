@@ -31,7 +31,7 @@ class Root:
 
     @classmethod
     def of(cls, program: Program, seen: Observed, bench: Bench, aimed_at: Collection[str]) -> Root:
-        """`program` is shrunk. An exporter's error has no root: its words say where it was raised."""
+        """`program` is shrunk. An exporter's error has no root: its words say where it arose."""
         assert seen.failure is not None
         if seen.failure.verdict is Verdict.EXPORT_ERROR or seen.failure.verdict in DEATHS:
             return cls()

@@ -227,7 +227,7 @@ def _features(run: Evaluation, chosen: Mapping[int, int]) -> Iterator[Feature]:
 
 
 def _marks(run: Evaluation, variable: Variable) -> Iterator[object]:
-    """Whether an index is negative, and the values of a small constant that was not drawn freely."""
+    """Whether an index is negative, and the values of a constant that was not drawn freely."""
     x = run.values[variable.name].numpy().astype(float)
     yield x.size == 1
     if variable.selects:

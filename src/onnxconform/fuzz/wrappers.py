@@ -26,7 +26,7 @@ _SINE = Program(
 )
 
 
-def known_to_a_wrapper(setup: Setup, own: Sequence[Baseline], workers: Workers) -> KnownFaults:
+def known_to_a_wrapper(setup: Setup, own: Sequence[Baseline], workers: Workers, *, is_aimed: bool) -> KnownFaults:
     """It is steered as the built-in exporter is whose names its nodes have, if there is one.
 
     A shipped entry excuses only a program on which that exporter fails in the same way.
@@ -37,7 +37,7 @@ def known_to_a_wrapper(setup: Setup, own: Sequence[Baseline], workers: Workers) 
         built_in = Setup(target, {**setup.options, "exporter": family}, setup.warm)
         if _done(_names_of_nodes, built_in, workers) == names:
             return dataclasses.replace(
-                KnownFaults.of(target, (), family),
+                KnownFaults.of(target, (), family, is_aimed=is_aimed),
                 entries=KnownFaults.of(setup.target, own, None).entries,
                 is_inherited=functools.partial(_fails_alike, built_in, workers),
             )
