@@ -35,7 +35,7 @@ def test_every_form_of_the_table_makes_a_statement(sample):
 
 
 def test_motifs_name_operators_of_the_table():
-    named = {form.operator for motif in motifs().values() for step in motif for form in step}
+    named = {form.operator for motif in motifs().values() for step in motif.steps for form in step}
     assert named <= set(OPERATORS)
 
 

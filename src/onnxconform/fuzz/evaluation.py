@@ -116,7 +116,7 @@ class Evaluation:
         traits.update("negative index" for x in indices if x.numpy().min(initial=0) < 0)
         if _lacks_a_batch_axis(statement, data):
             traits.add("unbatched")
-        traits.update(_traits_of_the_operator(statement, data))
+        traits.update(_traits_of_the_operator(statement, data, operands))
         kinds = {name: self.kinds.get(name) or leaves[name].kind for name in operands}
         if len(kinds) > 1 and LeafKind.INPUT not in kinds.values():
             traits.add(FOLDED)
@@ -177,11 +177,16 @@ def _traits_of_data(data: list[torch.Tensor]) -> Iterator[str]:
         yield "large"
 
 
-def _traits_of_the_operator(statement: Statement, data: list[torch.Tensor]) -> Iterator[str]:
+def _traits_of_the_operator(
+    statement: Statement, data: list[torch.Tensor], operands: Operands
+) -> Iterator[str]:
     """These tell a known fault from others in the same operator."""
     operator = statement.operator
     if operator == "atan2" and not all(x.all() for x in data):
         yield "zero"
+    masks = (x for x in operands.values() if x.dtype == torch.bool)
+    if operator == "attention" and not all(mask.any(-1).all() for mask in masks):
+        yield "masked row"
     if operator == "copy_" and data[0].shape != data[-1].shape:
         yield "broadcast"
     if FAMILY_OF[operator] == "resizing" and (written := _FACTORS.search(statement.code())):

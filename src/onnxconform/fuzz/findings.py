@@ -52,7 +52,9 @@ class KnownFaults:
             return cls(entries)
         as_built_in = dataclasses.replace(target, exporter=family)
         # An aimed run is not steered. It has traps only so as not to shrink what is known.
-        steering = [x for x in shipped_baselines() if is_aimed or Path(x.source[0]).name == _STEERING]
+        steering = [
+            x for x in shipped_baselines() if is_aimed or Path(x.source[0]).name == _STEERING
+        ]
         traps = list(_traps(steering, as_built_in, is_extended=as_built_in != target))
         shipped = (
             () if is_differential(target) else list(_entries(shipped_baselines(), as_built_in))

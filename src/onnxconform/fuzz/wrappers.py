@@ -26,7 +26,9 @@ _SINE = Program(
 )
 
 
-def known_to_a_wrapper(setup: Setup, own: Sequence[Baseline], workers: Workers, *, is_aimed: bool) -> KnownFaults:
+def known_to_a_wrapper(
+    setup: Setup, own: Sequence[Baseline], workers: Workers, *, is_aimed: bool
+) -> KnownFaults:
     """It is steered as the built-in exporter is whose names its nodes have, if there is one.
 
     A shipped entry excuses only a program on which that exporter fails in the same way.
