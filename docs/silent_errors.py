@@ -18,7 +18,7 @@ REASON = re.compile(
     r"(?P<example>[A-Z`].*) should be (?P<right>`.+?`), but is (?P<wrong>`.+`)\."
 )
 # The architectures have a page of their own, and the fuzzer's entries have no examples.
-_LEFT_OUT = (ARCHITECTURES.name, "fuzz")
+_LEFT_OUT = (ARCHITECTURES.name, "fuzz", "fuzz_rare")
 _RUNTIME = (Blame.RUNTIME, Blame.RUNTIME_OPTIMIZER)
 _INTRODUCTION = """\
 # What goes silently wrong

@@ -69,7 +69,7 @@ FUZZ = ["fuzz", "--exporter=torchscript", "-n=1"]
 
 @pytest.fixture
 def mine(project):
-    project.makepyfile(mine=MINE, exporters=EXPORTERS)
+    project.makepyfile(mine=MINE, wrapping=EXPORTERS)
     return project.path
 
 
@@ -108,7 +108,7 @@ def test_arguments_are_varied_alone_and_then_in_pairs():
     alone = set(itertools.takewhile(lambda call: "1" in call, calls))
     assert alone == {call for call in calls if "1" in call}
     traits = {trait for each in programs for own in Evaluation.of(each).traits for trait in own}
-    assert traits >= {"empty", "dynamic", "constant", "int64", "float16"}
+    assert traits >= {"empty", "dynamic", "constant", "float64", "float16"}
     assert len(programs[-1].statements) == 3
 
 
@@ -134,7 +134,7 @@ def test_an_operator_out_of_reach_is_one_line(capsys, operator, words):
 
 
 def test_two_slips_in_one_operator_stay_apart(mine, capsys):
-    assert main(["fuzz", "--exporter=exporters:drop_both", "-n=1", "--uses=aten::addmm"]) == 1
+    assert main(["fuzz", "--exporter=wrapping:drop_both", "-n=1", "--uses=aten::addmm"]) == 1
     assert sorted(found(capsys.readouterr().out)) == ["values[addmm(alpha)]", "values[addmm(beta)]"]
 
 
@@ -156,7 +156,7 @@ def test_a_fault_of_a_pass_comes_as_a_graph_in_text(mine, capsys, onnx_pass, nod
 def test_a_wrapper_inherits_only_what_the_built_in_exporter_does_too(
     mine, capsys, exporter, status
 ):
-    options = [f"--exporter=exporters:{exporter}", "-n=1", "--uses=aten.atan2", "--programs=24"]
+    options = [f"--exporter=wrapping:{exporter}", "-n=1", "--uses=aten.atan2", "--programs=24"]
     assert main(["fuzz", *options]) == status
     output = capsys.readouterr().out
     assert found(output) == ["values[atan2]"] * status

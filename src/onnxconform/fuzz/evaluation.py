@@ -187,6 +187,9 @@ def _traits_of_the_operator(
     masks = (x for x in operands.values() if x.dtype == torch.bool)
     if operator == "attention" and not all(mask.any(-1).all() for mask in masks):
         yield "masked row"
+    bounds = [each.text for each in statement.arguments if isinstance(each, Literal)]
+    if operator == "clamp" and len(bounds) == 2 and bounds[1].startswith("-"):
+        yield "ceiling below 0"
     if operator == "copy_" and data[0].shape != data[-1].shape:
         yield "broadcast"
     if FAMILY_OF[operator] == "resizing" and (written := _FACTORS.search(statement.code())):
@@ -279,6 +282,8 @@ def _require_a_meaning(statement: Statement, tensors: Sequence[torch.Tensor]) ->
         is_exponent = statement.arguments[-1] in statement.variables
         if is_exponent and not any(x.is_floating_point() for x in tensors):
             raise Unfair("an integer has no negative powers")
+    if "index_add" in statement.form and tensors[-1].numel() and not tensors[0].numel():
+        raise Unfair("no index is within an empty axis")
     if operator == "bucketize" and not torch.equal(tensors[-1], tensors[-1].sort().values):
         raise Unfair("a search among unsorted boundaries ends anywhere")
     if operator in _GATES and len(tensors) > 3 and not _fit_a_layer(statement, *tensors):
