@@ -130,7 +130,7 @@ def polished(program: Program, new_bench: Callable[[], Bench]) -> tuple[Program,
     shrinker = Shrinker(bench, program, bench.observe(program))
     shrinker.polish()
     outcome = shrinker.observed.outcome if shrinker.observed.failure else None
-    return shrinker.program, outcome and smallest_subgraph(bench, outcome)
+    return shrinker.program, smallest_subgraph(bench, outcome) if outcome else None
 
 
 def shrunk(

@@ -70,4 +70,4 @@ def _names_of_nodes(new_bench: Callable[[], Bench]) -> list[str]:
 
 def _failure(program: Program, new_bench: Callable[[], Bench]) -> tuple[Signature, str] | None:
     failure = new_bench().observe(program).failure
-    return failure and (failure.signature, failure.message)
+    return (failure.signature, failure.message) if failure else None
