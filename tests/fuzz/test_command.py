@@ -16,19 +16,22 @@ from onnxconform.results.journal import ResultsFile
 
 PLANTED = Path(__file__).parents[2] / "benchmarks" / "planted.py"
 MINE = """
-import faulthandler, os
+import faulthandler, onnx, os
 import onnxconform as oc
 
 def is_mended():
     return os.path.exists(os.path.join(os.path.dirname(__file__), "mended"))
 
 def has(model, operator):
-    return any(node.op_type == operator for node in model.graph.node) and not is_mended()
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    values = (*graph.value_info, *graph.output)
+    floats = {x.name for x in values if x.type.tensor_type.elem_type == onnx.TensorProto.FLOAT}
+    nodes = [x for x in model.graph.node if x.op_type == operator and x.output[0] in floats]
+    return [] if is_mended() else nodes
 
 def optimize(model):
-    if has(model, "Sub"):
-        for node in model.graph.node:
-            node.op_type = "Add" if node.op_type == "Sub" else node.op_type
+    for node in has(model, "Sub"):
+        node.op_type = "Add"
     return model
 
 def crash(model):
@@ -159,7 +162,7 @@ def test_a_crash_that_does_not_recur_is_a_failure_beside_other_findings(capsys):
 
 
 def test_a_hang_is_a_finding_and_the_run_goes_on(capsys):
-    assert main([*FUZZ, "--programs=6", "--pass=mine:hang", "--timeout=2"]) == 1
+    assert main([*FUZZ, "--programs=6", "--uses=aten.sub", "--pass=mine:hang", "--timeout=2"]) == 1
     assert list(findings()) == ["Fuzz::timeout[Sub]"]
     assert "6 programs" in capsys.readouterr().out
 
