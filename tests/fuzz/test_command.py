@@ -80,8 +80,11 @@ def test_planted_pairs_are_found_once_each_and_shrunk(monkeypatch):
     pairs += [("Div", "Div"), ("MatMul", "MatMul")]
     monkeypatch.setenv(planted["PAIRS"], planted["written"](pairs))
     assert main([*FUZZ, "--programs=400", "-n=2", f"--pass={PLANTED}:plant"]) == 1
-    models = list(Path("onnxconform-findings").glob("*/model.onnx"))
-    found = [planted["planted_in"](onnx.load(model)) for model in models]
+    # One statement may have several pairs, but its smallest graph has one.
+    scripts = Path("onnxconform-findings").glob("*/graph.py")
+    texts = [re.search(r'GRAPH = """(.*?)"""', x.read_text(), re.S)[1] for x in scripts]
+    found = [planted["planted_in"](onnx.parser.parse_model(text)) for text in texts]
+    assert len(found) == len(findings())
     assert all(len(faults) == 1 for faults in found)
     assert len(set.union(*found)) == len(found) >= len(pairs) // 4
     lengths = sorted(
