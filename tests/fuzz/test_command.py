@@ -83,7 +83,8 @@ def test_planted_pairs_are_found_once_each_and_shrunk(monkeypatch):
     # One statement may have several pairs, but its smallest graph has one.
     scripts = Path("onnxconform-findings").glob("*/graph.py")
     texts = [re.search(r'GRAPH = """(.*?)"""', x.read_text(), re.S)[1] for x in scripts]
-    found = [planted["planted_in"](onnx.parser.parse_model(text)) for text in texts]
+    models = map(planted["plant"], map(onnx.parser.parse_model, texts))
+    found = list(map(planted["planted_in"], models))
     assert len(found) == len(findings())
     assert all(len(faults) == 1 for faults in found)
     assert len(set.union(*found)) == len(found) >= len(pairs) // 4
