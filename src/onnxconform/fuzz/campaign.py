@@ -9,10 +9,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 import pickle
 import tempfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,7 @@ from typing import Any
 
 from onnxconform.core.result import Result
 from onnxconform.core.verdicts import Verdict
+from onnxconform.fuzz.aim import Aim
 from onnxconform.fuzz.bench import last_line
 from onnxconform.fuzz.experience import Experience, Fate
 from onnxconform.fuzz.exploration import Attempt, Exploration, Failing
@@ -31,6 +33,7 @@ from onnxconform.isolation.supervisor import Isolation, WorkerLost
 # short so as to learn soon, and later ones long so that many workers have enough to do.
 _SHORTEST_ROUND, _LONGEST_ROUND = 8, 128
 _MOST_IN_A_JOB = 8
+_ENDED_EARLY = "the run ended early, since it has a finding; --programs or --record goes on"
 
 
 @dataclass
@@ -50,7 +53,23 @@ class CampaignStats:
 
 
 class Campaign:
-    def __init__(self, write_up: WriteUp, known: KnownFaults, seed: str) -> None:
+    def __init__(
+        self,
+        write_up: WriteUp,
+        known: KnownFaults,
+        seed: str,
+        aim: Aim | None = None,
+        plan: Sequence[Program] = (),
+        most_checks: float = math.inf,
+    ) -> None:
+        """With an aim, the first programs are those of its plan.
+
+        Once it has a new finding it ends soon after `most_checks`, most of which then go to
+        shrinking the same fault again.
+        """
+        self._aim, self._plan, self._most_checks = aim, plan, most_checks
+        self._spent_at = math.inf
+        """The first snapshot by which those were spent."""
         self.stats = CampaignStats()
         self._write_up, self._workers = write_up, write_up.workers
         self._known, self._seed = known, seed
@@ -109,8 +128,12 @@ class Campaign:
             count = len(list(itertools.takewhile(goes_on, range(first, min(first + size, end)))))
             if steered_by not in self._snapshots or not count:
                 return
+            if steered_by >= self._spent_at:
+                self.stats.notes[_ENDED_EARLY] = 1
+                return
             numbers = range(first, first + count)
-            job = Exploration(self._seed, numbers, self._snapshots[steered_by])
+            planned = dict(enumerate(self._plan[first : first + count], first))
+            job = Exploration(self._seed, numbers, self._snapshots[steered_by], self._aim, planned)
             self._exploring[first] = self._workers.submit(functools.partial(self._explore, job))
             self._started += count
             if self._started == end:
@@ -157,20 +180,29 @@ class Campaign:
             self._save_experience()
 
     def _file(self, failing: Failing) -> None:
-        cause, findings = failing.trap.cause, self.stats.findings
-        if earlier := next((each for each in findings if each.cause.explains(cause)), None):
-            earlier.count += 1
+        entry = self._known.entry_for(failing)
+        # A known fault never takes in a new one, whatever they have in common.
+        alike = [each for each in self.stats.findings if each.result.known == bool(entry)]
+        earlier = next((each for each in alike if each.explains(failing.trap.cause)), None)
+        if earlier is None and entry is None:
+            earlier = next((each for each in alike if each.root.is_shared_with(failing.root)), None)
+        if earlier:
+            earlier.take_in(failing)
             return
-        finding = Finding(cause, failing.program, Result(failing.verdict, message=failing.message))
-        findings.append(finding)
-        if entry := self._known.entry_for(failing):
-            finding.result = finding.result.recognised_as(entry.failure)
+        result = Result(failing.verdict, message=failing.message)
+        finding = Finding(failing.trap.cause, failing.program, result, failing.root)
+        self.stats.findings.append(finding)
+        if entry:
+            finding.result = result.recognised_as(entry.failure)
         else:
             work = functools.partial(self._write_up, failing)
             self._writing[self._workers.submit(work)] = finding
 
     def _save_experience(self) -> None:
         programs = self.stats.programs
+        is_failing = any(not finding.result.known for finding in self.stats.findings)
+        if is_failing and self.stats.checks >= self._most_checks:
+            self._spent_at = min(self._spent_at, programs)
         self._snapshots[programs] = self._folder / f"{programs}.pickle"
         self._snapshots[programs].write_bytes(pickle.dumps(self._experience))
         # No program that is unfinished, or yet to begin, is steered by any but the last two.
