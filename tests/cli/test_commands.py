@@ -116,7 +116,7 @@ def test_the_command_in_a_bundle_repeats_the_failure(pytester):
         ("run --exporter dynamo --opset 9", "dynamo has 17-25"),
         ("run --initializers input", "did you mean 'inputs'"),
         ("run --timeout soon", "timeout must be"),
-        ("run --baseline missing.toml", "No such file"),
+        ("run --baseline missing.toml", "does not exist; to write it"),
         ("run --baseline broken.toml", "line 2"),
         ("run --record broken.toml", "line 2"),
         ("run --results broken.toml", "is not a results file"),

@@ -163,6 +163,14 @@ def test_a_wrapper_inherits_only_what_the_built_in_exporter_does_too(
     assert status or "0 known faults" not in output
 
 
+def test_an_entry_for_a_pass_cancels_a_shipped_finding(mine, capsys):
+    entry = 'cases = ["Fuzz::*atan2*"]\nverdict = "pass"\nreason = "We have mended it."\n'
+    (mine / "known.toml").write_text(f"format = 1\n[[known]]\n{entry}")
+    options = ["fuzz", "--exporter=torchscript", "-n=1", "--uses=aten.atan2", "--programs=24"]
+    assert main([*options, "--baseline=known.toml"]) == 1
+    assert any("atan2" in each for each in found(capsys.readouterr().out))
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize(
     ("operator", "file", "right", "wrong"),

@@ -219,7 +219,7 @@ def test_a_target_that_runs_nothing_is_no_success(capsys):
         (["--shard=3/2"], "unknown shard"),
         (["--artifacts=mine.py"], "is not a folder"),
         (["--results=mine.py"], "is not a results file"),
-        (["--baseline=absent.toml"], "cannot read the baseline"),
+        (["--baseline=absent.toml"], "absent.toml does not exist"),
         (["--pass=mine:absent"], "cannot import"),
     ],
 )

@@ -1,5 +1,8 @@
 """What a case accepts from a backend, and what it does not."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -125,5 +128,10 @@ def test_openvino_gets_an_input_that_it_has_renamed_and_declines_a_sequence(case
     assert result_of(case(name), "openvino").verdict == verdict
 
 
-def test_no_input_is_left_to_what_was_in_memory(case):
-    assert not case("groupedmatmul_transB_empty_2_0").inputs["input"].any()
+def test_no_input_is_left_to_what_was_in_memory():
+    """In a new process, since onnx generates its cases only once, for whoever asks first."""
+    program = (
+        "from onnxconform.nodes.cases import generated_cases as cases\n"
+        "print([x.inputs['input'].any() for x in cases() if 'transB_empty_2_0' in x.name][0])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

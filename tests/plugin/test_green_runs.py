@@ -28,8 +28,8 @@ __version__ = "2"
 loaded = 0
 
 def sound(request):
-    import kernels
-    return kernels.load(request)
+    import own_kernels
+    return own_kernels.load(request)
 
 def every_second(request):
     global loaded
@@ -60,7 +60,7 @@ reason = "Tanh is still to be written."
 
 @pytest.fixture
 def mine(project):
-    project.makepyfile(test_mine=TESTS, mine=BACKEND, kernels=KERNELS)
+    project.makepyfile(test_mine=TESTS, mine=BACKEND, own_kernels=KERNELS)
     project.syspathinsert()
     return project
 
@@ -79,7 +79,7 @@ def test_a_known_error_may_not_become_a_crash_on_other_versions(mine):
     assert mine.runpytest_inprocess(*options, "--onnx-backend=mine:aborts").ret == 1
 
 
-@pytest.mark.parametrize("file", ["mine.py", "kernels.py", "test_mine.py"])
+@pytest.mark.parametrize("file", ["mine.py", "own_kernels.py", "test_mine.py"])
 def test_stored_verdicts_count_only_for_the_same_code(mine, file):
     options = (TS, "--onnx-backend=mine:sound", "--onnx-results=r", "--onnx-resume")
     options += ("--onnx-no-isolation",)
