@@ -18,7 +18,7 @@ from onnxconform.backends.interface import Backend
 from onnxconform.comparison.comparators import Allclose
 from onnxconform.core.failure import Failure, Stage
 from onnxconform.core.target import Target
-from onnxconform.core.tolerance import Array, Tolerance
+from onnxconform.core.tolerance import Array, Tolerance, largest_magnitude
 from onnxconform.core.verdicts import Verdict
 from onnxconform.execution.task import Task
 from onnxconform.fuzz.experience import Fate
@@ -39,6 +39,7 @@ Losses = Mapping[str, tuple[Verdict, str]]
 REFUSALS = (Verdict.UNSUPPORTED, Verdict.NO_KERNEL)
 # A job starts again after each loss. After this many, it shrinks no further.
 _MOST_LOSSES = 24
+_LARGE, _MOST_SCALE = 50, 10
 _LEAST_ATOL = {"float16": 3e-2, "float32": 1e-4, "float64": 1e-5}
 _HEARTBEAT_SECONDS = 0.5
 _SHARE_OF_THE_LIMIT, _LEAST_SECONDS = 0.2, 5
@@ -50,7 +51,10 @@ class Gross(Tolerance):
 
     def bounds(self, expected: Array, usual_magnitude: float = 0.0) -> tuple[float, float]:
         rtol, atol = super().bounds(expected, usual_magnitude)
-        return rtol, max(atol, _LEAST_ATOL.get(expected.dtype.name, 0))
+        least = _LEAST_ATOL.get(expected.dtype.name, 0)
+        # As where a Fourier transform of large values is zero.
+        scale = min(max(largest_magnitude(expected) / _LARGE, 1), _MOST_SCALE)
+        return rtol, max(atol, least * (scale if expected.dtype.name == "float32" else 1))
 
 
 def is_differential(target: Target) -> bool:
