@@ -14,7 +14,6 @@ import argparse
 import compileall
 import io
 import os
-import re
 import statistics
 import subprocess
 import sys
@@ -29,7 +28,7 @@ RELEASE = "2b003cb"
 RUN = ("-m", "onnxconform", "run")
 MATRIX = ("--exporter", "dynamo", "--opset", "18-23", "--initializers", "both")
 ONE_CASE = ("--exporter", "torchscript", "-k", "TestIndexing::test_slice[closed]")
-TARGET = re.compile(r"-opset\d+(-inputs)?")
+RELEASED_CASES = HERE.parent / "tests" / "released" / "0.2" / "cases.txt"
 
 
 class Bench:
@@ -46,11 +45,7 @@ class Bench:
 
     def python(self, source: Path, *arguments: str) -> tuple[float, str]:
         """The seconds that it takes, and what it prints."""
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(map(str, (source, HERE))),
-            "CHOSEN_TESTS": str(self.home / "chosen"),
-            "PYTHONDONTWRITEBYTECODE": "",
-        }
+        environment = os.environ | {"PYTHONPATH": str(source), "PYTHONDONTWRITEBYTECODE": ""}
         start = time.perf_counter()
         printed = subprocess.check_output(
             [sys.executable, *arguments], cwd=self.home, env=environment, text=True
@@ -63,11 +58,9 @@ class Bench:
         return seconds
 
     def against_the_release(self, options: Sequence[str], every: int) -> None:
-        _, listed = self.python(self.released, *RUN, *options, "--collect-only", "-q")
-        tests = [line for line in listed.splitlines() if "::" in line]
-        cases = set(list(dict.fromkeys(TARGET.sub("", test) for test in tests))[::every])
-        (self.home / "chosen").write_text("\n".join(t for t in tests if TARGET.sub("", t) in cases))
-        options = (*options, "-p", "chosen_tests")
+        cases = RELEASED_CASES.read_text("utf-8").splitlines()
+        (self.home / "chosen").write_text("\n".join(cases[::every]), "utf-8")
+        options = (*options, "--cases", "chosen")
         then, now = (
             self.timed("0.2", self.released, *options),
             self.timed("now", self.now, *options),
