@@ -7,7 +7,7 @@ import numpy as np
 from onnxconform.fuzz.program import Leaf, LeafKind, Literal, Program, Statement, Variable
 from onnxconform.fuzz.values import dtype_literal, number_literal
 
-_ARGUMENT = re.compile(r"\$(\w+)|@(\w+)|#(-?[\d.]+)|~(\w+)|\^(\w+)")
+_ARGUMENT = re.compile(r"\$(\w+)|@(\w+)|#(-?[\d.]+)|~([\w:]+)|\^(\w+)")
 
 
 def program(*lines, outputs=None, dynamic_size=None, **leaves):

@@ -11,6 +11,7 @@ from programs import leaf, program
 from onnxconform.core.verdicts import Verdict
 from onnxconform.fuzz.bench import Bench, Setup
 from onnxconform.fuzz.causes import Cause
+from onnxconform.fuzz.evaluation import Evaluation
 from onnxconform.fuzz.experience import Experience, Fate
 from onnxconform.fuzz.exploration import shrunk
 from onnxconform.fuzz.listing import Listing
@@ -80,6 +81,12 @@ def test_only_the_traits_that_matter_are_left(shrink):
     for dtype in ("uint8", "int64"):
         clamped = program("clamp: a = $x.clamp(max=#0.5)", x=np.array([3], dtype))
         assert shrink(clamped).trap.cause.case == "Fuzz::dtype[clamp(float scalar, int)]"
+
+
+@pytest.mark.parametrize(("rows", "is_empty"), [(1, True), (2, False)])
+def test_a_write_to_no_element_is_told_from_other_writes(rows, is_empty):
+    written = program("clone: a = $x.clone()", "setitem: $a[~1:] = #2", x=MATRIX[:rows])
+    assert ("nothing written" in Evaluation.of(written).traits[-1]) is is_empty
 
 
 @pytest.mark.parametrize(

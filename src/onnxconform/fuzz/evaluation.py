@@ -187,15 +187,25 @@ def _traits_of_the_operator(
     masks = (x for x in operands.values() if x.dtype == torch.bool)
     if operator == "attention" and not all(mask.any(-1).all() for mask in masks):
         yield "masked row"
-    bounds = [each.text for each in statement.arguments if isinstance(each, Literal)]
-    if operator == "clamp" and len(bounds) == 2 and bounds[1].startswith("-"):
+    literals = [each.text for each in statement.arguments if isinstance(each, Literal)]
+    if operator == "clamp" and len(literals) == 2 and literals[1].startswith("-"):
         yield "ceiling below 0"
     if operator == "copy_" and data[0].shape != data[-1].shape:
         yield "broadcast"
+    if operator in ("setitem", "iadd_item") and _selects_nothing(data[0], literals[0]):
+        yield "nothing written"
+    if operator == "cdist" and data[0].ndim != data[-1].ndim:
+        yield "mixed ranks"
     if FAMILY_OF[operator] == "resizing" and (written := _FACTORS.search(statement.code())):
         sizes, factors = data[0].shape[2:], np.atleast_1d(ast.literal_eval(written[1]))
         if any(f != 1 and int(n * f) == n for n, f in zip(sizes, itertools.cycle(factors))):
             yield "size kept"
+
+
+def _selects_nothing(x: torch.Tensor, subscript: str) -> bool:
+    with contextlib.suppress(IndexError):  # Then the statement is refused.
+        return not eval(f"x[{subscript}]", {"x": x}).numel()
+    return False
 
 
 def _lacks_a_batch_axis(statement: Statement, data: list[torch.Tensor]) -> bool:
