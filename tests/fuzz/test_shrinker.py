@@ -91,7 +91,11 @@ def test_a_write_to_no_element_is_told_from_other_writes(rows, is_empty):
 
 @pytest.mark.parametrize(
     ("view", "write"),
-    [("t: v = $d.t()", "mul_: $v.mul_(#3)"), ("flatten: v = $d.flatten()", "zero_: $v.zero_()")],
+    [
+        ("t: v = $d.t()", "mul_: $v.mul_(#3)"),
+        ("t: v = $d.t()", "setitem: $v[~1:] = #2"),
+        ("flatten: v = $d.flatten()", "zero_: $v.zero_()"),
+    ],
 )
 def test_any_view_and_any_write_are_one_cause(shrink, view, write):
     failing = shrink(buried("cos: d = $c.cos()", view, write))

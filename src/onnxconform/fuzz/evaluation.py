@@ -192,7 +192,8 @@ def _traits_of_the_operator(
         yield "ceiling below 0"
     if operator == "copy_" and data[0].shape != data[-1].shape:
         yield "broadcast"
-    if operator in ("setitem", "iadd_item") and _selects_nothing(data[0], literals[0]):
+    is_to_a_slice = operator in ("setitem", "iadd_item") and "[" in statement.form
+    if is_to_a_slice and _selects_nothing(data[0], literals[0]):
         yield "nothing written"
     if operator == "cdist" and data[0].ndim != data[-1].ndim:
         yield "mixed ranks"
