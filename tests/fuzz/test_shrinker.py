@@ -93,7 +93,7 @@ def test_a_write_to_no_element_is_told_from_other_writes(rows, is_empty):
     ("view", "write"),
     [
         ("t: v = $d.t()", "mul_: $v.mul_(#3)"),
-        ("t: v = $d.t()", "setitem: $v[~1:] = #2"),
+        ("t: v = $d.t()", "setitem: $v[~:] = #2"),
         ("flatten: v = $d.flatten()", "zero_: $v.zero_()"),
     ],
 )
