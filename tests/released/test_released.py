@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import re
 import unittest
 from pathlib import Path
 
@@ -31,6 +32,11 @@ def release(request):
 
 @pytest.fixture(params=RELEASES[1:], ids=lambda folder: folder.name)
 def since_0_2(request):
+    return request.param
+
+
+@pytest.fixture(params=RELEASES[2:], ids=lambda folder: folder.name)
+def since_0_3(request):
     return request.param
 
 
@@ -70,7 +76,7 @@ def test_its_results_open_whole(release):
 
 
 def test_its_baseline_means_what_it_did(release):
-    recorded, written = Baseline.read(release / "known.toml").entries
+    recorded, written, *_ = Baseline.read(release / "known.toml").entries
     [failure] = (r for r in ResultsFile.read_all(release / "results.jsonl")[0].records if r.failed)
     assert recorded.applies_to(failure.case, failure.target)
     assert recorded.failure.matches(failure.verdict, failure.message)
@@ -78,6 +84,16 @@ def test_its_baseline_means_what_it_did(release):
     assert written.applies_to("TestOrdering::test_unique[rows]", target)
     assert not written.applies_to("TestOrdering::test_unique[consecutive]", target)
     assert (recorded.strict, written.strict) == (True, False)
+
+
+def test_its_fingerprint_still_fits_and_its_pass_entry_still_cancels(since_0_3, tmp_path):
+    recorded, *_ = Baseline.read(since_0_3 / "known.toml").entries
+    [case] = recorded.cases
+    assert recorded.fingerprint(case, Target("torchscript", 9)) is not None
+    options = ("--exporter=torchscript", "--opset=9,19,20", "-k", case, "--results=run.jsonl")
+    onnxconform("run", *options, f"--baseline={since_0_3 / 'known.toml'}", "-n1", cwd=tmp_path)
+    records = ResultsFile.read_all(tmp_path / "run.jsonl")[0].records
+    assert {r.target.opset: r.known for r in records} == {9: True, 19: True, 20: False}
 
 
 def test_its_bundle_and_test_case_replay(release, capsys):
@@ -88,7 +104,8 @@ def test_its_bundle_and_test_case_replay(release, capsys):
 
 def test_the_script_of_its_bundle_shows_the_fault(since_0_2, tmp_path):
     done = python(since_0_2 / "bundle" / "repro.py", cwd=tmp_path, without="torch")
-    assert (done.returncode, "got 0.0, expected 2.0" in done.stdout) == (1, True)
+    assert done.returncode == 1
+    assert re.search(r"got 0.0, expected 2.0|0.0 \(ACTUAL\), 2.0", done.stdout + done.stderr)
 
 
 def test_its_bundle_keeps_its_limit_on_accuracy(since_0_2, capsys):

@@ -1,0 +1,1 @@
+Binput_0J‚IW»ƒH† GEFdFI9×^I

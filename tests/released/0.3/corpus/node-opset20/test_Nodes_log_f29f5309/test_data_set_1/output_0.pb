@@ -1,0 +1,1 @@
+Boutput_0JŸ‘UAHAPÓ)AñgAπΩYAkñ[A

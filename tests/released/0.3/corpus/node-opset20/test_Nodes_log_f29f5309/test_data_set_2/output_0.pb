@@ -1,0 +1,1 @@
+Boutput_0JoRvA״EyA;‘tAֱ>}A{AייA

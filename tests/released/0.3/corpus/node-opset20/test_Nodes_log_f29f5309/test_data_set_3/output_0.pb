@@ -1,0 +1,1 @@
+Boutput_0J’Û{ALHA¼FyA×}bA÷{Aå€tA

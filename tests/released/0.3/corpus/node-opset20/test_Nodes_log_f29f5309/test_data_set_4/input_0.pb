@@ -1,0 +1,1 @@
+Binput_0JüWGçcNGX?]E£½rFº£GXG

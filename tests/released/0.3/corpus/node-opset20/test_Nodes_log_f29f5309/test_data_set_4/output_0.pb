@@ -1,0 +1,1 @@
+Boutput_0Jˆ(AÈÿ-Aû¿AþiAfb5A´Ð4A

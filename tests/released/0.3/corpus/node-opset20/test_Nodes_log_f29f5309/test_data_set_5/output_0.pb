@@ -1,0 +1,1 @@
+Boutput_0J|IVA%NAžÎ]A­«[A|IVA|IVA

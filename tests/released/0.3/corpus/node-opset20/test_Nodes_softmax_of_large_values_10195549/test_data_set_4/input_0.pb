@@ -1,0 +1,1 @@
+Binput_0J>≥Es¨ÈEafE¢E‡ÛµE4-&D

@@ -1,0 +1,1 @@
+Binput_0JN°HBPïšAÕOìBí;¼B6÷*Bà{B
