@@ -17,6 +17,7 @@ from torch import nn
 import onnxconform as oc
 from onnxconform.cli import main
 from onnxconform.core import introspection
+from onnxconform.isolation import variables
 
 X = torch.tensor([0.5, -1.5, 2.0])
 HELPER = "FACTOR = 1\nUNSET = object()\n"
@@ -355,6 +356,18 @@ def test_a_patch_of_the_exporter(monkeypatch):
     )
     with pytest.raises(oc.UsageError, match=r"torch\.onnx\.export has changed"):
         isolated(nn.Tanh())
+
+
+def test_a_search_for_patches_follows_one_that_moves_and_looks_only_at_new_values(monkeypatch):
+    search, patch = variables.Patches(), lambda x: x
+    before = set(search())
+    judged = mock.Mock(wraps=variables._is_the_users)
+    monkeypatch.setattr(variables, "_is_the_users", judged)
+    for name in ("tanh", "cosh"):
+        with mock.patch.object(torch, name, patch):
+            assert set(search()) - before == {variables.GlobalVariable("torch", "", name)}
+    assert set(search()) == before
+    assert judged.call_count < 1000  # The stack has about a hundred times as many variables.
 
 
 def test_a_mode_is_named():

@@ -251,11 +251,13 @@ def _shared_work(
 ) -> SharedWork | None:
     # Another exporter may do anything to the model, or to torch, depending on the opset.
     captures = group and group.spans_targets and warm and type(exporter) is DynamoExporter
-    digest = _digest(subject, exporter, example) if group else None
+    digest = _digest(subject, exporter, example, group) if group else None
     return shared_work(group, digest, captures=bool(captures))
 
 
-def _digest(subject: TorchModel, exporter: Exporter, example: Sample) -> str | None:
+def _digest(
+    subject: TorchModel, exporter: Exporter, example: Sample, group: SharingGroup
+) -> str | None:
     """All that the exporter is given; and the outputs, for state that pickling leaves out."""
     names = (*sorted(EXPORT_ONLY), "input_names", "output_names", "training", "state_dict")
     settings = [getattr(subject.options, name) for name in names if name not in _OF_THE_TARGET]
@@ -271,7 +273,7 @@ def _digest(subject: TorchModel, exporter: Exporter, example: Sample) -> str | N
         TorchSettings.current(),
         outputs,
     )
-    return fingerprint(request, [exporter])
+    return fingerprint(request, [exporter], with_patches=not group.is_settled)
 
 
 def _output_names(

@@ -326,29 +326,31 @@ def _is_function(value: object) -> bool:
 
 
 class Patches:
-    """A search takes a tenth of a second, so it is repeated only once something is assigned."""
+    """A whole search takes longer than a small export, so later ones look only at new values."""
 
     def __init__(self) -> None:
         self._live: list[Any] = []
         self._then: list[Any] = []
-        self._found: list[GlobalVariable] = []
+        self._found: dict[GlobalVariable, object] = {}
 
     def __call__(self) -> list[GlobalVariable]:
         now = list(itertools.chain.from_iterable(self._live))
         if not now or len(now) != len(self._then) or any(map(operator.is_not, now, self._then)):
             namespaces = dict(_namespaces())
-            self._live = [sys.modules.values(), *(each.values() for each in namespaces.values())]
-            self._then = list(itertools.chain.from_iterable(self._live))
-            self._found = [
-                GlobalVariable(*place, name)
+            cleared = set(map(id, self._then)).difference(map(id, self._found.values()))
+            self._found = {
+                GlobalVariable(*place, name): value
                 for place, members in namespaces.items()
                 for name, value in list(members.items())
-                if _is_the_users(value, name)
-            ]
-        return self._found
+                if id(value) not in cleared and _is_the_users(value, name)
+            }
+            # Only now, since those ids may be reused once `_then` lets go of their values.
+            self._live = [sys.modules.values(), *(each.values() for each in namespaces.values())]
+            self._then = list(itertools.chain.from_iterable(self._live))
+        return list(self._found)
 
     def once(self) -> list[GlobalVariable]:
-        return self._found if self._live else self()
+        return list(self._found) if self._live else self()
 
 
 patched_variables = Patches()

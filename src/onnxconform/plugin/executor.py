@@ -160,10 +160,9 @@ def _exporting_fixture(
 
     settings = Settings.of(item.config)
     matrix = settings.matrix.for_class(item.cls)
-    narrow = SharingGroup(export_key(item, cell.target)) if matrix.shares_exports else None
-    wide = (
-        SharingGroup(capture_key(item, cell.target), True) if matrix.shares_captures(cell) else None
-    )
+    group = functools.partial(SharingGroup, is_settled=policy.is_settled)
+    narrow = group(export_key(item, cell.target)) if matrix.shares_exports else None
+    wide = group(capture_key(item, cell.target), True) if matrix.shares_captures(cell) else None
     kind = ExportHarvester if settings.corpus_to_write else Conform
     conform = kind(cell.target, defaults, policy, warm=not settings.cold, groups=(narrow, wide))
     with preserved_random_state():

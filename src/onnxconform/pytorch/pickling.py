@@ -87,12 +87,13 @@ def pickler_for(model: object) -> TorchPickler:
     return pickler
 
 
-def fingerprint(value: object, used: Iterable[object] = ()) -> str | None:
+def fingerprint(value: object, used: Iterable[object], *, with_patches: bool) -> str | None:
     """Equal only for values with the same code, variables and tensors; None if that is unknown."""
     try:
         digest = hashlib.blake2b((pickler := _Fingerprinter()).dumps(value))
+        patched = patched_variables() if with_patches else []
         # A patch of torch goes by its identity, since many do nothing but count their calls.
-        patches = [(v, id(v.value), getattr(v.value, "__code__", 0)) for v in patched_variables()]
+        patches = [(v, id(v.value), getattr(v.value, "__code__", 0)) for v in patched]
         digest.update(digest_of([sorted(digests_from([*pickler.code, *used]).items()), patches]))
         return digest.hexdigest()
     except Exception:  # The caller then takes it to be like no other.

@@ -128,6 +128,8 @@ class SharingGroup(NamedTuple):
     name: str
     spans_targets: bool = False
     """Whether they may differ in their opset and style of initializers, besides their backend."""
+    is_settled: bool = False
+    """Whether none of the user's code runs between them, so that torch stays as it is."""
 
 
 @dataclass
