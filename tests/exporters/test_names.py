@@ -9,6 +9,7 @@ import broken
 import onnx
 import pytest
 import torch
+from old_torch import fails_on_torch_29
 from torch import nn, randn
 
 import onnxconform as oc
@@ -117,8 +118,20 @@ MODELS = {
 }
 
 
+BEYOND_DYNAMO_29 = {
+    "lstm": "it declares the LSTM's state with an axis too many",
+    "mutating": "it refuses an attribute that is set in forward",
+}
+
+
+def expect_old_faults(request, exporter, kind):
+    if exporter == "dynamo" and kind in BEYOND_DYNAMO_29:
+        request.applymarker(fails_on_torch_29(BEYOND_DYNAMO_29[kind]))
+
+
 @pytest.mark.parametrize("kind", MODELS)
-def test_names_are_those_of_a_plain_export(exporter, kind, tmp_path):
+def test_names_are_those_of_a_plain_export(exporter, kind, tmp_path, request):
+    expect_old_faults(request, exporter, kind)
     model, args = MODELS[kind](), (randn(2, 3, 4),)
     result = oc.check(model, args, exporter=exporter, probe=False)
     plain = plain_export(model.eval(), args, exporter, result, tmp_path / "plain.onnx")
@@ -147,7 +160,9 @@ def test_names_after_a_fall_back_on_strict_tracing(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["own state", "lstm"])
-def test_an_exporter_of_ones_own_gets_them_even_from_a_copy(exporter, kind, tmp_path):
+def test_an_exporter_of_ones_own_gets_them_even_from_a_copy(exporter, kind, tmp_path, request):
+    expect_old_faults(request, exporter, kind)
+
     def export(request):
         path = request.scratch / "model.onnx"
         torch.onnx.export(

@@ -2,7 +2,9 @@ import importlib
 import textwrap
 
 import pytest
+import torch
 
+import onnxconform as oc
 from onnxconform.exporters.cache import sharing
 
 MATRIX = ("--onnx-exporter=dynamo", "--onnx-opset=18,20,23", "--onnx-initializers=both")
@@ -11,6 +13,8 @@ MATRIX = ("--onnx-exporter=dynamo", "--onnx-opset=18,20,23", "--onnx-initializer
 @pytest.fixture
 def captured(monkeypatch):
     """Grows whenever torch decomposes a program."""
+    # What a process's first export imports looks like a patch, and costs one more capture.
+    oc.check(torch.exp, torch.ones(1), exporter="dynamo", probe=False)
     core, calls = importlib.import_module(sharing._CORE), []
     real = core._fx_passes.decompose_with_registry
     monkeypatch.setattr(
