@@ -202,3 +202,10 @@ def test_a_further_input_may_be_the_one_dict_that_the_model_takes():
 
     options = {"exporter": "torchscript", "test_with_inputs": [{"x": randn(3)}]}
     assert oc.check(model, ({"x": randn(3)},), **options).ok
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+@pytest.mark.parametrize("method", [torch.Tensor.mul, torch.Tensor.__rmul__])
+def test_a_method_of_tensors_is_a_model(exporter, method, isolate):
+    inputs = (torch.randn(3), torch.randn(3))
+    assert oc.check(method, inputs, exporter=exporter, isolate=isolate).ok

@@ -57,7 +57,8 @@ def name_of(thing: object) -> str:
     if isinstance(thing, functools.partial):
         return name_of(thing.func)
     named: Any = thing if hasattr(thing, "__name__") else type(thing)
-    return f"{named.__module__}:{named.__name__}"
+    home = getattr(named, "__objclass__", named)  # A method written in C has no module.
+    return f"{getattr(home, '__module__', None)}:{named.__name__}"
 
 
 def import_as(name: str, file: Path) -> ModuleType:
