@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 from broken import negate, scale_initializer
+from lossy import to_int8
 from onnx_files import exported, parsed
-from onnxruntime.quantization import quantize_dynamic
 from planted import assert_mismatch, assert_passes, changing, then, traced
 from torch import nn, rand, randn
 
@@ -91,10 +91,10 @@ def test_text_is_shown_where_it_parts():
 
 def test_accept_and_the_metrics_are_about_the_result():
     model, args = Encoder(), tokens()
-    options = {"passes": [quantize_dynamic], "postprocess": pooled, "dynamic_axes": AXES}
+    options = {"passes": [to_int8], "postprocess": pooled, "dynamic_axes": AXES}
     result = traced(model, args, accept=oc.Accuracy(cosine=0.999), **options)
     assert_passes(result)
-    raw = traced(model, args, passes=[quantize_dynamic], accept=oc.Accuracy(cosine=0.9))
+    raw = traced(model, args, passes=[to_int8], accept=oc.Accuracy(cosine=0.9))
     assert result.metrics[0].max_abs < raw.metrics[0].max_abs
     result = traced(model, args, accept=oc.Accuracy(sqnr_db=80), **options)
     assert_mismatch(result, "postprocess: values differ too much", "adds the most error")

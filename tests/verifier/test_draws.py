@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from broken import add_identity, dangling_input, scale_initializer
+from lossy import to_int8
 from onnx import helper, numpy_helper
 from onnx_files import exported, parsed
 from planted import assert_mismatch, assert_passes, traced
@@ -265,9 +266,7 @@ def test_rounding_is_still_excused_and_a_small_error_is_not():
 
 
 def test_a_lossy_random_model_gets_metrics():
-    from onnxruntime.quantization import quantize_dynamic
-
-    options = {"passes": [quantize_dynamic], "accept": oc.Accuracy(cosine=0.99)}
+    options = {"passes": [to_int8], "accept": oc.Accuracy(cosine=0.99)}
     assert_passes(traced(Vae(), randn(32, 6), **options))
     options["accept"] = oc.Accuracy(sqnr_db=80)
     assert traced(Vae(), randn(32, 6), **options).layers[0].sqnr_db > 20
