@@ -370,6 +370,14 @@ def test_a_search_for_patches_follows_one_that_moves_and_looks_only_at_new_value
     assert judged.call_count < 1000  # The stack has about a hundred times as many variables.
 
 
+def test_a_mock_of_a_module_is_a_patch_once_torch_refers_to_it(monkeypatch):
+    search, module = variables.Patches(), mock.Mock()
+    monkeypatch.setitem(sys.modules, "mocked", module)
+    search()
+    monkeypatch.setattr(torch, "special", module)
+    assert variables.GlobalVariable("torch", "", "special") in search()
+
+
 def test_a_mode_is_named():
     class Counting(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):

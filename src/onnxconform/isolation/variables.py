@@ -331,26 +331,30 @@ class Patches:
     def __init__(self) -> None:
         self._live: list[Any] = []
         self._then: list[Any] = []
-        self._found: dict[GlobalVariable, object] = {}
+        self._found: list[GlobalVariable] = []
+        # By id and name. Holding a value keeps its id from being reused.
+        self._cleared: dict[tuple[int, str], object] = {}
 
     def __call__(self) -> list[GlobalVariable]:
         now = list(itertools.chain.from_iterable(self._live))
         if not now or len(now) != len(self._then) or any(map(operator.is_not, now, self._then)):
-            namespaces = dict(_namespaces())
-            cleared = set(map(id, self._then)).difference(map(id, self._found.values()))
-            self._found = {
-                GlobalVariable(*place, name): value
-                for place, members in namespaces.items()
-                for name, value in list(members.items())
-                if id(value) not in cleared and _is_the_users(value, name)
-            }
-            # Only now, since those ids may be reused once `_then` lets go of their values.
-            self._live = [sys.modules.values(), *(each.values() for each in namespaces.values())]
-            self._then = list(itertools.chain.from_iterable(self._live))
-        return list(self._found)
+            self._search()
+        return self._found
 
     def once(self) -> list[GlobalVariable]:
-        return list(self._found) if self._live else self()
+        return self._found if self._live else self()
+
+    def _search(self) -> None:
+        namespaces = dict(_namespaces())
+        self._live = [sys.modules.values(), *(each.values() for each in namespaces.values())]
+        self._then = list(itertools.chain.from_iterable(self._live))
+        earlier, self._cleared, self._found = self._cleared, {}, []
+        for place, members in namespaces.items():
+            for name, value in list(members.items()):
+                if (key := (id(value), name)) in earlier or not _is_the_users(value, name):
+                    self._cleared[key] = value
+                else:
+                    self._found.append(GlobalVariable(*place, name))
 
 
 patched_variables = Patches()
