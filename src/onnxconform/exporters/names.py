@@ -20,13 +20,12 @@ from onnxconform.core.sample import NamedValues
 from onnxconform.exporters.export import TorchExport
 from onnxconform.graph.reading import nodes, subgraphs, with_nested
 from onnxconform.graph.storage import StoredModel
-from onnxconform.pytorch.facade import PATH_BEHIND_A_FACADE
+from onnxconform.pytorch.facade import PATH_BEHIND_A_FACADE, without_facades
 from onnxconform.verifier.source import ExportOutcome
 from onnxconform.verifier.workspace import Recipe, Workspace
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
 _CLASSES = "pkg.torch.onnx.class_hierarchy"
-_IN_A_NAME = f"{PATH_BEHIND_A_FACADE}_"
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ def _real_names(graph: onnx.GraphProto, stand_ins: Mapping[str, str]) -> dict[st
     """Each stand-in gets its real name, and the inner value that has that gets a new one."""
     taken = {name for node in with_nested(graph.node) for name in node.output}
     taken |= {value.name for value in _declared_in(graph)}
-    new = {name: name.replace(_IN_A_NAME, "") for name in taken if _IN_A_NAME in name}
+    new = {name: without_facades(name) for name in taken if PATH_BEHIND_A_FACADE in name}
     taken.update(stand_ins)
     for name, stand_in in stand_ins.items():
         numbered = (f"{name}_{n}" for n in itertools.count(1))
@@ -112,9 +111,9 @@ def _hide_facades(node: onnx.NodeProto) -> None:
         return
     scopes, classes = (ast.literal_eval(entries[key].value) for key in (_SCOPES, _CLASSES))
     kept = [
-        (scope.replace(f"{PATH_BEHIND_A_FACADE}.", ""), kind)
+        (without_facades(scope), kind)
         for scope, kind in zip(scopes, classes, strict=True)
-        if not scope.endswith(PATH_BEHIND_A_FACADE)
+        if not scope.removesuffix("._export_root").endswith(PATH_BEHIND_A_FACADE)
     ]
     entries[_SCOPES].value = repr([scope for scope, _ in kept])
     entries[_CLASSES].value = repr([kind for _, kind in kept])

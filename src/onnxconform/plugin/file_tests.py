@@ -41,11 +41,12 @@ def cells_for_files(matrix: Matrix) -> list[Cell]:
 def _uses_of_the_fixture(function: Callable[..., Any]) -> set[str]:
     """The attributes that it reads; and an empty name if it calls the fixture or passes it on."""
     try:
-        source = inspect.getsource(function)
-        if not any(name in source for name in _CHECKS_OF_FILES):
-            return set()  # This spares nearly every test the parsing.
-        tree = ast.parse(textwrap.dedent(source))
-    except (OSError, TypeError, SyntaxError):  # The fixture then asks for the mark.
+        code = inspect.unwrap(function).__code__
+        is_named = any(name.startswith(_CHECKS_OF_FILES) for name in code.co_names)
+        if not is_named and "conform" not in code.co_cellvars:
+            return set()  # This spares nearly every test the search for its source.
+        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+    except (AttributeError, OSError, SyntaxError):  # The fixture then asks for the mark.
         return set()
     return {
         parent.attr if isinstance(parent, ast.Attribute) else ""

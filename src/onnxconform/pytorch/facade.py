@@ -8,6 +8,8 @@ from typing import Any, Self
 import torch
 
 PATH_BEHIND_A_FACADE = "_behind_facade"
+# Dotted, or as part of an identifier. torch leaves out the second step in some places.
+_WAY_TO_THE_MODEL = re.compile(rf"{PATH_BEHIND_A_FACADE}[._](_export_root[._])?")
 _REGISTRIES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 
 
@@ -59,4 +61,4 @@ class Facade(torch.nn.Module):
 
 def without_facades(text: str) -> str:
     """Strict tracing reaches the model by its attributes, and quotes those."""
-    return re.sub(rf"{PATH_BEHIND_A_FACADE}\.(_export_root\.)?", "", text)
+    return _WAY_TO_THE_MODEL.sub("", text)
