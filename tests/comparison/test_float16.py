@@ -22,7 +22,6 @@ def network():
     return nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32), nn.Linear(32, 8))
 
 
-@torch.jit.script
 def looping(x):
     for _ in range(x.size(0)):
         x = (x + 300.0) - 300.0 if bool(x.sum() > 0) else x.neg()
@@ -41,8 +40,9 @@ MODELS = {
     "argmax": lambda: (lambda x: x.argmax(1), CLOSE),
     "selection": lambda: (lambda x: x[x > 1], tensor([1.0001, 0.5, 3.3, 2.7])),
     "cast": lambda: (lambda x: (x * 100).long(), tensor([0.29999, 33.333, 0.555])),
-    "control_flow": lambda: (looping, randn(3, 20)),
 }
+if hasattr(torch.jit, "script"):
+    MODELS["control_flow"] = lambda: (torch.jit.script(looping), randn(3, 20))
 
 
 @pytest.mark.parametrize("name", MODELS)
