@@ -96,6 +96,7 @@ def test_a_wrong_view_or_mask_is_not_put_on_its_reader(model):
     assert_at(model, traced(model, randn(3, 2)))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot script")
 def test_a_scripted_helper_is_put_on_its_call():
     helper = torch.jit.script(rolled)
 

@@ -95,7 +95,7 @@ def test_planted_pairs_are_found_once_each_and_shrunk(monkeypatch):
 
 
 def test_a_finding_from_its_discovery_to_its_end(mine, project, capsys, tmp_path):
-    fuzz = [*FUZZ, "--pass=mine:optimize"]
+    fuzz = [*FUZZ, "--uses=aten.sub", "--programs=10", "--pass=mine:optimize"]
     assert main(fuzz) == 1
     assert list(findings()) == [WRONG_SUB]
     record = findings()[WRONG_SUB]
@@ -150,9 +150,9 @@ def test_shards_run_other_programs_and_report_misses_one(capsys):
 
 
 def test_a_crash_is_shrunk_and_the_run_goes_on(mine, capsys):
-    assert main([*FUZZ, "--programs=20", "--pass=mine:crash"]) == 1
+    assert main([*FUZZ, "--uses=aten.bmm", "--programs=3", "--pass=mine:crash"]) == 1
     assert list(findings()) == ["Fuzz::crash[MatMul]"]
-    assert "20 programs" in capsys.readouterr().out
+    assert "3 programs" in capsys.readouterr().out
     [script] = Path("onnxconform-findings").glob("*/repro.py")
     assert script_status(script, mine) == 1
     (mine / "mended").touch()

@@ -46,6 +46,8 @@ def test_torchscript_declares_another_shape_than_the_output_has(operator):
     args, options = args if isinstance(args, tuple) else (args,), {"opset_version": opset}
     model = Calling(function)
     if isinstance(function, nn.Module):
+        if not hasattr(torch.jit, "script"):
+            pytest.skip("this torch cannot script")
         model = torch.jit.script(function)
         options |= {"input_names": ["x"], "dynamic_axes": {"x": [0, 1]}}
     graph = exported(model, args, **options)

@@ -311,7 +311,10 @@ def in_a_loop(x):
     [
         lambda: lambda x: x.softmax(-1).multinomial(9, True) + torch.rand_like(x[:, :1]),
         lambda: lambda x: x + torch.randn_like(x) * random.random(),
-        lambda: torch.jit.script(in_a_loop),
+        pytest.param(
+            lambda: torch.jit.script(in_a_loop),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="cannot script"),
+        ),
     ],
     ids=["multinomial", "Python", "Loop"],
 )

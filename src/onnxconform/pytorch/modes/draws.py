@@ -7,6 +7,7 @@ import pickle
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -29,6 +30,13 @@ def _integers(u: Tensor, given: Arguments) -> Tensor:
     return _between(u.float(), given.get("low", 0), given["high"]).floor()
 
 
+def _exponential(u: Tensor, given: Arguments) -> Tensor:
+    """By the decomposition that is exported, which has log(u) or log(1 - u) by torch's version."""
+    with mock.patch.object(torch, "rand_like", lambda _: u):
+        exponential: Tensor = torch._refs.exponential(u, given.get("lambd", 1))
+    return exponential
+
+
 # By operator, how its result follows from the table's values. They are as the exporters have it.
 _FORMULAS: dict[str, tuple[Distribution, Callable[[Tensor, Arguments], Tensor]]] = {
     "randn": (Distribution.NORMAL, lambda z, _: z),
@@ -36,7 +44,7 @@ _FORMULAS: dict[str, tuple[Distribution, Callable[[Tensor, Arguments], Tensor]]]
     "rand": (Distribution.UNIFORM, lambda u, _: u),
     "uniform": (Distribution.UNIFORM, lambda u, x: _between(u, x.get("from", 0), x.get("to", 1))),
     "randint": (Distribution.UNIFORM, _integers),
-    "exponential": (Distribution.UNIFORM, lambda u, x: -u.log() / x.get("lambd", 1)),
+    "exponential": (Distribution.UNIFORM, _exponential),
     "bernoulli": (Distribution.UNIFORM, lambda u, x: u < x.get("p", 0.5)),
     "native_dropout": (Distribution.UNIFORM, lambda u, x: u < 1 - x["p"]),
 }
