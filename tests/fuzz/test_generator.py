@@ -96,6 +96,15 @@ def test_what_the_target_refuses_is_avoided(sample):
     assert not has_it(generate(150, experience))
 
 
+def test_a_refused_form_does_not_ban_the_others_of_its_operator():
+    usual, refused, _ = OPERATORS["softmax"]
+    cause, experience = Cause("unsupported", "softmax"), Experience()
+    experience.avoid(Trap(cause.pattern, Fate.REFUSED, "unsupported", cause))
+    experience.failures[refused.code] += 1
+    assert lone_statement(usual, random.Random(0), Guide(experience))
+    assert not lone_statement(refused, random.Random(0), Guide(experience))
+
+
 def test_a_trap_of_views_is_avoided_when_the_write_goes_to_their_base(sample):
     def writes_under_a_view(each):
         run = Evaluation.of(each)

@@ -12,7 +12,7 @@ from onnxconform.fuzz.causes import ANY, PatternStep
 from onnxconform.fuzz.evaluation import Evaluation, Unfair, dtype_name, magnitude
 from onnxconform.fuzz.experience import Fate, Guide, Trap, Tried
 from onnxconform.fuzz.holes import Holes
-from onnxconform.fuzz.operators import FAMILY_OF, Form, Motif, motifs
+from onnxconform.fuzz.operators import FAMILY_OF, OPERATORS, Form, Motif, motifs
 from onnxconform.fuzz.program import Leaf, LeafKind, Program, Statement
 from onnxconform.fuzz.values import DYNAMIC_SIZE, PLAIN_DTYPE, Style
 
@@ -112,12 +112,7 @@ class _Draft:
         if "unbatched" in step.traits and not self._style.is_odd:
             return False
         traps = self._guide.experience.traps_ending_in(step, [self._step(n) for n in history])
-        if self._guide.experience.seldom_fails(form.code):
-            # A trap that is just this operator does not say when it fails, and would ban it all.
-            traps = (
-                t for t in traps if _is_hopeless(t) or t.trigger != (PatternStep(form.operator),)
-            )
-        if any(map(self._avoids, traps)):
+        if any(self._avoids(trap) and self._bears_on(form, trap) for trap in traps):
             return False
         try:
             so_far.run(statement, holes.new_leaves, step.traits)
@@ -142,6 +137,16 @@ class _Draft:
                 Evaluation.of(program.at_the_other_size())
                 return program
         return program.but(dynamic_size=None)
+
+    def _bears_on(self, form: Form, trap: Trap) -> bool:
+        """A trap that is just an operator does not say which of its forms fail, or when."""
+        experience = self._guide.experience
+        if trap.trigger != (PatternStep(form.operator),) or trap.symptom in DEATHS:
+            return True
+        if trap.fate is not Fate.REFUSED:
+            return not experience.seldom_fails(form.code)
+        mostly_fails = experience.failures[form.code] > experience.passes[form.code]
+        return mostly_fails or len(OPERATORS[form.operator]) == 1
 
     def _subject(self) -> str:
         """A value with little left of it would hide faults, and fits few operators."""
