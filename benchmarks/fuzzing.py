@@ -6,9 +6,9 @@ The faults are drawn at random from the pairs that no graph of the suite has. So
 can have the pair, the first operator is one that ends at least five of the suite's graphs, and the
 second one that begins as many.
 
-Nine of 20 misses began with Loop, Range, Identity or ConstantOfShape, which the fuzzer seldom
+Nine of 15 misses had Loop, Range, Identity or ConstantOfShape, which the fuzzer seldom
 reaches. Under TorchScript half the time is inside torch.onnx.export, as a program is several times
-as long as the plain loop's models; the ratio falls from 9.3 to about 7 on a busy host.
+as long as the plain loop's models.
 """
 
 from __future__ import annotations
