@@ -32,7 +32,7 @@ def _integers(u: Tensor, given: Arguments) -> Tensor:
 
 def _exponential(u: Tensor, given: Arguments) -> Tensor:
     """By the decomposition that is exported, which has log(u) or log(1 - u) by torch's version."""
-    with mock.patch.object(torch, "rand_like", lambda _: u):
+    with mock.patch.object(torch, "rand_like", return_value=u):
         exponential: Tensor = torch._refs.exponential(u, given.get("lambd", 1))
     return exponential
 
