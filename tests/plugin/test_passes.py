@@ -6,6 +6,7 @@ from commands import results_in
 from onnxconform.cli import main
 
 PASSES = """
+import os
 import onnx
 
 def keep(model):
@@ -18,6 +19,11 @@ def has_batch_norm(model):
 def raises(model):
     if has_batch_norm(model):
         raise NotImplementedError("no fusion today")
+    return model
+
+def dies(model):
+    if has_batch_norm(model):
+        os._exit(3)
     return model
 
 def loses_the_norm(model):
@@ -63,6 +69,13 @@ def test_it_meets_what_the_exporter_would_have_fused(run, exporter, name, verdic
     result = run(exporter, f"pass=mine:{name}")
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines([f"{verdict} (blame: optimizer)*", "*do_constant_folding=False"])
+
+
+def test_a_crash_says_which_export_it_was_on(run, project):
+    project.makepyfile(test_mine=TEST.replace("isolate=False", "isolate=True"))
+    result = run("torchscript", "pass=mine:dies")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["crash (blame: optimizer)*dies, with do_constant_folding=False"])
 
 
 def test_such_a_failure_can_be_recorded(run):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +39,7 @@ from onnxconform.verifier.onnx_reference import OnnxModel
 from onnxconform.verifier.outcome import Outcome, outcome_of
 from onnxconform.verifier.source import ExportOutcome
 from onnxconform.verifier.verification import Verification
-from onnxconform.verifier.workspace import Used, Workspace
+from onnxconform.verifier.workspace import Activity, Progress, Used, Workspace
 
 _WITHOUT_THE_OPTIMIZER = "the passes were given the export with do_constant_folding=False"
 _NOT_TRIED = "the passes were not tried with do_constant_folding=False, where the export gives {}"
@@ -103,6 +104,7 @@ def _unoptimized(
     # A pass that may lose precision has calibration data, and the names of nodes, for one graph.
     if (source := check.source.without_optimizer()) is None or check.comparator.criteria:
         return None
+    workspace = dataclasses.replace(workspace, report=partial(_report_unoptimized, workspace))
     check, plain = check.but(source=source), source.produce(workspace)
     if _is_the_same_model(export, plain):
         return None
@@ -114,6 +116,14 @@ def _unoptimized(
         return None
     outcome.failure.message += f"\n{_WITHOUT_THE_OPTIMIZER}"
     return outcome
+
+
+def _report_unoptimized(workspace: Workspace, progress: Progress) -> None:
+    """So that a crash says which of the two exports it was on."""
+    if isinstance(progress, Activity):
+        name = f"{progress.name}, with do_constant_folding=False"
+        progress = dataclasses.replace(progress, name=name)
+    workspace.report(progress)
 
 
 def _is_the_same_model(first: ExportOutcome, second: ExportOutcome) -> bool:
