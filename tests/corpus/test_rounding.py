@@ -8,6 +8,7 @@ import pytest
 import torch
 from planted import assert_mismatch, assert_passes, changing, shifted, traced
 from torch import nn, randn, tensor
+from torch.nn.functional import interpolate
 
 from onnxconform.api.check import export_task
 from onnxconform.corpus.harvest import harvesting
@@ -111,3 +112,21 @@ def test_kernels_that_round_otherwise_inside_pass(tmp_path, name):
     assert_passes(result)
     assert result.coverage.rounded
     assert_mismatch(on(changing(lambda y: y * y.dtype.type(1.03)), tmp_path))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("shape", [(2, 3, 5, 7), (1, 1, 12, 20)])
+def test_coordinates_may_be_rounded_where_an_image_is_steep(tmp_path, mode, shape):
+    torch.manual_seed(5)
+    store(tmp_path, nn.Upsample(scale_factor=3, mode=mode), 100 * randn(shape))
+    assert_passes(on("reference", tmp_path))
+    a_thousandth_of_a_pixel = changing(lambda y: y + np.gradient(y, axis=3) * np.float32(0.003))
+    assert_mismatch(on(a_thousandth_of_a_pixel, tmp_path))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_a_resized_mask_keeps_its_ties(tmp_path, mode):
+    mask = torch.zeros(1, 1, 4, 8)
+    mask[..., 3:] = 0.7
+    store(tmp_path, lambda x: interpolate(x, scale_factor=3, mode=mode) > 0, mask, probe=False)
+    assert_mismatch(on(changing(np.ones_like), tmp_path))

@@ -42,15 +42,27 @@ class NudgedValues:
         self._inexact.add(name)
         given = [x for x in flat_arrays(origin.operands.values()) if is_inexact(x)]
         known = np.concatenate([np.zeros(0), *(np.abs(widen(x)).ravel() for x in given)])
-        moved = self._nudge(value)
-        if value.dtype == np.float32 and value.size and (error := _inside(origin, value)):
-            moved = moved + np.float32(error) * self._nudge.noise(value).reshape(value.shape)
-        return np.where(np.isin(np.abs(widen(value)), known), value, moved)
+        moved, stays = self._nudge(value), np.isin(np.abs(widen(value)), known)
+        if value.dtype != np.float32 or stays.all():
+            return np.where(stays, value, moved)
+        noise = self._nudge.noise(value).reshape(value.shape)
+        if origin.operator in _SATURATING:
+            moved = moved + np.float32(_EPS * _ULPS) * noise
+        elif origin.operator in _RESAMPLING:
+            image, drift = next(iter(origin.operands.values())), _drift(value)
+            overall = _EPS * max([_ULPS, *image.shape[2:]]) * ordinary(value)
+            moved = moved + (drift + np.float32(overall)) * noise
+            stays &= drift == 0  # On a slope, one runtime hits a pixel and another just misses it.
+        return np.where(stays, value, moved)
 
 
-def _inside(origin: Origin, result: Array) -> float:
-    """How far a kernel's own arithmetic may leave any of its results."""
-    if origin.operator in _RESAMPLING:
-        image = next(iter(origin.operands.values()))
-        return _EPS * float(max([_ULPS, *image.shape[2:]])) * ordinary(result)
-    return _EPS * _ULPS if origin.operator in _SATURATING else 0.0
+def _drift(image: Array) -> Array:
+    """How far each value moves if its coordinates are off by a rounding of the axes' lengths."""
+    drift = np.zeros_like(image)
+    for axis in range(2, image.ndim):
+        rows = np.moveaxis(image, axis, -1)
+        with np.errstate(all="ignore"):
+            steps = np.abs(np.diff(rows, prepend=rows[..., :1], append=rows[..., -1:]))
+        steps = _EPS * image.shape[axis] * np.nan_to_num(steps, posinf=0)
+        drift += np.moveaxis(np.maximum(steps[..., :-1], steps[..., 1:]), -1, axis)
+    return drift
