@@ -2,7 +2,7 @@
 
 The corpus and the live results are kept in the folder, and are made again only if they are missing.
 
-Most of the 1.4 GB is probes at their largest sizes.
+Most of the 1.2 GB is probes at their largest sizes.
 """
 
 from __future__ import annotations
