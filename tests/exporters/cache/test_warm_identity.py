@@ -10,6 +10,7 @@ SAMPLE = (
     "test_folds_arithmetic or test_index_put_accumulates_duplicates or test_default_state"
     " or test_bounds_from_another_input or test_custom_operator_with_translation"
     " or test_dynamic_sequence_length or test_state_built_in_forward"
+    " or gru-one_layer-bidirectional-no_state-padded-no_dropout"
 )
 
 

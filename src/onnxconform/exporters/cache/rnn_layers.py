@@ -23,6 +23,7 @@ _USERS = ("torch._decomp.decompositions", "torch.export._patches")
 def remembering_layers() -> Iterator[contextlib.AbstractContextManager[Any]]:
     """Patches for one export. Its first layer of each form runs, and so leaves its guards."""
     results: dict[Hashable, Any] = {}
+    ranges: dict[Hashable, list[Any]] = {}
 
     def layer(real: Any, x: Any, state: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
         from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -36,9 +37,16 @@ def remembering_layers() -> Iterator[contextlib.AbstractContextManager[Any]]:
         needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         modes = x.fake_mode, needs_grad, torch.is_autocast_enabled(x.device.type)
         key = (getattr(real, "func", real), *modes, _form(x)[:-1], *forms)
+        shapes = x.fake_mode.shape_env
         if key not in results:
+            before = _unknown_sizes(shapes)
             results[key] = real(x, state, weights, *args, **kwargs)
+            ranges[key] = _unknown_sizes(shapes)[len(before) :]
             return results[key]
+        # A loop leaves a symbol behind. Without it, later sizes would get other names.
+        for bounds in ranges[key]:
+            with shapes.ignore_fresh_unbacked_symbols():
+                shapes.var_to_range[shapes.create_unbacked_symint().node.expr] = bounds
         return pytree.tree_map(torch.clone, results[key])
 
     def helper(real: Callable[..., Any], *args: Any) -> Any:
@@ -47,6 +55,12 @@ def remembering_layers() -> Iterator[contextlib.AbstractContextManager[Any]]:
     for module in filter(None, map(sys.modules.get, _USERS)):
         if real := getattr(module, "_rnn_helper", None):
             yield mock.patch.object(module, "_rnn_helper", functools.partial(helper, real))
+
+
+def _unknown_sizes(shapes: Any) -> list[Any]:
+    """The range of each size that depends on data, from the oldest."""
+    known = shapes.var_to_range if shapes else {}
+    return [bounds for symbol, bounds in known.items() if shapes.is_unbacked_symint(symbol)]
 
 
 def _form(tensor: torch.Tensor) -> tuple[Hashable, ...]:
