@@ -43,12 +43,13 @@ class NudgedValues:
         given = [x for x in flat_arrays(origin.operands.values()) if is_inexact(x)]
         known = np.concatenate([np.zeros(0), *(np.abs(widen(x)).ravel() for x in given)])
         moved, stays = self._nudge(value), np.isin(np.abs(widen(value)), known)
-        if value.dtype != np.float32 or stays.all():
+        is_rounded_inside = origin.operator in _SATURATING or origin.operator in _RESAMPLING
+        if not is_rounded_inside or value.dtype != np.float32 or stays.all():
             return np.where(stays, value, moved)
         noise = self._nudge.noise(value).reshape(value.shape)
         if origin.operator in _SATURATING:
             moved = moved + np.float32(_EPS * _ULPS) * noise
-        elif origin.operator in _RESAMPLING:
+        else:
             image, drift = next(iter(origin.operands.values())), _drift(value)
             overall = _EPS * max([_ULPS, *image.shape[2:]]) * ordinary(value)
             moved = moved + (drift + np.float32(overall)) * noise

@@ -22,8 +22,7 @@ _USERS = ("torch._decomp.decompositions", "torch.export._patches")
 
 def remembering_layers() -> Iterator[contextlib.AbstractContextManager[Any]]:
     """Patches for one export. Its first layer of each form runs, and so leaves its guards."""
-    results: dict[Hashable, Any] = {}
-    ranges: dict[Hashable, list[Any]] = {}
+    seen: dict[Hashable, tuple[Any, list[Any]]] = {}
 
     def layer(real: Any, x: Any, state: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
         from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -38,16 +37,17 @@ def remembering_layers() -> Iterator[contextlib.AbstractContextManager[Any]]:
         modes = x.fake_mode, needs_grad, torch.is_autocast_enabled(x.device.type)
         key = (getattr(real, "func", real), *modes, _form(x)[:-1], *forms)
         shapes = x.fake_mode.shape_env
-        if key not in results:
-            before = _unknown_sizes(shapes)
-            results[key] = real(x, state, weights, *args, **kwargs)
-            ranges[key] = _unknown_sizes(shapes)[len(before) :]
-            return results[key]
+        if key not in seen:
+            before = len(_unknown_sizes(shapes))
+            results = real(x, state, weights, *args, **kwargs)
+            seen[key] = results, _unknown_sizes(shapes)[before:]
+            return results
+        results, ranges = seen[key]
         # A loop leaves a symbol behind. Without it, later sizes would get other names.
-        for bounds in ranges[key]:
+        for bounds in ranges:
             with shapes.ignore_fresh_unbacked_symbols():
                 shapes.var_to_range[shapes.create_unbacked_symint().node.expr] = bounds
-        return pytree.tree_map(torch.clone, results[key])
+        return pytree.tree_map(torch.clone, results)
 
     def helper(real: Callable[..., Any], *args: Any) -> Any:
         return real(*args[:-1], functools.partial(layer, args[-1]))
